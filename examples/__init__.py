@@ -1,0 +1,1 @@
+"""Examples, benchmarks and reproductions. Run them from the repository root, as ``python -m examples.<name>``."""

@@ -1,0 +1,35 @@
+"""Deep Ensemble Kernel Learning for GPyTorch.
+
+An ensemble of small networks (:class:`MLPEnsemble`, :class:`Ensemble`) makes features, and a Gaussian sits on their
+weights. :class:`DEKL` is the ready-made model and :func:`fit` trains it. To build your own model, use
+:class:`DEKLKernel` in an ``ExactGP``, or with :class:`DEKLVariationalStrategy` in an ``ApproximateGP``.
+"""
+
+from .baselines import DeepEnsemble, EnsembleLogLikelihood
+from .diagnostics import learner_correlation
+from .kernels import DEKLKernel
+from .learners import Ensemble, MLPEnsemble
+from .likelihoods import HeteroscedasticGaussianLikelihood
+from .models import DEKL, DEKLLayer, log_evidence, parameter_groups
+from .training import History, fit
+from .variational import DEKLVariationalStrategy, LowRankVariationalDistribution
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DEKL",
+    "DEKLKernel",
+    "DEKLLayer",
+    "DEKLVariationalStrategy",
+    "DeepEnsemble",
+    "Ensemble",
+    "EnsembleLogLikelihood",
+    "HeteroscedasticGaussianLikelihood",
+    "History",
+    "LowRankVariationalDistribution",
+    "MLPEnsemble",
+    "fit",
+    "learner_correlation",
+    "log_evidence",
+    "parameter_groups",
+]

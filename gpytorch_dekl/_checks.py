@@ -1,0 +1,86 @@
+"""Checks of arguments and network calls. Every message says what was received and what to do."""
+
+from collections.abc import Sequence
+from numbers import Integral
+
+import torch
+from torch import Tensor, nn
+
+IMAGE_HINT = "Images travel flat: pass x.flatten(1), and restore their shape with Ensemble(learners, input_shape=...)."
+
+
+def check_count(name: str, value: object, *, minimum: int = 1) -> None:
+    """Require an integer of at least ``minimum``."""
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}.")
+    if int(value) < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}.")
+
+
+def check_shape(name: str, value: Sequence[int] | None) -> torch.Size:
+    """Return a sequence of positive sizes as a ``torch.Size``, which is empty for ``None``."""
+    if value is None:
+        return torch.Size()
+    if not isinstance(value, Sequence):
+        raise TypeError(f"{name} must be a sequence of integers such as (3,), got {value!r}.")
+    for size in value:
+        check_count(f"Each entry of {name}", size)
+    return torch.Size(value)
+
+
+def broadcast_batch_shapes(**shapes: Sequence[int]) -> torch.Size:
+    """Broadcast named batch shapes, or name them all in the error."""
+    try:
+        return torch.broadcast_shapes(*shapes.values())
+    except RuntimeError:
+        listed = ", ".join(f"{name} has {tuple(shape)}" for name, shape in shapes.items())
+        raise ValueError(f"Batch shapes must broadcast, but {listed}.") from None
+
+
+def check_width(x: Tensor, expected: int) -> None:
+    """Require ``x`` to be ``(..., N, expected)``."""
+    if x.dim() < 2 or x.size(-1) != expected:
+        hint = f" {IMAGE_HINT}" if x.dim() > 2 else ""
+        raise ValueError(f"Expected x of shape (..., N, {expected}), got {tuple(x.shape)}.{hint}")
+
+
+def check_placement(x: Tensor, parameter: Tensor) -> None:
+    """Require ``x`` to have the device and dtype of one of the model's parameters."""
+    if x.device != parameter.device:
+        raise ValueError(
+            f"x is on {x.device} but the model is on {parameter.device}. "
+            f"Call x.to('{parameter.device}') or model.to('{x.device}')."
+        )
+    if x.dtype != parameter.dtype and not torch.is_autocast_enabled(x.device.type):
+        alternative = f" or model.to({x.dtype})" if x.is_floating_point() else ""
+        raise TypeError(
+            f"x is {x.dtype} but the model is {parameter.dtype}. Call x.to({parameter.dtype}){alternative}."
+        )
+
+
+def run_network(network: nn.Module, x: Tensor) -> Tensor:
+    """Call a user's module, and explain the failures that come from its input.
+
+    The diagnosis follows the failure, because a module may rightly take integers or cast its own input.
+    """
+    try:
+        output = network(x)
+    except RuntimeError as error:
+        _explain_failure(network, x, error)
+        raise
+    if not isinstance(output, Tensor):
+        raise TypeError(f"{type(network).__name__} must return a tensor of features, got {type(output).__name__}.")
+    return output
+
+
+def _explain_failure(network: nn.Module, x: Tensor, error: RuntimeError) -> None:
+    message = str(error).lower()
+    parameter = next(network.parameters(), None)
+    if parameter is None or "memory" in message:
+        return
+    if "type" in message or "device" in message:
+        check_placement(x, parameter)
+    if any(word in message for word in ("shape", "channels", "input of size")):
+        raise ValueError(
+            f"{type(network).__name__} failed on x of shape {tuple(x.shape)}: {error}. Check its width. {IMAGE_HINT}"
+        ) from error

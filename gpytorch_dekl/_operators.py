@@ -1,0 +1,200 @@
+"""Covariance operators that keep their finite rank through sums, scales and noise.
+
+The stock low-rank operators solve in the working precision, and above 800 points they sample from a Lanczos root that
+drops the noise. These do their algebra in float64 and sample exactly.
+"""
+
+import warnings
+from typing import Any
+
+import torch
+from linear_operator.operators import (
+    BlockInterleavedLinearOperator,
+    ConstantMulLinearOperator,
+    DiagLinearOperator,
+    KroneckerProductLinearOperator,
+    LinearOperator,
+    LowRankRootAddedDiagLinearOperator,
+    LowRankRootLinearOperator,
+    MatmulLinearOperator,
+    PsdSumLinearOperator,
+    RootLinearOperator,
+    SumLinearOperator,
+    TriangularLinearOperator,
+)
+from linear_operator.utils.warnings import NumericalWarning
+from torch import Tensor
+
+from ._weights import Ridge
+
+# Function-space prediction loses about this product of condition number and machine epsilon, as a relative error.
+_MAX_SOLVE_ERROR = 1e-2
+
+
+def finite_root(covariance: LinearOperator) -> Tensor | None:
+    """Return R ``(..., N, F)`` with RRᵀ = K(x, x), or ``None`` if the operator does not show one."""
+    if isinstance(covariance, DiagLinearOperator):
+        return None
+    if isinstance(covariance, RootLinearOperator):
+        return covariance.root.to_dense()
+    if isinstance(covariance, FeatureCrossCovariance):
+        return covariance.left_linear_op.to_dense()
+    if isinstance(covariance, ConstantMulLinearOperator):
+        root, scale = finite_root(covariance.base_linear_op), covariance.expanded_constant
+        return root * scale.sqrt() if root is not None and (scale >= 0).all() else None
+    if isinstance(covariance, SumLinearOperator):
+        roots = [root for term in covariance.linear_ops if (root := finite_root(term)) is not None]
+        return _join(*roots) if len(roots) == len(covariance.linear_ops) else None
+    return None
+
+
+def _join(*roots: Tensor) -> Tensor:
+    rows_shape = torch.broadcast_shapes(*(root.shape[:-1] for root in roots))
+    return torch.cat([root.expand(*rows_shape, -1) for root in roots], dim=-1)
+
+
+class _ScalesByBatch(LinearOperator):
+    def mul(self, other: Any) -> LinearOperator:
+        """Multiply, without going dense when a batch of scales meets an unbatched operator."""
+        if isinstance(other, Tensor) and other.shape[-2:] == (1, 1) and other.numel() > 1:
+            batch_shape = torch.broadcast_shapes(self.batch_shape, other.shape[:-2])
+            return self._expand_batch(batch_shape)._mul_constant(other[..., 0, 0].expand(batch_shape))
+        return super().mul(other)
+
+
+class FeatureCrossCovariance(_ScalesByBatch, MatmulLinearOperator):
+    """R₁R₂ᵀ, for the roots of one kernel at two sets of inputs."""
+
+    def __add__(self, other: Any) -> LinearOperator:
+        if isinstance(other, RootLinearOperator):
+            return SumLinearOperator(self, other)
+        return super().__add__(other)
+
+
+class FeatureCovariance(_ScalesByBatch, LowRankRootLinearOperator):
+    """RRᵀ, for a root R ``(..., N, F)``."""
+
+    def __add__(self, other: Any) -> LinearOperator:
+        if isinstance(other, DiagLinearOperator):
+            return NoisyFeatureCovariance(self, other)
+        if isinstance(other, RootLinearOperator):
+            return FeatureCovariance(_join(self.root.to_dense(), other.root.to_dense()))
+        return super().__add__(other)
+
+    def __radd__(self, other: Any) -> LinearOperator:
+        # Python prefers this to a stock root's own __add__. The order of the columns follows that of the terms.
+        if isinstance(other, RootLinearOperator) and not isinstance(other, DiagLinearOperator):
+            return FeatureCovariance(_join(other.root.to_dense(), self.root.to_dense()))
+        return self + other
+
+    def add_diagonal(self, diag: Tensor) -> LinearOperator:
+        """Add noise variances."""
+        return NoisyFeatureCovariance(*super().add_diagonal(diag).linear_ops)
+
+    def inv_quad_logdet(self, *args: Any, **kwargs: Any) -> Any:
+        """Refuse a singular matrix, where the result would measure only the jitter."""
+        num_rows, rank = self.root.shape[-2:]
+        if num_rows > rank:
+            raise ValueError(
+                f"A latent covariance of rank {rank} has no density at {num_rows} points. "
+                "Add the noise first: likelihood(model(x)).log_prob(y)."
+            )
+        return super().inv_quad_logdet(*args, **kwargs)
+
+    def _diagonal(self) -> Tensor:
+        return self.root.to_dense().square().sum(-1)
+
+    def _mul_constant(self, other: Tensor) -> LinearOperator:
+        if (other > 0).all():
+            return FeatureCovariance(self.root.to_dense() * other.sqrt()[..., None, None])
+        return ConstantMulLinearOperator(self, other)
+
+
+class NoisyFeatureCovariance(LowRankRootAddedDiagLinearOperator):
+    """RRᵀ + diag(noise)."""
+
+    @property
+    def features(self) -> Tensor:
+        """R, ``(..., N, F)``."""
+        return self._linear_op.root.to_dense()
+
+    @property
+    def noise(self) -> Tensor:
+        """The diagonal, ``(..., N)``."""
+        return self._diag_tensor.diagonal()
+
+    def __add__(self, other: Any) -> LinearOperator:
+        if isinstance(other, DiagLinearOperator):
+            return super().__add__(other)
+        if isinstance(other, NoisyFeatureCovariance):
+            return self + other._linear_op + other._diag_tensor
+        return self._linear_op + other + self._diag_tensor
+
+    def inv_quad_logdet(
+        self, inv_quad_rhs: Tensor | None = None, logdet: bool = False, reduce_inv_quad: bool = True
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """Return rᵀK⁻¹r and the log determinant of K, in O(N·F²)."""
+        ridge, row_scale = self._ridge()
+        quadratic = determinant = None
+        if inv_quad_rhs is not None:
+            columns = inv_quad_rhs.unsqueeze(-1) if inv_quad_rhs.dim() == 1 else inv_quad_rhs
+            _, minima = ridge.solve(columns * row_scale)
+            quadratic = (minima.sum(-1) if reduce_inv_quad else minima).to(self.dtype)
+        if logdet:
+            determinant = (ridge.logdet() - 2 * row_scale.log().sum((-2, -1))).to(self.dtype)
+        return quadratic, determinant
+
+    def inv_quad(self, inv_quad_rhs: Tensor, reduce_inv_quad: bool = True) -> Tensor | None:
+        """Return rᵀK⁻¹r."""
+        return self.inv_quad_logdet(inv_quad_rhs, reduce_inv_quad=reduce_inv_quad)[0]
+
+    def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
+        """Draw the function and the noise separately."""
+        noise = torch.randn(num_samples, *self.shape[:-1], dtype=self.dtype, device=self.device)
+        return self._linear_op.zero_mean_mvn_samples(num_samples) + noise * self.noise.sqrt()
+
+    def _choose_root_method(self) -> str:
+        return "cholesky"
+
+    def _cholesky(self, upper: bool = False) -> TriangularLinearOperator:
+        features = self.features.double()
+        factor = torch.linalg.cholesky(features @ features.mT + self.noise.double().diag_embed(), upper=upper)
+        return TriangularLinearOperator(factor.to(self.dtype), upper=upper)
+
+    def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> LinearOperator:
+        if isinstance(row_index, slice) and isinstance(col_index, slice) and row_index == col_index:
+            latent = self._linear_op._getitem(row_index, col_index, *batch_indices)
+            return latent + DiagLinearOperator(self.noise[(*batch_indices, row_index)])
+        return super()._getitem(row_index, col_index, *batch_indices)
+
+    def _mul_constant(self, other: Tensor) -> LinearOperator:
+        return self._linear_op._mul_constant(other) + self._diag_tensor._mul_constant(other)
+
+    def _ridge(self) -> tuple[Ridge, Tensor]:
+        row_scale = self.noise.double().rsqrt().unsqueeze(-1)
+        return Ridge(self.features.double() * row_scale), row_scale
+
+    def _solve(self, rhs: Tensor, preconditioner: Any = None, num_tridiag: int | None = 0) -> Tensor:
+        ridge, row_scale = self._ridge()
+        # The solve itself is accurate, but its caller is about to subtract two nearly equal matrices.
+        if (ridge.design.square().sum((-2, -1)) * torch.finfo(rhs.dtype).eps > _MAX_SOLVE_ERROR).any():
+            warnings.warn(
+                f"GPyTorch's generic GP prediction is inaccurate in {rhs.dtype} at this noise level. Use float64, or "
+                "pass the kernel's lazy output to MultivariateNormal unchanged, which predicts in weight space.",
+                NumericalWarning,
+                stacklevel=2,
+            )
+        weights, _ = ridge.solve(rhs * row_scale)
+        return ((rhs * row_scale - ridge.design @ weights) * row_scale).to(rhs.dtype)
+
+
+class IndependentOutputsCovariance(BlockInterleavedLinearOperator):
+    """The joint covariance of T independent outputs, which stays in T blocks when noise is added."""
+
+    def __add__(self, other: Any) -> LinearOperator:
+        if isinstance(other, DiagLinearOperator):
+            noise = other.diagonal().unflatten(-1, (-1, self.num_blocks)).mT
+            return IndependentOutputsCovariance(self.base_linear_op + DiagLinearOperator(noise))
+        if isinstance(other, KroneckerProductLinearOperator):
+            return PsdSumLinearOperator(self, other)  # Correlated task noise; this sum samples term by term.
+        return super().__add__(other)

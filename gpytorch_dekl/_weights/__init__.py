@@ -1,0 +1,7 @@
+"""The algebra of a Gaussian over feature weights, in plain torch. Equation numbers are the DEKL paper's."""
+
+from .conditioning import condition
+from .gaussians import FullRank, Gaussian, LowRankPlusDiagonal, PointMass
+from .ridge import Ridge, lower_root
+
+__all__ = ["FullRank", "Gaussian", "LowRankPlusDiagonal", "PointMass", "Ridge", "condition", "lower_root"]

@@ -1,0 +1,133 @@
+"""N(μ, Σ) over F weights, for each structure of Σ: its predictions and its KL terms."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .ridge import Ridge, lower_root
+
+
+@dataclass(eq=False)
+class Gaussian(ABC):
+    """A Gaussian with mean ``(..., F)``. Subclasses supply what depends on the structure of Σ."""
+
+    mean: Tensor
+
+    def predict(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the mean ``(..., N)`` and a covariance root ``(..., N, K)`` of Φa, in the dtype of Φ."""
+        if features.dtype != self.mean.dtype:
+            mean, root = self.predict(features.to(self.mean.dtype))
+            return mean.to(features.dtype), root.to(features.dtype)
+        return (features @ self.mean.unsqueeze(-1)).squeeze(-1), self._project(features)
+
+    def kl_identity(self) -> Tensor:
+        """KL to N(0, I): Eq. 11, which for whitened weights is also Eq. 7."""
+        return 0.5 * (self.mean.square().sum(-1) + self._trace() - self._logdet() - self.mean.size(-1))
+
+    def kl_optimal(self) -> Tensor:
+        """KL to :meth:`optimal_prior`: Eq. 10."""
+        return (0.5 * self._signal_to_noise().log1p()).to(self.mean.dtype)
+
+    def optimal_prior(self) -> "FullRank":
+        """N(0, Σ + μμᵀ): Eq. 9."""
+        root = torch.cat([self._root(), self.mean.unsqueeze(-1)], dim=-1)
+        return FullRank(torch.zeros_like(self.mean), lower_root(root))
+
+    def full_rank(self) -> "FullRank":
+        """The same distribution with a triangular root."""
+        return FullRank(self.mean, lower_root(self._root()))
+
+    def _root(self) -> Tensor:
+        return self._project(torch.eye(self.mean.size(-1), dtype=self.mean.dtype, device=self.mean.device))
+
+    @abstractmethod
+    def _project(self, features: Tensor) -> Tensor:
+        """ΦS, for some S with SSᵀ = Σ."""
+
+    @abstractmethod
+    def _trace(self) -> Tensor:
+        """The trace of Σ."""
+
+    @abstractmethod
+    def _logdet(self) -> Tensor:
+        """The log determinant of Σ."""
+
+    @abstractmethod
+    def _signal_to_noise(self) -> Tensor:
+        """μᵀΣ⁻¹μ."""
+
+
+@dataclass(eq=False)
+class FullRank(Gaussian):
+    """Σ = LLᵀ, for a lower triangular L ``(..., F, F)`` whose diagonal may have any sign."""
+
+    scale_tril: Tensor
+
+    @classmethod
+    def standard(cls, num_features: int, *, like: Tensor) -> "FullRank":
+        """N(0, I), with the dtype and device of ``like``."""
+        return cls(like.new_zeros(num_features), torch.eye(num_features, dtype=like.dtype, device=like.device))
+
+    def full_rank(self) -> "FullRank":
+        """This distribution, whose root is triangular already."""
+        return self
+
+    def _project(self, features: Tensor) -> Tensor:
+        return features @ self.scale_tril
+
+    def _trace(self) -> Tensor:
+        return self.scale_tril.square().sum((-2, -1))
+
+    def _logdet(self) -> Tensor:
+        return 2 * self.scale_tril.diagonal(dim1=-2, dim2=-1).abs().log().sum(-1)
+
+    def _signal_to_noise(self) -> Tensor:
+        solved = torch.linalg.solve_triangular(self.scale_tril.double(), self.mean.double().unsqueeze(-1), upper=False)
+        return solved.square().sum((-2, -1))
+
+
+class PointMass(Gaussian):
+    """Σ = 0, for MAP weights."""
+
+    def kl_identity(self) -> Tensor:
+        """The negative log prior density, which GPyTorch uses in place of the infinite KL."""
+        return 0.5 * (self.mean.square().sum(-1) + self.mean.size(-1) * math.log(2 * math.pi))
+
+    def _project(self, features: Tensor) -> Tensor:
+        return features * torch.zeros_like(self.mean).unsqueeze(-2)
+
+    def _trace(self) -> Tensor:
+        return self.mean.new_zeros(self.mean.shape[:-1])
+
+    def _logdet(self) -> Tensor:
+        return self._trace() - math.inf
+
+    def _signal_to_noise(self) -> Tensor:
+        return self._trace() + math.inf
+
+
+@dataclass(eq=False)
+class LowRankPlusDiagonal(Gaussian):
+    """Σ = diag(s²) + UUᵀ, for s ``(..., F)`` and U ``(..., F, r)`` with r ≥ 0. Both KLs cost O(F·r²)."""
+
+    stddev: Tensor
+    factor: Tensor
+
+    def _project(self, features: Tensor) -> Tensor:
+        return torch.cat([features * self.stddev.unsqueeze(-2), features @ self.factor], dim=-1)
+
+    def _trace(self) -> Tensor:
+        return self.stddev.square().sum(-1) + self.factor.square().sum((-2, -1))
+
+    def _logdet(self) -> Tensor:
+        return 2 * self.stddev.abs().log().sum(-1) + self._ridge().logdet().to(self.mean.dtype)
+
+    def _signal_to_noise(self) -> Tensor:
+        _, loss = self._ridge().solve((self.mean.double() / self.stddev).unsqueeze(-1))
+        return loss.squeeze(-1)
+
+    def _ridge(self) -> Ridge:
+        return Ridge(self.factor.double() / self.stddev.unsqueeze(-1))

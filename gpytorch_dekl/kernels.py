@@ -1,0 +1,224 @@
+"""The DEKL kernel."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from gpytorch.kernels import AdditiveKernel, Kernel
+from linear_operator.operators import LinearOperator
+from torch import Tensor, nn
+
+from ._checks import IMAGE_HINT, broadcast_batch_shapes, check_shape, run_network
+from ._operators import FeatureCovariance, FeatureCrossCovariance
+from ._prediction import prediction_strategy
+from ._weights import lower_root
+
+__all__ = ["DEKLKernel"]
+
+
+class DEKLKernel(Kernel):
+    r"""A linear kernel on learned features (Eq. 4).
+
+    .. math:: k(x_1, x_2) = \Phi(x_1)^\top V \Phi(x_2)
+
+    Its rank is at most the number of features F. An ``ExactGP`` with this kernel costs O(N·F²) and builds no N-by-N
+    matrix.
+
+    Args:
+        feature_network: Φ, any module from ``(..., N, D)`` to ``(..., N, F)``.
+        weight_covariance: V, symmetric positive semidefinite, ``(..., F, F)``. The default is the identity.
+        learn_weight_covariance: Whether to train V, starting from ``weight_covariance``.
+        batch_shape: Broadcasts with the batch shapes of the network and V. Each entry gets its own learned V, but the
+            network is never copied.
+        active_dims: The input columns that the network sees.
+
+    Shape:
+        - Input: ``(..., N, D)`` and ``(..., M, D)``.
+        - Output: ``(..., N, M)``.
+
+    Example:
+        >>> kernel = DEKLKernel(MLPEnsemble(8))
+        >>> kernel(torch.randn(100, 8)).shape
+        torch.Size([100, 100])
+    """
+
+    weight_root: Tensor | None
+    prediction_strategy = staticmethod(prediction_strategy)
+
+    def __init__(
+        self,
+        feature_network: nn.Module,
+        *,
+        weight_covariance: Tensor | None = None,
+        learn_weight_covariance: bool = False,
+        batch_shape: Sequence[int] | None = None,
+        active_dims: Sequence[int] | Tensor | None = None,
+    ) -> None:
+        if not isinstance(feature_network, nn.Module):
+            raise TypeError(f"feature_network must be an nn.Module, got {type(feature_network).__name__}.")
+        root = _initial_root(feature_network, weight_covariance, learn_weight_covariance)
+        batch_shape = broadcast_batch_shapes(
+            kernel=check_shape("batch_shape", batch_shape),
+            network=getattr(feature_network, "batch_shape", ()),
+            weight_covariance=() if root is None else root.shape[:-2],
+        )
+        super().__init__(batch_shape=batch_shape, active_dims=active_dims)
+        self.feature_network = feature_network
+        if root is not None and learn_weight_covariance:
+            self.weight_root = nn.Parameter(root.expand(*batch_shape, -1, -1).contiguous())
+        else:
+            self.register_buffer("weight_root", root)
+        # An indexed view keeps the whole batch of weights, and notes which of its members it stands for.
+        self._whole_batch_shape = batch_shape
+        self._members: Tensor | None = None
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        """The batch shape, without the stock walk through every learner."""
+        return self._batch_shape
+
+    @batch_shape.setter
+    def batch_shape(self, value: torch.Size) -> None:
+        self._batch_shape = value
+
+    @property
+    def weight_covariance(self) -> Tensor | None:
+        """The present V, or ``None`` for the fixed identity."""
+        return None if self.weight_root is None else self.weight_root.tril() @ self.weight_root.tril().mT
+
+    def features(self, x: Tensor) -> Tensor:
+        """Return Φ(x), ``(..., N, F)``, computed from the active columns of ``x``."""
+        x = x.unsqueeze(-1) if x.dim() == 1 else x
+        return self._evaluate(x if self.active_dims is None else x.index_select(-1, self.active_dims), None)
+
+    def forward(
+        self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
+    ) -> Tensor | LinearOperator:
+        """Evaluate Eq. 4, with one network pass when both inputs are the same."""
+        if last_dim_is_batch:
+            raise ValueError(
+                "DEKLKernel does not support last_dim_is_batch=True. Sum kernels with active_dims instead."
+            )
+        # Equal inputs that carry gradients need a pass each, or one of them would receive both gradients.
+        same = x1 is x2 or (not (x1.requires_grad or x2.requires_grad) and torch.equal(x1, x2))
+        root1 = self._evaluate(x1, self.weight_root)
+        root2 = root1 if same else self._evaluate(x2, self.weight_root)
+        if diag:
+            return (root1 * root2).sum(-1)
+        return FeatureCovariance(root1) if same else FeatureCrossCovariance(root1, root2.mT)
+
+    def __call__(self, x1: Tensor, x2: Tensor | None = None, diag: bool = False, *args: Any, **params: Any) -> Any:
+        """Evaluate the kernel, as any GPyTorch kernel does."""
+        if diag and self.batch_shape:
+            # GPyTorch would take a (B, N) diagonal of unbatched inputs for a matrix when B = N.
+            x1 = x1.unsqueeze(-1) if x1.dim() == 1 else x1
+            x1 = x1[(None,) * (len(self.batch_shape) + 2 - x1.dim())]
+        return super().__call__(x1, x2, diag, *args, **params)
+
+    def __getitem__(self, index: Any) -> "DEKLKernel":
+        """Select from the batch. The result shares this kernel's parameters."""
+        return self._view(self._member_indices()[index]) if self.batch_shape else self
+
+    def expand_batch(self, *sizes: Any) -> "DEKLKernel":
+        """Broadcast to a larger batch shape. The result shares this kernel's parameters."""
+        return self._view(self._member_indices().expand(*sizes))
+
+    def _member_indices(self) -> Tensor:
+        if self._members is not None:
+            return self._members
+        return torch.arange(math.prod(self._whole_batch_shape)).view(self._whole_batch_shape)
+
+    def _view(self, members: Tensor) -> "DEKLKernel":
+        view = object.__new__(type(self))
+        view.__dict__.update(self.__dict__, _members=members, _batch_shape=members.shape)
+        return view
+
+    def _evaluate(self, x: Tensor, weight_root: Tensor | None) -> Tensor:
+        """Return ΦL, or Φ if there is no L, in the kernel's batch shape."""
+        if self._members is None or not self._whole_batch_shape:
+            features = self._weighted_features(x, weight_root)
+        else:
+            features = self._selected_features(x, weight_root, self._members.to(x.device))
+        if self.batch_shape and features.shape[:-2] != self.batch_shape:
+            features = features.expand(*broadcast_batch_shapes(x=features.shape[:-2], kernel=self.batch_shape), -1, -1)
+        return features
+
+    def _selected_features(self, x: Tensor, weight_root: Tensor | None, members: Tensor) -> Tensor:
+        whole = self._whole_batch_shape
+        features = self._weighted_features(x.reshape(*x.shape[:-2], *[1] * len(whole), *x.shape[-2:]), weight_root)
+        features = features.expand(*x.shape[:-2], *whole, -1, -1).flatten(x.dim() - 2, -3)
+        batch_shape = broadcast_batch_shapes(x=x.shape[:-2], kernel=members.shape)
+        index = members.expand(batch_shape)[..., None, None, None]
+        return features.expand(*batch_shape, -1, -1, -1).take_along_dim(index, dim=-3).squeeze(-3)
+
+    def _weighted_features(self, x: Tensor, weight_root: Tensor | None) -> Tensor:
+        features = run_network(self.feature_network, x)
+        if features.dim() < x.dim() or features.size(-2) != x.size(-2):
+            raise ValueError(
+                f"The feature network must map (..., N, D) to (..., N, F), but it mapped {tuple(x.shape)} to "
+                f"{tuple(features.shape)}. {IMAGE_HINT}"
+            )
+        if weight_root is None:
+            return features
+        _check_num_features(features.size(-1), weight_root)
+        return features @ weight_root.tril().to(features.dtype)
+
+
+def _sum_prediction_strategy(kernel: AdditiveKernel, *args: Any, **kwargs: Any) -> Any:
+    if any(isinstance(term, DEKLKernel) for term in kernel.sub_kernels()):
+        return prediction_strategy(*args, **kwargs)
+    return _stock_sum_prediction_strategy(kernel, *args, **kwargs)
+
+
+# GPyTorch asks only the outermost kernel how to predict, and a sum never consults its terms. Its default gives wrong
+# variances for a low-rank kernel, in float32 and above 800 points. Sums without a DEKLKernel are left as they were.
+_stock_sum_prediction_strategy = AdditiveKernel.prediction_strategy
+AdditiveKernel.prediction_strategy = _sum_prediction_strategy
+
+
+def _initial_root(network: nn.Module, covariance: Tensor | None, learned: bool) -> Tensor | None:
+    """Return the lower triangular L with LLᵀ = V, placed like the network's weights."""
+    num_features = getattr(network, "out_features", None)
+    if covariance is None:
+        if not learned:
+            return None
+        if num_features is None:
+            raise ValueError(
+                f"{type(network).__name__} has no out_features to size V. Pass weight_covariance=torch.eye(F)."
+            )
+        covariance = torch.eye(num_features)
+    covariance = torch.as_tensor(covariance).detach()
+    covariance = covariance if covariance.is_floating_point() else covariance.to(torch.get_default_dtype())
+    root = _semidefinite_root(covariance)
+    if num_features is not None:
+        _check_num_features(num_features, root)
+    return root.to(next(network.parameters(), covariance)).contiguous()
+
+
+def _semidefinite_root(covariance: Tensor) -> Tensor:
+    requirement = "weight_covariance must be a symmetric positive semidefinite matrix"
+    if covariance.dim() < 2 or covariance.size(-1) != covariance.size(-2):
+        raise ValueError(f"{requirement} of shape (..., F, F), got shape {tuple(covariance.shape)}.")
+    if not covariance.isfinite().all():
+        raise ValueError(f"{requirement}, but it holds NaN or infinity.")
+    tolerance = 10 * covariance.size(-1) * torch.finfo(covariance.dtype).eps * covariance.abs().amax((-2, -1))
+    covariance = covariance.double()
+    asymmetry = (covariance - covariance.mT).abs().amax((-2, -1))
+    if (asymmetry > tolerance).any():
+        raise ValueError(f"{requirement}, but it differs from its transpose by {asymmetry.max():.3g}.")
+    root, failed = torch.linalg.cholesky_ex(covariance)
+    if not failed.any():
+        return root
+    values, vectors = torch.linalg.eigh(covariance)
+    if (values[..., 0] < -tolerance).any():
+        raise ValueError(f"{requirement}, but it has the eigenvalue {values.min():.3g}.")
+    return lower_root(vectors * values.clamp_min(0).sqrt().unsqueeze(-2))
+
+
+def _check_num_features(num_features: int, root: Tensor) -> None:
+    if num_features != root.size(-1):
+        raise ValueError(
+            f"The network makes {num_features} features, but weight_covariance has {root.size(-1)} rows. "
+            "Give it one row and column per feature."
+        )

@@ -1,0 +1,94 @@
+"""Input-dependent Gaussian noise."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from gpytorch import settings
+from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from gpytorch.likelihoods import Likelihood
+from linear_operator.operators import BlockDiagLinearOperator, BlockInterleavedLinearOperator, DiagLinearOperator
+from torch import Tensor
+from torch.distributions import Normal
+
+__all__ = ["HeteroscedasticGaussianLikelihood"]
+
+_INDEPENDENT_OUTPUTS = (BlockInterleavedLinearOperator, BlockDiagLinearOperator)
+
+
+class HeteroscedasticGaussianLikelihood(Likelihood):
+    r"""Gaussian noise whose log variance is a second latent function.
+
+    .. math:: y \sim \mathcal{N}\big(f(x), \exp g(x)\big)
+
+    Use it with a model of two outputs, f and g. It has no parameters of its own.
+
+    Shape:
+        - Input: a ``MultitaskMultivariateNormal`` with mean ``(..., N, 2)``, or function values of that shape.
+        - Targets: ``(..., N)``.
+
+    Example:
+        >>> model, likelihood = DEKL(MLPEnsemble(8), num_outputs=2), HeteroscedasticGaussianLikelihood()
+        >>> likelihood(model(torch.randn(100, 8))).variance.shape
+        torch.Size([100])
+    """
+
+    def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> Normal:
+        """Return p(y | f, g)."""
+        _check_two_latents(function_samples.shape)
+        return Normal(function_samples[..., 0], (0.5 * function_samples[..., 1]).exp())
+
+    def expected_log_prob(
+        self, observations: Tensor, function_dist: MultitaskMultivariateNormal, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        """Return the expectation of log p(y | f, g) for each row, in closed form."""
+        mean_f, mean_g, variance_f, variance_g, covariance = _moments(function_dist)
+        squared_error = (observations - mean_f + covariance).square() + variance_f
+        return -0.5 * (math.log(2 * math.pi) + mean_g + squared_error * (0.5 * variance_g - mean_g).exp())
+
+    def log_marginal(
+        self, observations: Tensor, function_dist: MultitaskMultivariateNormal, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        """Return log p(y) for each row: exact in f, and by Gauss-Hermite quadrature in g."""
+        mean_f, mean_g, variance_f, variance_g, covariance = (part.unsqueeze(-1) for part in _moments(function_dist))
+        rule = np.polynomial.hermite_e.hermegauss(settings.num_gauss_hermite_locs.value())
+        nodes, weights = (torch.as_tensor(part).to(mean_f) for part in rule)
+        slope = covariance * variance_g.rsqrt()
+        variance = (variance_f - slope.square()).clamp_min(0) + (mean_g + variance_g.sqrt() * nodes).exp()
+        given_g = Normal(mean_f + slope * nodes, variance.sqrt(), validate_args=False)
+        return (given_g.log_prob(observations.unsqueeze(-1)) + (weights / weights.sum()).log()).logsumexp(-1)
+
+    def marginal(self, function_dist: MultitaskMultivariateNormal, *args: Any, **kwargs: Any) -> MultivariateNormal:
+        """Return the Gaussian with the mean and covariance of y."""
+        noise = self.expected_noise(function_dist)
+        joint = function_dist.lazy_covariance_matrix
+        if isinstance(joint, _INDEPENDENT_OUTPUTS):  # Indexing the joint operator would lose the root.
+            latent = joint.base_linear_op[..., 0, :, :]
+        else:
+            latent = function_dist[..., 0].lazy_covariance_matrix
+        return MultivariateNormal(function_dist.mean[..., 0], latent + DiagLinearOperator(noise))
+
+    def expected_noise(self, function_dist: MultitaskMultivariateNormal) -> Tensor:
+        """Return the noise variance at each row, the expectation of exp g, as ``(..., N)``."""
+        _check_two_latents(function_dist.event_shape)
+        return (function_dist.mean[..., 1] + 0.5 * function_dist.variance[..., 1]).exp()
+
+
+def _moments(latents: MultitaskMultivariateNormal) -> tuple[Tensor, ...]:
+    """Return the means and variances of f and g at each row, and their covariance, which LMC makes nonzero."""
+    _check_two_latents(latents.event_shape)
+    mean = latents.mean
+    if isinstance(latents.lazy_covariance_matrix, _INDEPENDENT_OUTPUTS):
+        covariance = torch.zeros_like(mean[..., 0])
+    else:
+        covariance = latents.to_data_independent_dist(jitter_val=0.0).covariance_matrix[..., 0, 1]
+    return *mean.unbind(-1), *latents.variance.unbind(-1), covariance
+
+
+def _check_two_latents(shape: torch.Size) -> None:
+    if len(shape) < 2 or shape[-1] != 2:
+        raise ValueError(
+            f"HeteroscedasticGaussianLikelihood needs two latents, (..., N, 2), but got shape {tuple(shape)}. "
+            "Build the model with num_outputs=2."
+        )

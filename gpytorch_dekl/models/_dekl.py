@@ -1,0 +1,151 @@
+"""The DEKL model."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.means import Mean, MultitaskMean, ZeroMean
+from gpytorch.models import ApproximateGP
+from gpytorch.variational import CholeskyVariationalDistribution
+from torch import Tensor, nn
+
+from .._checks import check_count
+from .._distributions import FeatureNormal
+from .._modes import evaluating
+from .._weights import FullRank
+from ..kernels import DEKLKernel
+from ..variational._strategy import DEKLVariationalStrategy, MultiOutputStrategy, WeightPrior
+from ._exact import observe
+
+
+class DEKL(ApproximateGP):
+    r"""A feature network and a Gaussian over the weights of its features (section 2).
+
+    .. math:: f(x) = m(x) + \Phi(x)^\top a, \qquad a \sim \mathcal{N}(\mu, \Sigma)
+
+    Train it with any of GPyTorch's variational objectives. As usual there, the model does not own its likelihood.
+
+    Args:
+        feature_network: Φ, any module from ``(..., N, D)`` to ``(..., N, F)``. If it has a ``batch_shape``, the model
+            is a batch of independent models.
+        num_features: F. The default is ``feature_network.out_features``.
+        num_outputs: T, for independent outputs over shared features. ``None`` is a single output.
+        weight_prior: ``"identity"`` (Eq. 11) or ``"optimal"`` (Eq. 10).
+        variational_family: Makes q from F and ``batch_shape=``. The default has a full-rank Σ.
+        mean_module: m, which is zero by default. With T outputs, its last batch dimension may be T.
+        batch_shape: Holds one q per entry, and broadcasts with the network's batch shape.
+
+    Shape:
+        - Input: ``(..., N, D)``.
+        - Output: a ``MultivariateNormal`` with mean ``(..., N)``, or with ``num_outputs`` a
+          ``MultitaskMultivariateNormal`` with mean ``(..., N, T)``.
+
+    Example:
+        >>> model = DEKL(MLPEnsemble(8), num_outputs=2)
+        >>> model(torch.randn(100, 8)).mean.shape
+        torch.Size([100, 2])
+    """
+
+    def __init__(
+        self,
+        feature_network: nn.Module,
+        *,
+        num_features: int | None = None,
+        num_outputs: int | None = None,
+        weight_prior: WeightPrior = "identity",
+        variational_family: Callable[..., nn.Module] = CholeskyVariationalDistribution,
+        mean_module: Mean | None = None,
+        batch_shape: Sequence[int] | None = None,
+    ) -> None:
+        kernel = DEKLKernel(feature_network, batch_shape=batch_shape)
+        num_features = _count_features(feature_network, num_features)
+        if num_outputs is not None:
+            check_count("num_outputs", num_outputs)
+        if isinstance(variational_family, nn.Module) or not callable(variational_family):
+            raise TypeError(
+                "variational_family must be a class such as CholeskyVariationalDistribution or "
+                f"MeanFieldVariationalDistribution, got {variational_family!r}."
+            )
+        output_shape = () if num_outputs is None else (num_outputs,)
+        family = variational_family(num_features, batch_shape=kernel.batch_shape + output_shape)
+        parameter = next(feature_network.parameters(), None)
+        if parameter is not None:
+            family = family.to(parameter)
+
+        strategy_class = DEKLVariationalStrategy if num_outputs is None else MultiOutputStrategy
+        ApproximateGP.__init__(self, strategy_class(self, family, weight_prior=weight_prior))
+        self.num_features = num_features
+        self.num_outputs = num_outputs
+        self.mean_module = ZeroMean() if mean_module is None else mean_module
+        self.covar_module = kernel
+        self.variational_strategy._initialize()
+
+    @property
+    def feature_network(self) -> nn.Module:
+        """The network Φ."""
+        return self.covar_module.feature_network
+
+    def forward(self, x: Tensor) -> MultivariateNormal:
+        """Return the GP prior under the kernel. With several outputs, its last batch dimension runs over them."""
+        covariance = self.covar_module(x)
+        if self.num_outputs is None:
+            return FeatureNormal(self.mean_module(x), covariance)
+        mean = (
+            self.mean_module(x).mT if isinstance(self.mean_module, MultitaskMean) else self.mean_module(x.unsqueeze(-3))
+        )
+        return FeatureNormal(mean, covariance.evaluate_kernel().unsqueeze(-3))
+
+    @torch.no_grad()
+    def condition(self, x: Tensor, y: Tensor, *, noise: Tensor | float, from_prior: bool = False) -> "DEKL":
+        """Return a new model whose weights have seen these rows, in closed form (section 2.1).
+
+        The result keeps no data. It shares this model's network and mean, so training either model changes the
+        features of both. Its q is full-rank and in float64, which keeps long chains of updates exact.
+
+        Args:
+            x: Inputs, ``(..., N, D)``. The network sees them in eval mode.
+            y: Targets, ``(..., N)`` or ``(..., N, T)``.
+            noise: The noise variance: a scalar or one per target. ``likelihood.noise`` has a suitable shape.
+            from_prior: Start from the prior, which gives the exact posterior for these rows. By default the present q
+                is updated, which is right for rows that it has not seen.
+
+        Example:
+            >>> x = torch.tensor([[1.0], [2.0]])
+            >>> model = DEKL(nn.Identity(), num_features=1).condition(x, 3 * x, noise=1e-6, from_prior=True)
+            >>> round(model(torch.tensor([[10.0]])).mean.item(), 3)
+            30.0
+        """
+        strategy = self.variational_strategy
+        weights = strategy._prior_weights() if from_prior else strategy._posterior_weights().full_rank()
+        with evaluating(self):
+            posterior, _ = observe(strategy, weights, (x, y), noise=noise, chunk_size=_CONDITION_CHUNK_SIZE)
+        return self._with_weights(posterior)
+
+    def _with_weights(self, weights: FullRank) -> "DEKL":
+        """Return a model that shares everything with this one but q."""
+        model = copy.copy(self)
+        strategy = self.variational_strategy._with_weights(model, weights)
+        ApproximateGP.__init__(model, strategy)  # Gives the copy registries and hooks of its own.
+        for registry in ("_modules", "_parameters", "_buffers", "_priors", "_constraints"):
+            getattr(model, registry).update(getattr(self, registry))
+        model.variational_strategy = strategy
+        model.training = self.training
+        return model
+
+
+# Bounds the memory of the learners' activations.
+_CONDITION_CHUNK_SIZE = 4096
+
+
+def _count_features(network: nn.Module, num_features: Any) -> int:
+    declared = getattr(network, "out_features", None)
+    if num_features is None and declared is None:
+        raise ValueError(f"{type(network).__name__} has no out_features. Pass its output width as num_features=.")
+    if num_features is None:
+        num_features = declared
+    check_count("num_features", num_features)
+    if declared not in (None, num_features):
+        raise ValueError(f"num_features is {num_features} but the network's out_features is {declared}. Leave it out.")
+    return int(num_features)
