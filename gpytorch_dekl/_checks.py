@@ -69,7 +69,7 @@ def run_network(network: nn.Module, x: Tensor) -> Tensor:
         _explain_failure(network, x, error)
         raise
     if not isinstance(output, Tensor):
-        raise TypeError(f"{type(network).__name__} must return a tensor of features, got {type(output).__name__}.")
+        raise TypeError(f"{type(network).__name__} must return a tensor, got {type(output).__name__}.")
     return output
 
 
@@ -80,7 +80,7 @@ def _explain_failure(network: nn.Module, x: Tensor, error: RuntimeError) -> None
         return
     if "type" in message or "device" in message:
         check_placement(x, parameter)
-    if any(word in message for word in ("shape", "channels", "input of size")):
+    if any(word in message for word in ("shape", "channels", "size")):
         raise ValueError(
             f"{type(network).__name__} failed on x of shape {tuple(x.shape)}: {error}. Check its width. {IMAGE_HINT}"
         ) from error

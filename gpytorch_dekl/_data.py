@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 from ._checks import IMAGE_HINT, broadcast_batch_shapes
 
 Data = tuple[Tensor, ...] | DataLoader
+EMPTY_LOADER = "The DataLoader gave 0 rows; at least 1 is needed."
 
 
 class Rows(NamedTuple):

@@ -1,10 +1,13 @@
 """GPyTorch's normal distributions, for covariances that come as a root."""
 
+from typing import Any
+
 import torch
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
-from ._operators import FeatureCovariance, IndependentOutputsCovariance
+from ._operators import FeatureCovariance, IndependentOutputsCovariance, NoisyFeatureCovariance
 
 
 class FeatureNormal(MultivariateNormal):
@@ -20,9 +23,39 @@ class FeatureNormal(MultivariateNormal):
         variance = self.lazy_covariance_matrix.diagonal()
         return variance.clamp_min(torch.finfo(variance.dtype).eps ** 2).expand(self.batch_shape + self.loc.shape[-1:])
 
+    def __getitem__(self, index: Any) -> MultivariateNormal:
+        """Index as GPyTorch does, but keep the root when a tensor or a list picks rows."""
+        index = index if isinstance(index, tuple) else (index,)
+        if not _reaches_last_dim(index, self.mean) or not isinstance(index[-1], Tensor | list):
+            return super().__getitem__(index)
+        whole = super().__getitem__((*index[:-1], slice(None)))
+        rows = torch.arange(self.loc.size(-1), device=self.loc.device)[index[-1]]
+        mean, covariance = whole.mean[..., rows], whole.lazy_covariance_matrix
+        if rows.dim() == 1 and not any(isinstance(part, Tensor | list) for part in index[:-1]):
+            if isinstance(covariance, FeatureCovariance):
+                return normal_from_root(mean, covariance.root.to_dense()[..., rows, :])
+            if isinstance(covariance, NoisyFeatureCovariance) and len(rows.unique()) == len(rows):
+                latent = FeatureCovariance(covariance.features[..., rows, :])
+                return FeatureNormal(mean, latent + DiagLinearOperator(covariance.noise[..., rows]))
+        return super().__getitem__(index)
+
 
 class MultitaskFeatureNormal(MultitaskMultivariateNormal, FeatureNormal):
     """The multitask form of :class:`FeatureNormal`."""
+
+    def __getitem__(self, index: Any) -> MultivariateNormal:
+        """Index as GPyTorch does, but keep the root when an integer picks an output."""
+        index = index if isinstance(index, tuple) else (index,)
+        covariance = self.lazy_covariance_matrix
+        picks_output = _reaches_last_dim(index, self.mean) and isinstance(index[-1], int)
+        if not picks_output or not isinstance(covariance, IndependentOutputsCovariance):
+            return super().__getitem__(index)
+        output = index[-1] % self.num_tasks if index[-1] < 0 else index[-1]
+        return FeatureNormal(self.mean[..., output], covariance.base_linear_op[..., output, :, :])[index[:-1]]
+
+
+def _reaches_last_dim(index: tuple[Any, ...], mean: Tensor) -> bool:
+    return len(index) == mean.dim() or any(part is Ellipsis for part in index)
 
 
 def normal_from_root(mean: Tensor, root: Tensor) -> MultivariateNormal:

@@ -1,4 +1,4 @@
-"""A temporary switch to eval mode."""
+"""Training and eval mode, and the layers that depend on the rest of their batch."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,3 +17,8 @@ def evaluating(module: nn.Module) -> Iterator[None]:
     finally:
         for submodule in training:
             submodule.training = True
+
+
+def batch_norms(module: nn.Module) -> list[nn.Module]:
+    """Return the BatchNorm layers inside a module."""
+    return [layer for layer in module.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)]

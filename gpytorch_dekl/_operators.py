@@ -48,6 +48,13 @@ def finite_root(covariance: LinearOperator) -> Tensor | None:
     return None
 
 
+def add_covariances(*terms: LinearOperator) -> LinearOperator:
+    """Add covariances. Roots are joined in the order of the terms, and no matrix is formed."""
+    if all(isinstance(term, RootLinearOperator) and not isinstance(term, DiagLinearOperator) for term in terms):
+        return FeatureCovariance(_join(*(term.root.to_dense() for term in terms)))
+    return SumLinearOperator(*terms)
+
+
 def _join(*roots: Tensor) -> Tensor:
     rows_shape = torch.broadcast_shapes(*(root.shape[:-1] for root in roots))
     return torch.cat([root.expand(*rows_shape, -1) for root in roots], dim=-1)
@@ -65,11 +72,6 @@ class _ScalesByBatch(LinearOperator):
 class FeatureCrossCovariance(_ScalesByBatch, MatmulLinearOperator):
     """R₁R₂ᵀ, for the roots of one kernel at two sets of inputs."""
 
-    def __add__(self, other: Any) -> LinearOperator:
-        if isinstance(other, RootLinearOperator):
-            return SumLinearOperator(self, other)
-        return super().__add__(other)
-
 
 class FeatureCovariance(_ScalesByBatch, LowRankRootLinearOperator):
     """RRᵀ, for a root R ``(..., N, F)``."""
@@ -78,14 +80,12 @@ class FeatureCovariance(_ScalesByBatch, LowRankRootLinearOperator):
         if isinstance(other, DiagLinearOperator):
             return NoisyFeatureCovariance(self, other)
         if isinstance(other, RootLinearOperator):
-            return FeatureCovariance(_join(self.root.to_dense(), other.root.to_dense()))
+            return add_covariances(self, other)
         return super().__add__(other)
 
     def __radd__(self, other: Any) -> LinearOperator:
-        # Python prefers this to a stock root's own __add__. The order of the columns follows that of the terms.
-        if isinstance(other, RootLinearOperator) and not isinstance(other, DiagLinearOperator):
-            return FeatureCovariance(_join(other.root.to_dense(), self.root.to_dense()))
-        return self + other
+        # Python prefers this to a stock root's own __add__.
+        return add_covariances(other, self) if isinstance(other, RootLinearOperator) else self + other
 
     def add_diagonal(self, diag: Tensor) -> LinearOperator:
         """Add noise variances."""

@@ -1,9 +1,10 @@
 """The paper's deep-ensemble baseline (Lakshminarayanan et al., 2017)."""
 
+import math
 from typing import Any
 
 import torch
-from gpytorch.likelihoods import Likelihood
+from gpytorch.likelihoods import Likelihood, SoftmaxLikelihood
 from gpytorch.mlls import MarginalLogLikelihood
 from gpytorch.models import GP
 from torch import Tensor, nn
@@ -53,8 +54,10 @@ class DeepEnsemble(GP):
         return features.unflatten(-1, (self.num_learners, -1)).movedim(-2, 0).squeeze(-1)
 
     def predict(self, x: Tensor, likelihood: Likelihood) -> Distribution:
-        """Average the learners' predictions: class probabilities, or the Gaussian with their moments (Appendix D)."""
-        return pool(likelihood(self(x)))
+        """Return the mixture of the learners' predictions. Gaussians become one with its moments (Appendix D)."""
+        if isinstance(likelihood, SoftmaxLikelihood):  # It would transpose as many rows as classes, but never one.
+            return _pool(Categorical(logits=likelihood(self(x).unsqueeze(-2)).logits.squeeze(-2)))
+        return _pool(likelihood(self(x)))
 
 
 class EnsembleLogLikelihood(MarginalLogLikelihood):
@@ -72,18 +75,37 @@ class EnsembleLogLikelihood(MarginalLogLikelihood):
         return self.likelihood(output, **kwargs).log_prob(target).mean((0, -1))
 
 
-def pool(members: Distribution) -> Distribution:
+def _pool(members: Distribution) -> Distribution:
     """Mix the distributions along the first batch dimension, with equal weights."""
     if isinstance(members, Independent):
-        return Independent(pool(members.base_dist), members.reinterpreted_batch_ndims)
+        return Independent(_pool(members.base_dist), members.reinterpreted_batch_ndims)
     if isinstance(members, Categorical):
         return Categorical(logits=members.logits.logsumexp(0))
     if isinstance(members, Bernoulli):
         return Bernoulli(members.probs.mean(0))
-    if isinstance(members, Normal):
-        variance, mean = torch.var_mean(members.mean, dim=0, correction=0)
-        return Normal(mean, (variance + members.variance.mean(0)).sqrt())
-    raise TypeError(
-        f"A deep ensemble pools Normal, Bernoulli and Categorical predictions, got {type(members).__name__}. "
-        "likelihood(model(x)) gives each learner's own."
-    )
+    mixture = _Mixture(members)
+    return Normal(mixture.mean, mixture.stddev) if isinstance(members, Normal) else mixture
+
+
+class _Mixture(Distribution):
+    """Like torch's ``MixtureSameFamily``, which cannot take its members along the first dimension."""
+
+    def __init__(self, members: Distribution) -> None:
+        super().__init__(members.batch_shape[1:], members.event_shape, validate_args=False)
+        self.members = members
+
+    def __repr__(self) -> str:
+        return f"Mixture({self.members})"
+
+    @property
+    def mean(self) -> Tensor:
+        return self.members.mean.mean(0)
+
+    @property
+    def variance(self) -> Tensor:
+        return self.members.mean.var(0, correction=0) + self.members.variance.mean(0)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        if value.dim() > len(self.batch_shape + self.event_shape):
+            return torch.stack([self.log_prob(part) for part in value])
+        return self.members.log_prob(value).logsumexp(0) - math.log(self.members.batch_shape[0])

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from gpytorch.kernels import AdditiveKernel, Kernel
+from gpytorch.kernels import Kernel
 from linear_operator.operators import LinearOperator
 from torch import Tensor, nn
 
 from ._checks import IMAGE_HINT, broadcast_batch_shapes, check_shape, run_network
+from ._modes import batch_norms
 from ._operators import FeatureCovariance, FeatureCrossCovariance
 from ._prediction import prediction_strategy
+from ._sums import keep_sums_low_rank
 from ._weights import lower_root
 
 __all__ = ["DEKLKernel"]
@@ -153,7 +155,12 @@ class DEKLKernel(Kernel):
         return features.expand(*batch_shape, -1, -1, -1).take_along_dim(index, dim=-3).squeeze(-3)
 
     def _weighted_features(self, x: Tensor, weight_root: Tensor | None) -> Tensor:
-        features = run_network(self.feature_network, x)
+        network = self.feature_network
+        if x.dim() > 2 and not getattr(network, "batch_shape", ()) and batch_norms(network):
+            # BatchNorm would take the second dimension for its channels.
+            features = run_network(network, x.flatten(0, -2)).unflatten(0, x.shape[:-1])
+        else:
+            features = run_network(network, x)
         if features.dim() < x.dim() or features.size(-2) != x.size(-2):
             raise ValueError(
                 f"The feature network must map (..., N, D) to (..., N, F), but it mapped {tuple(x.shape)} to "
@@ -165,16 +172,7 @@ class DEKLKernel(Kernel):
         return features @ weight_root.tril().to(features.dtype)
 
 
-def _sum_prediction_strategy(kernel: AdditiveKernel, *args: Any, **kwargs: Any) -> Any:
-    if any(isinstance(term, DEKLKernel) for term in kernel.sub_kernels()):
-        return prediction_strategy(*args, **kwargs)
-    return _stock_sum_prediction_strategy(kernel, *args, **kwargs)
-
-
-# GPyTorch asks only the outermost kernel how to predict, and a sum never consults its terms. Its default gives wrong
-# variances for a low-rank kernel, in float32 and above 800 points. Sums without a DEKLKernel are left as they were.
-_stock_sum_prediction_strategy = AdditiveKernel.prediction_strategy
-AdditiveKernel.prediction_strategy = _sum_prediction_strategy
+keep_sums_low_rank(DEKLKernel)
 
 
 def _initial_root(network: nn.Module, covariance: Tensor | None, learned: bool) -> Tensor | None:

@@ -143,7 +143,9 @@ def _reliability(prediction: Bernoulli | Categorical, y: Tensor, num_bins: int) 
     probs = prediction.probs
     if isinstance(prediction, Bernoulli):
         probs = torch.stack([1 - probs, probs], dim=-1)
-    confidence, predicted = (probs.mean(0) if probs.dim() == 3 else probs).max(-1)
+    elif probs.dim() > 2:
+        probs = probs.mean(0)
+    confidence, predicted = probs.max(-1)
     table = torch.stack([confidence, predicted == _as_targets(y, predicted.shape)], dim=-1).flatten(0, -2)
     groups = table[table[:, 0].argsort()].tensor_split(min(num_bins, len(table)))
     claimed, observed = torch.stack([group.mean(0) for group in groups]).unbind(-1)

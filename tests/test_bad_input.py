@@ -9,11 +9,12 @@ from gpytorch import likelihoods
 from gpytorch.mlls import ExactMarginalLogLikelihood, VariationalELBO
 from gpytorch.variational import DeltaVariationalDistribution
 from helpers import Exact, elbo, gaussian, network, regression_data, state
+from test_outputs import TwoLayers
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
-from gpytorch_dekl import DEKL, DEKLKernel, DEKLVariationalStrategy, Ensemble, MLPEnsemble, fit, log_evidence
+from gpytorch_dekl import DEKL, DEKLKernel, DEKLLayer, DEKLVariationalStrategy, Ensemble, MLPEnsemble, fit, log_evidence
 
 ENTRY_POINTS = {
     "fit": lambda mll, x, y: fit(mll, (x, y), epochs=2).train_loss,
@@ -115,6 +116,13 @@ def exact_mll():
         (lambda: with_likelihood(likelihoods.MultitaskGaussianLikelihood(2)), {}, "takes num_outputs=2"),
         (lambda: with_likelihood(likelihoods.SoftmaxLikelihood(3, 3), num_outputs=2), {}, "takes num_outputs=3"),
         (lambda: with_likelihood(likelihoods.BernoulliLikelihood()), {}, "labels 0 and 1"),
+        (lambda: with_likelihood(likelihoods.BetaLikelihood()), {}, "strictly between 0 and 1"),
+        (lambda: with_likelihood(likelihoods.PoissonLikelihood()), {}, "counts.*at row 0"),
+        (lambda: with_likelihood(likelihoods.SoftmaxLikelihood(3, 3), num_outputs=3), {}, "labels 0 to 2"),
+        (lambda: elbo(DEKL(network(batch_shape=[3])), batch_shape=[3, 1]), {}, r"likelihood has batch shape \(3, 1\)"),
+        (lambda: elbo(TwoLayers()), {}, "DeepApproximateMLL"),
+        (elbo, {"optimizer": torch.optim.LBFGS(nn.Linear(1, 1).parameters())}, "closure"),
+        (lambda: elbo(DEKL(network(), mean_module=gpytorch.means.LinearMean(3))), {}, "float64 but the model is"),
         (lambda: with_likelihood(likelihoods.HadamardGaussianLikelihood(2)), {}, "task indices"),
         (lambda: with_likelihood(likelihoods.FixedNoiseGaussianLikelihood(torch.ones(50))), {}, r"\(60,\).*\(50,\)"),
     ],
@@ -174,6 +182,8 @@ IMAGES, FLATTEN = torch.ones(6, 1, 8, 8), r"x.flatten\(1\).*input_shape="
         (lambda: DEKL(cnns())(IMAGES.flatten(1)), FLATTEN),
         (lambda: DEKL(cnns(input_shape=(1, 8, 8)))(IMAGES), FLATTEN),
         (lambda: DEKLKernel(cnns().learners[0])(IMAGES).to_dense(), FLATTEN),
+        (lambda: fit(elbo(DEKL(cnns().learners[0], num_features=1)), (IMAGES, torch.ones(6))), FLATTEN),
+        (lambda: DEKLLayer(network(batch_shape=[3])), r"batch shape \(3,\)"),
         (lambda: DEKLKernel(torch.sin), "must be an nn.Module"),
         (lambda: DEKLKernel(nn.Identity(), weight_covariance=torch.tensor([[1.0, 1], [0, 1]])), "transpose"),
         (lambda: DEKLKernel(nn.Identity(), weight_covariance=torch.tensor([[1.0, 2], [2, 1]])), "eigenvalue -1"),

@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from gpytorch.likelihoods import BernoulliLikelihood, SoftmaxLikelihood
+from gpytorch.likelihoods import BernoulliLikelihood, PoissonLikelihood, SoftmaxLikelihood
 from helpers import network, regression_data, scramble, state
 from torch import nn
 from torch.testing import assert_close
@@ -49,6 +49,18 @@ def test_prediction_and_validation_use_the_mixtures_moments(batch_shape):
     assert_close(history.validation_loss.amin(0), -prediction.log_prob(y).mean(-1).cpu())
 
 
+def test_other_likelihoods_give_the_mixture_itself():
+    net, (x, _), y = network(), regression_data(), torch.arange(60).double() % 4
+    model, likelihood = DeepEnsemble(net), PoissonLikelihood()
+    history = fit(EnsembleLogLikelihood(likelihood, model), (x, y), validation=(x, y), epochs=1)
+    members = torch.distributions.Poisson(nn.functional.softplus(net(x)))
+    expected = torch.distributions.MixtureSameFamily(torch.distributions.Categorical(torch.ones(5).double()), members)
+    actual, values = model.predict(x, likelihood), y + torch.arange(5)[:, None]
+    assert_close((actual.mean, actual.variance), (expected.mean, expected.variance))
+    assert_close(actual.log_prob(values), expected.log_prob(values))
+    assert_close(history.validation_loss[0], -expected.log_prob(y).mean().cpu())
+
+
 @pytest.mark.parametrize("softmax", [False, True])
 def test_classifier_averages_probabilities(softmax):
     x, _ = regression_data(200)
@@ -59,6 +71,7 @@ def test_classifier_averages_probabilities(softmax):
     probs = model.predict(x, likelihood).probs
     positive = (net(x)[:, 1::2] - net(x)[:, ::2]).sigmoid() if softmax else torch.special.ndtr(net(x))
     assert_close(probs[:, 1] if softmax else probs, positive.mean(-1))
+    assert_close(model.predict(x[:2], likelihood).probs, probs[:2])
     assert ((positive.mean(-1) > 0.5) == y).double().mean() > 0.95
 
 

@@ -21,6 +21,9 @@ PREDICTORS = {
     "variational": lambda x: gaussian(0.5)(scramble(DEKL(network()))(x)),
     "batch": lambda x: gaussian(0.5)(scramble(DEKL(network(batch_shape=[2])))(x)),
     "sliced and scaled": lambda x: gaussian(0.5)(scramble(DEKL(network()))(torch.cat([x, x])))[: len(x)] * 2.0,
+    "picked rows": lambda x: gaussian(0.5)(DEKL(network())(x.repeat(2, 1)))[torch.arange(len(x)) * 2],
+    "picked output": lambda x: multitask(0)(x)[..., -1],
+    "picked latent": lambda x: gaussian(0.5)(DEKL(network(), num_outputs=2)(x)[torch.arange(len(x)), 1]),
     "exact": lambda x: gaussian(0.5)(Exact(*regression_data(), gaussian(0.5), DEKLKernel(network())).eval()(x)),
     "two outputs": lambda x: multitask(0)(x),
     "heteroscedastic": lambda x: HeteroscedasticGaussianLikelihood()(scramble(DEKL(network(), num_outputs=2))(x)),
@@ -77,3 +80,18 @@ def test_marginals_of_a_million_rows_need_linear_memory():
         prediction = gaussian(0.5, torch.float32)(DEKL(nn.Linear(3, 5))(x))
         assert prediction.mean.shape == prediction.variance.shape == (1_000_000,)
     assert largest.numel <= 5_000_000
+
+
+@pytest.mark.parametrize(
+    "index",
+    [(1, [4, 0]), (..., [2, 2]), (slice(None), torch.arange(5) > 1), ([1, 0],), (0, slice(1, 3))],
+    ids=str,
+)
+@pytest.mark.parametrize("noisy", [False, True])
+def test_indexing_equals_that_of_a_dense_distribution(index, noisy):
+    prediction = scramble(DEKL(network(batch_shape=[2]), num_outputs=3))(torch.randn(5, 3).double())
+    prediction = MultitaskGaussianLikelihood(3).double()(prediction) if noisy else prediction
+    output, covariance = prediction[..., 1], prediction.covariance_matrix[:, 1::3, 1::3]
+    batch, rows = (*index, slice(None))[:2]
+    assert_close(output[index].mean, prediction.mean[..., 1][index])
+    assert_close(output[index].covariance_matrix, covariance[batch][..., rows, :][..., rows])

@@ -6,7 +6,7 @@ import pickle
 import gpytorch
 import pytest
 import torch
-from gpytorch.kernels import LinearKernel, RBFKernel, ScaleKernel
+from gpytorch.kernels import LinearKernel, RBFKernel, RFFKernel, ScaleKernel
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from helpers import Exact, LargestTensor, collinear_problem, dense_gp, gaussian, gram, network, regression_data
@@ -24,6 +24,7 @@ KERNELS = {
     "batch of scales": lambda: ScaleKernel(DEKLKernel(network()), batch_shape=torch.Size([2])),
     "batch of networks": lambda: DEKLKernel(network(batch_shape=[2])),
     "sum": lambda: DEKLKernel(network(1), active_dims=[2]) + ScaleKernel(DEKLKernel(network())) + LinearKernel(),
+    "stock roots first": lambda: LinearKernel() + RFFKernel(4, num_dims=3) + DEKLKernel(network()),
     "sum of scales": lambda: ScaleKernel(DEKLKernel(network())) + ScaleKernel(DEKLKernel(network())),
 }
 

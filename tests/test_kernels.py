@@ -96,3 +96,10 @@ def test_sum_and_product_with_a_full_rank_kernel():
     a, b, x = DEKLKernel(network()), RBFKernel().double(), torch.randn(8, 3).double()
     assert_close((a + b)(x).to_dense(), a(x).to_dense() + b(x).to_dense())
     assert_close((a * b)(x).to_dense(), a(x).to_dense() * b(x).to_dense())
+
+
+@pytest.mark.parametrize("num_rows", [4, 6])
+def test_plain_extractor_with_batch_norm_takes_batched_inputs(num_rows):
+    extractor, x = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)), torch.randn(2, num_rows, 3)
+    extractor(torch.randn(50, 3))
+    assert_close(DEKLKernel(extractor).eval()(x).to_dense()[1], gram(extractor(x[1])).float())

@@ -176,6 +176,31 @@ def test_dirichlet():
     assert (model(x).mean.argmax(0) == three_classes(x)).float().mean() > 0.9
 
 
+@pytest.mark.parametrize("batch_size", [3, 20])
+def test_dirichlet_from_a_loader(batch_size):
+    (x, _), labels = regression_data(), torch.arange(60) % 3
+    likelihood = likelihoods.DirichletClassificationLikelihood(labels, dtype=torch.float64)
+    mll, y = (
+        mlls.VariationalELBO(likelihood, scramble(DEKL(network(), batch_shape=[3])), 60),
+        likelihood.transformed_targets,
+    )
+    loader = DataLoader(TensorDataset(x, y.T, likelihood.noise.T), batch_size=batch_size)
+    history = fit(mll, loader, epochs=1, optimizer=torch.optim.SGD(mll.parameters(), lr=0))
+    assert_close(history.train_loss[0], -mll(mll.model(x), y).cpu())
+
+
+@pytest.mark.parametrize("num_held_out", [20, 60])
+def test_exact_gp_with_known_noise_validates_its_own_posterior(num_held_out):
+    (x, y), (test_x, test_y) = regression_data(), regression_data(num_held_out)
+    likelihood = likelihoods.FixedNoiseGaussianLikelihood(torch.tensor([0.01, 25.0]).double().repeat(30))
+    model, noise = Exact(x, y, likelihood, DEKLKernel(network())), torch.full_like(test_y, 0.3)
+    history = fit(
+        mlls.ExactMarginalLogLikelihood(likelihood, model), (x, y), validation=(test_x, test_y, noise), epochs=1
+    )
+    expected = distributions.Normal(model(test_x).mean, (model(test_x).variance + noise).sqrt()).log_prob(test_y)
+    assert_close(history.validation_loss[0], -expected.mean().cpu())
+
+
 def test_heteroscedastic_learns_the_mean_and_the_noise():
     x, likelihood = inputs(1000), HeteroscedasticGaussianLikelihood()
     stddev = 0.3 * (0.7 * x[:, 0]).exp()

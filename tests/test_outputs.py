@@ -103,7 +103,7 @@ class TwoLayers(gpytorch.models.deep_gps.DeepGP):
 @pytest.mark.parametrize(("hidden_outputs", "num_outputs"), [(2, None), (None, None), (2, 2)])
 def test_deep_gp_learns_a_step(hidden_outputs, num_outputs):
     model, (x, _) = TwoLayers(hidden_outputs, num_outputs), regression_data(150)
-    y = x[:, 0].sign() if num_outputs is None else torch.stack([x[:, 0].sign(), x[:, 0].tanh()], dim=-1)
+    y = x[:, 0].sign() if num_outputs is None else x[:, :2].sign()
     likelihood = gaussian(0.1) if num_outputs is None else MultitaskGaussianLikelihood(num_tasks=2).double()
     mll = DeepApproximateMLL(VariationalELBO(likelihood, model, num_data=150))
     with gpytorch.settings.num_likelihood_samples(3):

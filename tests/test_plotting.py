@@ -78,3 +78,8 @@ def test_package_imports_without_matplotlib_and_plotting_says_what_to_install():
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.stdout.strip() == "ok"
     assert "pip install matplotlib" in result.stderr
+
+
+def test_a_batch_of_binary_models_is_not_averaged(ax):
+    plot_calibration(Bernoulli(torch.tensor([[0.9], [0.2]])), torch.ones(2, 1), ax=ax)
+    assert ax.lines[-1].get_xydata().flatten().tolist() == pytest.approx([0.8, 0, 0.9, 1])

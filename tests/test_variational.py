@@ -113,7 +113,7 @@ def test_a_step_is_one_network_pass(num_outputs):
 
 @pytest.mark.parametrize("needs_gradient", [False, True])
 def test_strategy_honours_the_mean_scales_and_sums(needs_gradient):
-    kernel = RFFKernel(2, num_dims=3) + ScaleKernel(DEKLKernel(network(2), active_dims=[0, 2])) + LinearKernel()
+    kernel = RFFKernel(2, num_dims=3) + LinearKernel() + ScaleKernel(DEKLKernel(network(2), active_dims=[0, 2]))
     model, x = Variational(kernel, 12).double(), torch.randn(20, 3).double().requires_grad_(needs_gradient)
     model.mean_module.constant = 2.0
     model(x)

@@ -11,13 +11,16 @@ from gpytorch.models import ApproximateGP
 from gpytorch.variational import CholeskyVariationalDistribution
 from torch import Tensor, nn
 
-from .._checks import check_count
+from .._checks import check_count, run_network
 from .._distributions import FeatureNormal
 from .._modes import evaluating
 from .._weights import FullRank
 from ..kernels import DEKLKernel
 from ..variational._strategy import DEKLVariationalStrategy, MultiOutputStrategy, WeightPrior
 from ._exact import observe
+
+# Bounds the memory of the learners' activations.
+_CONDITION_CHUNK_SIZE = 4096
 
 
 class DEKL(ApproximateGP):
@@ -91,23 +94,26 @@ class DEKL(ApproximateGP):
         """Return the GP prior under the kernel. With several outputs, its last batch dimension runs over them."""
         covariance = self.covar_module(x)
         if self.num_outputs is None:
-            return FeatureNormal(self.mean_module(x), covariance)
-        mean = (
-            self.mean_module(x).mT if isinstance(self.mean_module, MultitaskMean) else self.mean_module(x.unsqueeze(-3))
-        )
+            return FeatureNormal(run_network(self.mean_module, x), covariance)
+        if isinstance(self.mean_module, MultitaskMean):
+            mean = run_network(self.mean_module, x).mT
+        else:
+            mean = run_network(self.mean_module, x.unsqueeze(-3))
         return FeatureNormal(mean, covariance.evaluate_kernel().unsqueeze(-3))
 
     @torch.no_grad()
     def condition(self, x: Tensor, y: Tensor, *, noise: Tensor | float, from_prior: bool = False) -> "DEKL":
         """Return a new model whose weights have seen these rows, in closed form (section 2.1).
 
-        The result keeps no data. It shares this model's network and mean, so training either model changes the
-        features of both. Its q is full-rank and in float64, which keeps long chains of updates exact.
+        The result keeps no data. It shares this model's network and mean, so training or converting either model
+        affects both. Its q is full-rank and in float64, which keeps long chains of updates exact.
 
         Args:
             x: Inputs, ``(..., N, D)``. The network sees them in eval mode.
             y: Targets, ``(..., N)`` or ``(..., N, T)``.
-            noise: The noise variance: a scalar or one per target. ``likelihood.noise`` has a suitable shape.
+            noise: The noise variance, which broadcasts to the targets. It is ``likelihood.noise`` for a
+                ``GaussianLikelihood``, and ``(likelihood.noise + likelihood.task_noises).unsqueeze(-2)`` for a
+                ``MultitaskGaussianLikelihood``.
             from_prior: Start from the prior, which gives the exact posterior for these rows. By default the present q
                 is updated, which is right for rows that it has not seen.
 
@@ -133,10 +139,6 @@ class DEKL(ApproximateGP):
         model.variational_strategy = strategy
         model.training = self.training
         return model
-
-
-# Bounds the memory of the learners' activations.
-_CONDITION_CHUNK_SIZE = 4096
 
 
 def _count_features(network: nn.Module, num_features: Any) -> int:

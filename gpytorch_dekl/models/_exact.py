@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from .._checks import broadcast_batch_shapes, check_count
-from .._data import Data, Rows, check_inputs, check_rows, unpack, with_noise
+from .._data import EMPTY_LOADER, Data, Rows, check_inputs, check_rows, unpack, with_noise
+from .._modes import batch_norms
 from .._weights import FullRank, condition
 from ..variational._strategy import DEKLVariationalStrategy, MultiOutputStrategy
 
@@ -25,7 +26,7 @@ def log_evidence(model: ApproximateGP, data: Data, *, noise: Tensor | float, chu
     Args:
         model: A :class:`DEKL`, or another model with a :class:`DEKLVariationalStrategy`.
         data: ``(x, y)``, or a DataLoader of such pairs.
-        noise: The noise variance: a scalar, or for ``(x, y)`` one per target.
+        noise: The noise variance: as for :meth:`DEKL.condition`. With a DataLoader it cannot vary by row.
         chunk_size: Hold the network's activations for only this many rows at a time. The backward pass recomputes them.
 
     Returns:
@@ -75,7 +76,7 @@ def observe(
                 weights, term = update(weights, chunk)
             terms.append(term)
     if not terms:
-        raise ValueError("The DataLoader gave 0 rows; at least 1 is needed.")
+        raise ValueError(EMPTY_LOADER)
     return weights, torch.stack(terms).sum(0)
 
 
@@ -101,8 +102,8 @@ def _varies_by_row(noise: Any, rows: Rows) -> bool:
 
 
 def _refuse_batch_statistics(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.training:
+    for module in batch_norms(model):
+        if module.training:
             raise ValueError(
                 f"{type(module).__name__} in training mode would make the result depend on the chunks. "
                 "Call model.eval() first, or pass (x, y) without chunk_size."

@@ -7,7 +7,7 @@ from gpytorch import settings
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from gpytorch.models import ApproximateGP
 from gpytorch.models.deep_gps import DeepGPLayer
-from torch import Tensor
+from torch import Tensor, nn
 
 from ._dekl import DEKL
 
@@ -16,6 +16,7 @@ class DEKLLayer(DEKL, DeepGPLayer):
     """A ``DeepGPLayer`` with no inducing points (section 4). It takes the arguments of :class:`DEKL`.
 
     A hidden layer's ``num_outputs`` is the next layer's input width. Its network runs once for all outputs.
+    Batch shapes are refused.
 
     Shape:
         - Input: a tensor ``(N, D)``, or the previous layer's output.
@@ -33,6 +34,14 @@ class DEKLLayer(DEKL, DeepGPLayer):
         >>> TwoLayers()(torch.randn(100, 8)).mean.shape
         torch.Size([10, 100])
     """
+
+    def __init__(self, feature_network: nn.Module, **options: Any) -> None:
+        super().__init__(feature_network, **options)
+        if self.covar_module.batch_shape:
+            raise ValueError(
+                f"DEKLLayer got the batch shape {tuple(self.covar_module.batch_shape)}, but a deep GP would charge "
+                "each model the KL terms of all. Build one deep GP per model."
+            )
 
     @property
     def input_dims(self) -> int | None:

@@ -3,23 +3,16 @@
 from collections.abc import Iterator
 
 import torch
+from gpytorch.likelihoods import DirichletClassificationLikelihood
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from .._data import Data, Rows, check_inputs, unpack
+from .._data import EMPTY_LOADER, Data, Rows, check_inputs, unpack
 from ._objective import Objective
+from ._targets import TargetRules
 
 # Validation keeps no graph, so it can afford larger batches than training.
 _MIN_VALIDATION_BATCH = 1024
-
-
-def first_inputs(data: Data, device: torch.device) -> Tensor:
-    """Return some checked inputs, to try the model on."""
-    if not isinstance(data, DataLoader):
-        return check_inputs(unpack(data, allow_noise=True)[0])
-    for batch in data:
-        return check_inputs(unpack(batch, device=device, allow_noise=True)[0])
-    raise ValueError("The DataLoader gave 0 rows; at least 1 is needed.")
 
 
 class TensorBatches:
@@ -42,20 +35,23 @@ class TensorBatches:
 class LoaderBatches:
     """A DataLoader's own batches, moved to the model's device and checked as they come."""
 
-    def __init__(self, loader: DataLoader, objective: Objective, device: torch.device, *, training: bool) -> None:
-        self.loader, self.objective, self.device, self.training = loader, objective, device, training
+    def __init__(self, loader: DataLoader, objective: Objective, rules: TargetRules, *, training: bool) -> None:
+        self.loader, self.objective, self.rules, self.training = loader, objective, rules, training
 
     def __iter__(self) -> Iterator[Rows]:
-        num_rows = 0
+        num_rows, device = 0, _device(self.objective)
         for number, batch in enumerate(self.loader):
+            x, *targets = unpack(batch, device=device, allow_noise=True)
+            if isinstance(self.objective.likelihood, DirichletClassificationLikelihood):
+                targets = [part.movedim(0, -1) for part in targets]  # A loader puts rows first; its classes go first.
             try:
-                rows = self.objective.check(*unpack(batch, device=self.device, allow_noise=True))
+                rows = self.rules.check(x, *targets)
             except ValueError as error:
                 raise ValueError(f"In batch {number} of the DataLoader: {error}") from None
             num_rows += rows.num_rows
             yield rows
         if num_rows == 0:
-            raise ValueError("The DataLoader gave 0 rows; at least 1 is needed.")
+            raise ValueError(EMPTY_LOADER)
         if self.training:
             _check_num_data(self.objective, num_rows)
 
@@ -63,17 +59,33 @@ class LoaderBatches:
 Batches = TensorBatches | LoaderBatches
 
 
-def training_batches(
-    objective: Objective, data: Data, device: torch.device, batch_size: int, generator: torch.Generator | None
+def make_batches(
+    objective: Objective, data: Data, validation: Data | None, *, batch_size: int, generator: torch.Generator | None
+) -> tuple[Batches, Batches | None]:
+    """Check the data, and return iterables over one epoch of training rows and over the validation rows."""
+    rules = TargetRules(objective.mll, _first_inputs(objective, data))
+    training = _training_batches(objective, rules, data, batch_size, generator)
+    if validation is None:
+        return training, None
+    if isinstance(validation, DataLoader):
+        return training, LoaderBatches(validation, objective, rules, training=False)
+    try:
+        rows = rules.check(*unpack(validation, allow_noise=True))
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"In the validation data: {error}") from None
+    return training, TensorBatches(rows, max(batch_size, _MIN_VALIDATION_BATCH), shuffle=False)
+
+
+def _training_batches(
+    objective: Objective, rules: TargetRules, data: Data, batch_size: int, generator: torch.Generator | None
 ) -> Batches:
-    """Check the training data, and return an iterable over one epoch."""
     if isinstance(data, DataLoader):
         if objective.is_exact:
             raise TypeError("An ExactGP trains on all its rows at once. Pass (x, y) rather than a DataLoader.")
-        return LoaderBatches(data, objective, device, training=True)
-    if objective.has_known_noise and len(data) == 2:
+        return LoaderBatches(data, objective, rules, training=True)
+    if rules.needs_noise and len(data) == 2:
         data = (*data, objective.likelihood.noise_covar.noise)
-    rows = objective.check(*data)
+    rows = rules.check(*data)
     _check_num_data(objective, rows.num_rows)
     if objective.is_exact:
         _check_own_data(objective, rows)
@@ -81,15 +93,16 @@ def training_batches(
     return TensorBatches(rows, batch_size, shuffle=True, generator=generator)
 
 
-def validation_batches(objective: Objective, data: Data, device: torch.device, batch_size: int) -> Batches:
-    """Check the validation data, and return an iterable over it."""
-    if isinstance(data, DataLoader):
-        return LoaderBatches(data, objective, device, training=False)
-    try:
-        rows = objective.check(*unpack(data, allow_noise=True))
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"In the validation data: {error}") from None
-    return TensorBatches(rows, max(batch_size, _MIN_VALIDATION_BATCH), shuffle=False)
+def _first_inputs(objective: Objective, data: Data) -> Tensor:
+    if not isinstance(data, DataLoader):
+        return check_inputs(unpack(data, allow_noise=True)[0])
+    for batch in data:
+        return check_inputs(unpack(batch, device=_device(objective), allow_noise=True)[0])
+    raise ValueError(EMPTY_LOADER)
+
+
+def _device(objective: Objective) -> torch.device:
+    return next(objective.model.parameters(), next(objective.mll.parameters())).device
 
 
 def _check_num_data(objective: Objective, num_rows: int) -> None:

@@ -7,12 +7,12 @@ import torch
 from gpytorch.mlls import MarginalLogLikelihood
 from torch import Tensor
 from torch.optim import Optimizer
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from .._checks import check_count
 from .._data import Data
 from .._modes import evaluating
-from ._batches import Batches, first_inputs, training_batches, validation_batches
+from ._batches import Batches, make_batches
 from ._history import History
 from ._objective import Objective
 from ._optimizers import resolve_optimizers
@@ -49,7 +49,8 @@ def fit(
         mll: The objective, such as ``VariationalELBO(likelihood, model, num_data=len(y))``.
         data: ``(x, y)``, or a DataLoader of such pairs, whose batches are moved to the model's device. With
             ``FixedNoiseGaussianLikelihood``, a DataLoader and the validation data give ``(x, y, noise)``.
-        validation: Held-out data. The state with the lowest negative log predictive density on it is restored.
+        validation: Held-out data. The epoch with the best log predictive density on it is restored. The state
+            before the first epoch does not compete.
         epochs: The largest number of passes over the data.
         batch_size: Rows per step, for ``(x, y)``. An ``ExactGP`` always takes all its rows.
         lr: The learning rate of the default optimiser.
@@ -69,7 +70,7 @@ def fit(
         >>> fit(mll, (x[:80], y[:80]), validation=(x[80:], y[80:]), epochs=3).validation_loss.shape
         torch.Size([3])
     """
-    _check_objective(mll)
+    objective = Objective(mll)
     check_count("epochs", epochs, minimum=0)
     check_count("batch_size", batch_size)
     if patience is not None:
@@ -79,15 +80,12 @@ def fit(
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be a function of the History, got {type(callback).__name__}.")
     optimizers = resolve_optimizers(mll, optimizer, lr)
-    device = next(mll.model.parameters(), next(mll.parameters())).device
-    objective = Objective(mll, first_inputs(data, device))
-    batches = training_batches(objective, data, device, batch_size, generator)
-    held_out = None if validation is None else validation_batches(objective, validation, device, batch_size)
+    batches, held_out = make_batches(objective, data, validation, batch_size=batch_size, generator=generator)
 
     _keep_freed_memory()
     run = _Run(objective, optimizers, batches, held_out, patience)
     try:
-        with tqdm(range(epochs), desc="fit", unit="epoch", disable=not _shows_progress(progress)) as bar:
+        with _progress_bar(epochs, progress) as bar:
             for _ in bar:
                 out_of_patience = run.epoch()
                 if not bar.disable:
@@ -198,26 +196,19 @@ def _weighted_mean(values: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
     return stacked @ (stacked.new_tensor(sizes) / sum(sizes))
 
 
-def _check_objective(mll: MarginalLogLikelihood) -> None:
-    if not isinstance(mll, MarginalLogLikelihood):
-        raise TypeError(
-            f"fit takes the objective, such as VariationalELBO(likelihood, model, num_data); got {type(mll).__name__}."
-        )
-    if not getattr(mll, "combine_terms", True):
-        raise ValueError("fit needs one value from the objective. Build it with combine_terms=True.")
-    if getattr(mll, "beta", 1) <= 0:
-        raise ValueError(f"GPyTorch divides by the objective's beta, so it must be positive; got {mll.beta}.")
-
-
 def _keep_freed_memory() -> None:
     """Stop glibc from returning each step's activations to the system, which can halve the speed of batch mode.
 
     It keeps up to twice the largest block that it has seen freed. This block is never touched, so it costs nothing.
     """
-    torch.empty(30 * 2**20, dtype=torch.uint8, device="cpu")
+    bytes(30 * 2**20)
 
 
-def _shows_progress(progress: bool | None) -> bool:
-    if progress is not None:
-        return progress
-    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+def _progress_bar(epochs: int, progress: bool | None) -> tqdm:
+    if progress is None:
+        progress = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    if not progress:
+        return tqdm(range(epochs), disable=True)
+    from tqdm import auto  # Late, because it warns in a notebook that has no widgets.
+
+    return auto.tqdm(range(epochs), desc="fit", unit="epoch")

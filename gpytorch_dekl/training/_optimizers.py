@@ -25,6 +25,8 @@ def resolve_optimizers(
     optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
     if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
         raise TypeError(f"optimizer must be a torch optimiser instance or a sequence of them, got {optimizer!r}.")
+    if any(isinstance(each, torch.optim.LBFGS) for each in optimizers):
+        raise TypeError("fit calls step() without a closure, which LBFGS needs. Use Adam, or a hand-written loop.")
     held = {parameter for each in optimizers for group in each.param_groups for parameter in group["params"]}
     if held.isdisjoint(trained):
         raise ValueError("The optimizer holds none of this objective's parameters. Build it from mll.parameters().")

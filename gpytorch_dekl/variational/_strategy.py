@@ -169,12 +169,14 @@ class DEKLVariationalStrategy(VariationalStrategy):
     def _initialize(self) -> None:
         if not self.variational_params_initialized:
             family = self._variational_distribution
-            # Equal weights start the model as the plain average of its learners.
-            start = self._isotropic(mean=1 / family.num_inducing_points, variance=_INITIAL_STDDEV**2)
-            family.initialize_variational_distribution(start)
+            family.initialize_variational_distribution(self._isotropic(self._initial_mean(family), _INITIAL_STDDEV**2))
             self.variational_params_initialized.fill_(1)
 
-    def _isotropic(self, mean: float, variance: float) -> MultivariateNormal:
+    def _initial_mean(self, family: _VariationalDistribution) -> Tensor | float:
+        """Start as the plain average of the learners."""
+        return 1 / family.num_inducing_points
+
+    def _isotropic(self, mean: Tensor | float, variance: float) -> MultivariateNormal:
         family = self._variational_distribution
         ones = torch.ones(family.shape(), dtype=family.dtype, device=family.device)
         return MultivariateNormal(mean * ones, DiagLinearOperator(variance * ones))
@@ -193,6 +195,10 @@ class MultiOutputStrategy(DEKLVariationalStrategy):
     def forward(self, x: Tensor, *, prior: bool = False, **kwargs: Any) -> MultitaskMultivariateNormal:
         """Return the joint distribution of all outputs."""
         return join_outputs(super().forward(x, prior=prior, **kwargs))
+
+    def _initial_mean(self, family: _VariationalDistribution) -> Tensor:
+        """Start at random. Equal outputs are slow to part, which makes a hidden layer a bottleneck of width one."""
+        return torch.randn(family.shape(), dtype=family.dtype, device=family.device) / family.num_inducing_points**0.5
 
 
 def _kernel_names(model: nn.Module) -> Iterator[str]:

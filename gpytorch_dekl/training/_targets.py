@@ -1,0 +1,118 @@
+"""Which targets a model and its likelihood take."""
+
+import gpytorch
+import torch
+from gpytorch import likelihoods
+from gpytorch.distributions import MultitaskMultivariateNormal
+from gpytorch.mlls import GammaRobustVariationalELBO, MarginalLogLikelihood
+from gpytorch.models import ExactGP
+from gpytorch.models.deep_gps import DeepGP
+from torch import Tensor
+
+from .._data import Rows, check_inputs, check_rows, with_noise
+from .._modes import evaluating
+from ..baselines import DeepEnsemble
+
+_GAUSSIAN = (
+    likelihoods.GaussianLikelihood,
+    likelihoods.FixedNoiseGaussianLikelihood,
+    likelihoods.HadamardGaussianLikelihood,
+    likelihoods.MultitaskGaussianLikelihood,
+)
+
+
+class TargetRules:
+    """The rules for an objective's data, found by a trial call of its model on two rows of ``x``.
+
+    Attributes:
+        batch_shape: The batch shape of the model's output.
+        num_targets: T if the targets are ``(..., N, T)``, and ``None`` if they are ``(..., N)``.
+        needs_noise: Whether each row comes with its noise variance.
+    """
+
+    def __init__(self, mll: MarginalLogLikelihood, x: Tensor) -> None:
+        self._likelihood = likelihood = mll.likelihood
+        self.batch_shape, self.num_targets = _layout(likelihood, *_trial_latents(mll, x))
+        self.needs_noise = isinstance(likelihood, likelihoods.FixedNoiseGaussianLikelihood)
+        has_nan_policy = gpytorch.settings.observation_nan_policy.value() != "ignore"
+        self._masks_nan = (
+            isinstance(likelihood, _GAUSSIAN if has_nan_policy else likelihoods.GaussianLikelihoodWithMissingObs)
+            and not isinstance(mll.model, DeepEnsemble)
+            and not isinstance(mll, GammaRobustVariationalELBO)
+        )
+        if isinstance(likelihood, likelihoods.GaussianLikelihood):
+            self._check_batch("The likelihood", likelihood.noise.shape[:-1])
+
+    def check(self, x: Tensor, y: Tensor, noise: Tensor | None = None) -> Rows:
+        """Return the data as rows that suit the model and the likelihood."""
+        rows = check_rows(check_inputs(x), y, num_targets=self.num_targets, allow_nan=self._masks_nan)
+        self._check_batch(f"y of shape {tuple(y.shape)}", rows.y.shape[: rows.row_dim])
+        _check_values(self._likelihood, rows.y)
+        name = type(self._likelihood).__name__
+        if noise is None:
+            if self.needs_noise:
+                raise ValueError(f"{name} needs each row's noise variance. Pass (x, y, noise).")
+            return rows
+        if not self.needs_noise:
+            raise ValueError(f"{name} takes (x, y). Known noise, (x, y, noise), needs FixedNoiseGaussianLikelihood.")
+        return with_noise(rows, noise, batch_shape=self.batch_shape)
+
+    def _check_batch(self, owner: str, shape: torch.Size) -> None:
+        """Refuse a batch that would broadcast one model's loss into several."""
+        wanted = (1,) * (len(shape) - len(self.batch_shape)) + tuple(self.batch_shape)
+        if any(size not in (1, own) for size, own in zip(reversed(shape), reversed(wanted), strict=False)):
+            raise ValueError(
+                f"{owner} has batch shape {tuple(shape)}, but the model's output has batch shape "
+                f"{tuple(self.batch_shape)}. Give the network the same batch_shape."
+            )
+
+
+@torch.no_grad()
+def _trial_latents(mll: MarginalLogLikelihood, x: Tensor) -> tuple[Tensor, int | None]:
+    """Return latent values at two rows, without any dimension of samples, and the model's number of outputs."""
+    model = mll.model
+    with evaluating(mll), gpytorch.settings.prior_mode(isinstance(model, ExactGP)):
+        output = model(x[..., [0, 0], :])
+    if isinstance(model, DeepEnsemble):
+        return output[0], model.num_outputs
+    num_outputs = output.num_tasks if isinstance(output, MultitaskMultivariateNormal) else None
+    return output.mean[0] if isinstance(model, DeepGP) else output.mean, num_outputs
+
+
+def _layout(
+    likelihood: likelihoods.Likelihood, latents: Tensor, num_outputs: int | None
+) -> tuple[torch.Size, int | None]:
+    batch_shape = latents.shape[: -1 if num_outputs is None else -2]
+    wanted = num_targets = None
+    if isinstance(likelihood, likelihoods.MultitaskGaussianLikelihood):
+        wanted = num_targets = likelihood.num_tasks
+    elif isinstance(likelihood, likelihoods.SoftmaxLikelihood):
+        wanted = likelihood.num_features
+    elif num_outputs is not None and not isinstance(likelihood, _GAUSSIAN):
+        # Any other likelihood takes several latents if it makes one density of each row of them.
+        conditional = likelihood(latents[..., :1, :])
+        if len(conditional.batch_shape) == latents.dim() - 1:
+            wanted, num_targets = num_outputs, next(iter(conditional.event_shape), None)
+    if num_outputs != wanted:
+        raise ValueError(
+            f"{type(likelihood).__name__} takes num_outputs={wanted}, but the model has num_outputs={num_outputs}. "
+            "Several real targets need MultitaskGaussianLikelihood."
+        )
+    return batch_shape, num_targets
+
+
+def _check_values(likelihood: likelihoods.Likelihood, y: Tensor) -> None:
+    if isinstance(likelihood, likelihoods.BernoulliLikelihood):
+        valid, wanted = (y == 0) | (y == 1), "the labels 0 and 1"
+    elif isinstance(likelihood, likelihoods.SoftmaxLikelihood):
+        last = likelihood.num_classes - 1
+        valid, wanted = y == y.round().clamp(0, last), f"the labels 0 to {last}"
+    elif isinstance(likelihood, likelihoods.PoissonLikelihood | likelihoods.NegativeBinomialLikelihood):
+        valid, wanted = y == y.round().clamp_min(0), "counts, which must not be standardised"
+    elif isinstance(likelihood, likelihoods.BetaLikelihood):
+        valid, wanted = (y > 0) & (y < 1), "values strictly between 0 and 1"
+    else:
+        return
+    if not valid.all():
+        value, row = y[~valid][0].item(), (~valid).nonzero()[0, -1].item()
+        raise ValueError(f"{type(likelihood).__name__} takes {wanted}, but y holds {value:g} at row {row}.")
