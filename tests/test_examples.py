@@ -1,0 +1,65 @@
+"""The quickstart, the docs' code, the notebooks and the benchmark all run."""
+
+import re
+from pathlib import Path
+
+import nbformat
+import pytest
+from helpers import needs_data
+from nbclient import NotebookClient
+
+from examples import quickstart
+from examples.benchmarks import speed
+
+ROOT = Path(__file__).parents[1]
+NOTEBOOK_DATA = {
+    "01": ["uci_concrete.txt", "uci_power.txt"],
+    "02": ["uci_concrete.txt"],
+    "03": ["bike_hour.csv", "uci_power.txt", "mcycle.csv"],
+    "04": ["mnist_5k.csv.gz"],
+    "05": ["energy_two_targets.csv"],
+}
+
+
+def test_quickstart_is_calibrated_and_near_the_linear_baseline(capsys):
+    quickstart.main()
+    ours, linear = (
+        [float(cell.rstrip("%")) for cell in line.split()[1:]] for line in capsys.readouterr().out.splitlines()[-2:]
+    )
+    assert ours[2] >= 88
+    assert ours[0] < 1.1 * linear[0]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
+def test_code_blocks_run(page):
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL):
+        exec(block, names)
+    assert (names["prediction"].mean - names["x_test"][:, 0].sin()).square().mean().sqrt() < 0.15
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        pytest.param(path, id=path.stem, marks=needs_data(*NOTEBOOK_DATA[path.name[:2]]))
+        for path in sorted(ROOT.glob("examples/*.ipynb"))
+    ],
+)
+def test_notebook_runs_and_draws_its_figures(path, monkeypatch):
+    def figures(notebook):
+        return sum(
+            "image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])
+        )
+
+    monkeypatch.setenv("DEKL_SMOKE_TEST", "1")
+    monkeypatch.delenv("MPLBACKEND", raising=False)
+    notebook = nbformat.read(path, as_version=4)
+    committed = figures(notebook)
+    NotebookClient(notebook, resources={"metadata": {"path": path.parent}}).execute()
+    assert figures(notebook) == committed > 0
+
+
+@needs_data("uci_kin8nm.txt")
+def test_speed_benchmark_reports_every_contestant(capsys):
+    speed.main(["--epochs", "1", "--rounds", "1", "--rows", "100"])
+    assert len(re.findall(r"\| [\d.]+ \| [\d.]+× \|", capsys.readouterr().out)) == 4
