@@ -100,6 +100,15 @@ def test_early_stopping_restores_the_best_predictive_density():
 
 
 @on_each_device
+def test_training_is_kept_when_no_validation_loss_is_finite():
+    mll, (x, y), states = elbo(), regression_data(), []
+    with pytest.warns(UserWarning, match="never had a finite validation loss"):
+        history = fit(mll, (x, y), validation=(x, 1e200 * y), epochs=2, callback=lambda _: states.append(state(mll)))
+    assert history.best_epoch == -1
+    assert_close(state(mll), states[-1], rtol=0, atol=0)
+
+
+@on_each_device
 def test_loaders_give_the_same_fit_as_tensors():
     first, data, validation = elbo(), regression_data(), regression_data(25)
     second = copy.deepcopy(first)

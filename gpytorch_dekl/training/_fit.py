@@ -142,7 +142,7 @@ class _Run:
     def finish(self) -> None:
         """Restore the best state, and leave the modules ready to predict."""
         if self.best is not None and self.history.best_epoch is not None:
-            self.best.snapshot.restore()
+            self.best.restore()
         self.objective.mll.zero_grad()
         self.objective.mll.train().eval()  # The switch of mode clears GPyTorch's caches.
 

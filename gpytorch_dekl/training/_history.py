@@ -9,7 +9,8 @@ class History:
 
     Attributes:
         best_epoch: The index of the epoch whose state is restored, or ``None`` without validation. In batch mode it has
-            one entry per model, unless the models share parameters and so share an epoch.
+            one entry per model, unless the models share parameters and so share an epoch. It is -1 for a model
+            that never had a finite validation loss.
     """
 
     def __init__(self) -> None:

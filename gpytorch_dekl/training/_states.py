@@ -42,7 +42,7 @@ class BestState:
 
     def __init__(self, objective: Objective, rows: Rows, patience: int | None) -> None:
         shape = _independent_shape(objective, rows)
-        self.snapshot = Snapshot(objective.mll)
+        self._snapshot = Snapshot(objective.mll)
         self.epoch = torch.full(shape, -1, device=rows.x.device)
         self._loss = torch.full(shape, math.inf, dtype=torch.float64, device=rows.x.device)
         self._patience = math.inf if patience is None else patience
@@ -53,10 +53,18 @@ class BestState:
         # A model that has run out stays stopped, as it would if it trained alone.
         improved = (loss < self._loss) & (epoch - self.epoch <= self._patience)
         if improved.any():
-            self.snapshot.save(improved if improved.dim() else None)
+            self._snapshot.save(improved if improved.dim() else None)
             self._loss = torch.where(improved, loss, self._loss)
             self.epoch = torch.where(improved, epoch, self.epoch)
         return bool((epoch - self.epoch >= self._patience).all())
+
+    def restore(self) -> None:
+        """Put back each model's best state. A model that has none keeps its present one."""
+        unscored = self.epoch < 0
+        if unscored.any():
+            warnings.warn("A model never had a finite validation loss, so it keeps its last state.", stacklevel=2)
+            self._snapshot.save(unscored if unscored.dim() else None)
+        self._snapshot.restore()
 
 
 def _independent_shape(objective: Objective, rows: Rows) -> torch.Size:
