@@ -17,12 +17,12 @@ class Ensemble(nn.Module):
 
     Args:
         learners: Distinct modules that map ``(rows, *input_shape)`` to ``(rows, M)``.
-        features_per_learner: M.
+        features_per_learner: Each learner's output width M.
         input_shape: The shape of one input, such as ``(1, 28, 28)``. GPyTorch reads every leading dimension as a
             batch of data sets, so images travel flat and are restored here.
 
     Attributes:
-        num_learners: H.
+        num_learners: The number of learners H.
         out_features: H·M.
 
     Shape:

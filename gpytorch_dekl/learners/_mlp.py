@@ -18,8 +18,8 @@ class MLPEnsemble(nn.Module):
     Args:
         in_features: The input width D.
         hidden_sizes: The widths of each learner's hidden layers.
-        num_learners: H.
-        features_per_learner: M.
+        num_learners: The number of learners H.
+        features_per_learner: Each learner's output width M.
         activation: Makes the elementwise activation that follows each hidden layer.
         batch_shape: Holds one independent ensemble per entry, as in GPyTorch's batch mode.
         device: The device of the weights.

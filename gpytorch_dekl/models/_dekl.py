@@ -33,7 +33,7 @@ class DEKL(ApproximateGP):
     Args:
         feature_network: Φ, any module from ``(..., N, D)`` to ``(..., N, F)``. If it has a ``batch_shape``, the model
             is a batch of independent models.
-        num_features: F. The default is ``feature_network.out_features``.
+        num_features: The number of features F. The default is ``feature_network.out_features``.
         num_outputs: T, for independent outputs over shared features. ``None`` is a single output.
         weight_prior: ``"identity"`` (Eq. 11) or ``"optimal"`` (Eq. 10).
         variational_family: Makes q from F and ``batch_shape=``. The default has a full-rank Σ.

@@ -24,7 +24,7 @@ class LowRankVariationalDistribution(_VariationalDistribution):
     ``MeanFieldVariationalDistribution``.
 
     Args:
-        num_features: F.
+        num_features: The number of features F.
         batch_shape: Holds one independent posterior per entry.
         mean_init_std: The standard deviation of the noise that is added to the initial mean.
         rank: r, the number of columns of U.
