@@ -1,0 +1,1 @@
+"""Reproductions of the DEKL paper and of the supplement to the DKL paper."""
