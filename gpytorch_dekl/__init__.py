@@ -8,9 +8,9 @@ weights. :class:`DEKL` is the ready-made model and :func:`fit` trains it. To bui
 from .baselines import DeepEnsemble, EnsembleLogLikelihood
 from .diagnostics import learner_correlation
 from .kernels import DEKLKernel
-from .learners import Ensemble, MLPEnsemble
+from .learners import Ensemble, FourierFeatures, MLPEnsemble, PeriodicFeatures
 from .likelihoods import HeteroscedasticGaussianLikelihood
-from .models import DEKL, DEKLLayer, log_evidence, parameter_groups
+from .models import DEKL, DEKLLayer, fit_fourier, log_evidence, merge, parameter_groups
 from .training import History, fit
 from .variational import DEKLVariationalStrategy, LowRankVariationalDistribution
 
@@ -24,12 +24,16 @@ __all__ = [
     "DeepEnsemble",
     "Ensemble",
     "EnsembleLogLikelihood",
+    "FourierFeatures",
     "HeteroscedasticGaussianLikelihood",
     "History",
     "LowRankVariationalDistribution",
     "MLPEnsemble",
+    "PeriodicFeatures",
     "fit",
+    "fit_fourier",
     "learner_correlation",
     "log_evidence",
+    "merge",
     "parameter_groups",
 ]

@@ -28,6 +28,16 @@ def check_shape(name: str, value: Sequence[int] | None) -> torch.Size:
     return torch.Size(value)
 
 
+def check_positive(name: str, value: float | Sequence[float] | Tensor, size: int) -> Tensor:
+    """Return one positive number, or ``size`` of them, as a float64 vector."""
+    values = torch.as_tensor(value, dtype=torch.float64).detach().flatten()
+    if len(values) not in (1, size):
+        raise ValueError(f"{name} must be one number{f' or {size}' if size > 1 else ''}, got {len(values)}.")
+    if not (valid := values.isfinite() & (values > 0)).all():
+        raise ValueError(f"{name} must be positive and finite, got {values[~valid][0].item()}.")
+    return values
+
+
 def broadcast_batch_shapes(**shapes: Sequence[int]) -> torch.Size:
     """Broadcast named batch shapes, or name them all in the error."""
     try:

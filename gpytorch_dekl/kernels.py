@@ -91,8 +91,7 @@ class DEKLKernel(Kernel):
 
     def features(self, x: Tensor) -> Tensor:
         """Return Φ(x), ``(..., N, F)``, computed from the active columns of ``x``."""
-        x = x.unsqueeze(-1) if x.dim() == 1 else x
-        return self._evaluate(x if self.active_dims is None else x.index_select(-1, self.active_dims), None)
+        return self._evaluate(self._active_columns(x), None)
 
     def forward(
         self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
@@ -125,6 +124,14 @@ class DEKLKernel(Kernel):
     def expand_batch(self, *sizes: Any) -> "DEKLKernel":
         """Broadcast to a larger batch shape. The result shares this kernel's parameters."""
         return self._view(self._member_indices().expand(*sizes))
+
+    def _root(self, x: Tensor) -> Tensor:
+        """Return the whitened features ΦL, whose weights have the prior N(0, I)."""
+        return self._evaluate(self._active_columns(x), self.weight_root)
+
+    def _active_columns(self, x: Tensor) -> Tensor:
+        x = x.unsqueeze(-1) if x.dim() == 1 else x
+        return x if self.active_dims is None else x.index_select(-1, self.active_dims)
 
     def _member_indices(self) -> Tensor:
         if self._members is not None:

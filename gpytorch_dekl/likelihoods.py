@@ -24,6 +24,11 @@ class HeteroscedasticGaussianLikelihood(Likelihood):
 
     Use it with a model of two outputs, f and g. It has no parameters of its own.
 
+    Args:
+        beta: Weights each row's expected log likelihood by its noise variance to this power (β-NLL, Seitzer et al.,
+            2022). At 0 the objective is the ELBO, under which a model can explain a poor fit away as noise. At 1 the
+            mean learns as by least squares. Predictions and ``log_marginal`` do not depend on it.
+
     Shape:
         - Input: a ``MultitaskMultivariateNormal`` with mean ``(..., N, 2)``, or function values of that shape.
         - Targets: ``(..., N)``.
@@ -34,6 +39,12 @@ class HeteroscedasticGaussianLikelihood(Likelihood):
         torch.Size([100])
     """
 
+    def __init__(self, *, beta: float = 0.0) -> None:
+        super().__init__()
+        if not 0 <= beta <= 1:
+            raise ValueError(f"beta must be between 0 and 1, got {beta}.")
+        self.beta = beta
+
     def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> Normal:
         """Return p(y | f, g)."""
         _check_two_latents(function_samples.shape)
@@ -43,9 +54,7 @@ class HeteroscedasticGaussianLikelihood(Likelihood):
         self, observations: Tensor, function_dist: MultitaskMultivariateNormal, *args: Any, **kwargs: Any
     ) -> Tensor:
         """Return the expectation of log p(y | f, g) for each row, in closed form."""
-        mean_f, mean_g, variance_f, variance_g, covariance = _moments(function_dist)
-        squared_error = (observations - mean_f + covariance).square() + variance_f
-        return -0.5 * (math.log(2 * math.pi) + mean_g + squared_error * (0.5 * variance_g - mean_g).exp())
+        return self._expected_log_prob(observations, *_moments(function_dist))
 
     def log_marginal(
         self, observations: Tensor, function_dist: MultitaskMultivariateNormal, *args: Any, **kwargs: Any
@@ -73,6 +82,14 @@ class HeteroscedasticGaussianLikelihood(Likelihood):
         """Return the noise variance at each row, the expectation of exp g, as ``(..., N)``."""
         _check_two_latents(function_dist.event_shape)
         return (function_dist.mean[..., 1] + 0.5 * function_dist.variance[..., 1]).exp()
+
+    def _expected_log_prob(self, y: Tensor, *moments: Tensor) -> Tensor:
+        mean_f, mean_g, variance_f, variance_g, covariance = moments
+        squared_error = (y - mean_f + covariance).square() + variance_f
+        log_prob = -0.5 * (math.log(2 * math.pi) + mean_g + squared_error * (0.5 * variance_g - mean_g).exp())
+        if not self.beta:
+            return log_prob
+        return log_prob * ((self.beta * mean_g.detach()).softmax(-1) * mean_g.size(-1))  # The weights average 1.
 
 
 def _moments(latents: MultitaskMultivariateNormal) -> tuple[Tensor, ...]:

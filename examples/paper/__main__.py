@@ -1,7 +1,7 @@
 """Run every experiment of both papers in full, and make the tables and figures. Finished runs are skipped."""
 
 from examples.paper import convnets, cubic, report, step_function, uci, universality
-from examples.paper.results_file import make_parser
+from examples.results_file import make_parser
 
 args = make_parser(__doc__).parse_args()
 common = ["--output", str(args.output), "--device", args.device]

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from examples.datasets import load_mnist, load_olivetti
 from examples.metrics import regression_scores
 from examples.paper.methods import predict
-from examples.paper.results_file import ResultsFile, make_parser, save_table
 from examples.paper.supplement import train
+from examples.results_file import ResultsFile, make_parser, save_table
 from examples.stock_dkl import SparseGP
 from gpytorch_dekl import DEKL, DeepEnsemble, Ensemble
 

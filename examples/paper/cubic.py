@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from torch.distributions import Normal
 
 from examples.paper.methods import build, predict
-from examples.paper.results_file import make_parser, save_figure, save_table
+from examples.results_file import make_parser, save_figure, save_table
 from gpytorch_dekl import fit
 from gpytorch_dekl.plotting import plot_prediction
 

@@ -8,7 +8,7 @@ import torch
 from matplotlib.figure import Figure
 
 from examples.paper.methods import METHODS
-from examples.paper.results_file import make_parser, save_figure, save_table
+from examples.results_file import make_parser, save_figure, save_table
 from gpytorch_dekl.plotting import plot_correlation
 
 PUBLISHED = pd.read_csv(Path(__file__).with_name("published.csv"), index_col=["dataset", "method"])

@@ -11,8 +11,8 @@ from torch.distributions import Normal
 
 from examples.metrics import regression_scores
 from examples.paper.methods import predict
-from examples.paper.results_file import ResultsFile, make_parser, save_figure, save_table
 from examples.paper.supplement import Rows, train
+from examples.results_file import ResultsFile, make_parser, save_figure, save_table
 from examples.stock_dkl import SparseGP
 from gpytorch_dekl import DEKL, MLPEnsemble
 from gpytorch_dekl.plotting import plot_prediction
@@ -60,14 +60,17 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     results, curves = ResultsFile(args.output / "step_function.csv"), ResultsFile(args.output / "step_curves.csv")
     torch.manual_seed(0)
-    data, validation, test = (draw(num_rows, args.device) for num_rows in (args.rows, 2000, 2000))
+    parts = [draw(num_rows, args.device) for num_rows in (args.rows, 2000, 2000)]
     grid, settings = torch.linspace(-1, 1, 600), {"rows": args.rows, "epochs": args.epochs}
     for method in METHODS:
         if results.find(settings, method=method):
             continue
         torch.manual_seed(0)
+        # In float32, the covariance of 200 close inducing points has no Cholesky factor.
+        dtype = torch.float64 if method.endswith("GP") else torch.float32
+        data, validation, test = ((x.to(dtype), y.to(dtype)) for x, y in parts)
         mll, seconds = train(build(method), data, validation, epochs=args.epochs, batch_size=256)
-        mean, variance = predict(mll, INPUT_SCALE * grid[:, None].to(args.device))
+        mean, variance = predict(mll, INPUT_SCALE * grid[:, None].to(test[0]))
         points = zip(grid.tolist(), mean.tolist(), variance.sqrt().tolist(), strict=True)
         curves.append([{"method": method, "x": x, "mean": m, "stddev": s} for x, m, s in points])
         scores = regression_scores(*predict(mll, test[0]), test[1])

@@ -22,7 +22,7 @@ def train(
         mll = EnsembleLogLikelihood(likelihood, model)
     else:
         mll = VariationalELBO(likelihood, model, num_data=len(data[1]))
-    groups = parameter_groups(mll.to(data[0].device))
+    groups = parameter_groups(mll.to(data[0]))
     rates = [
         {"params": groups["learners"], "lr": 1e-3},
         {"params": groups["prior"] + groups["variational"], "lr": 1e-2},

@@ -8,7 +8,7 @@ from tqdm.auto import tqdm
 from examples.datasets import UCI_NAMES, num_uci_splits
 from examples.paper.methods import METHODS
 from examples.paper.protocol import Experiment
-from examples.paper.results_file import ResultsFile, make_parser
+from examples.results_file import ResultsFile, make_parser
 
 
 def main(argv: list[str] | None = None) -> None:

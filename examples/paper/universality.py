@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from examples.paper.results_file import ResultsFile, make_parser, save_figure
+from examples.results_file import ResultsFile, make_parser, save_figure
 from gpytorch_dekl import DEKLKernel
 
 Target = Callable[[Tensor], Tensor]

@@ -2,6 +2,18 @@
 
 from .conditioning import condition
 from .gaussians import FullRank, Gaussian, LowRankPlusDiagonal, PointMass
+from .mixtures import mix
 from .ridge import Ridge, lower_root
+from .updates import Update
 
-__all__ = ["FullRank", "Gaussian", "LowRankPlusDiagonal", "PointMass", "Ridge", "condition", "lower_root"]
+__all__ = [
+    "FullRank",
+    "Gaussian",
+    "LowRankPlusDiagonal",
+    "PointMass",
+    "Ridge",
+    "Update",
+    "condition",
+    "lower_root",
+    "mix",
+]

@@ -23,6 +23,12 @@ class Gaussian(ABC):
             return mean.to(features.dtype), root.to(features.dtype)
         return (features @ self.mean.unsqueeze(-1)).squeeze(-1), self._project(features)
 
+    def sample(self, num_samples: int) -> Tensor:
+        """Draw weights, ``(num_samples, ..., F)``."""
+        root = self._root()
+        noise = torch.randn(*self.mean.shape[:-1], root.size(-1), num_samples, dtype=root.dtype, device=root.device)
+        return self.mean + (root @ noise).movedim(-1, 0)
+
     def kl_identity(self) -> Tensor:
         """KL to N(0, I): Eq. 11, which for whitened weights is also Eq. 7."""
         return 0.5 * (self.mean.square().sum(-1) + self._trace() - self._logdet() - self.mean.size(-1))
@@ -75,6 +81,9 @@ class FullRank(Gaussian):
         """This distribution, whose root is triangular already."""
         return self
 
+    def _root(self) -> Tensor:
+        return self.scale_tril
+
     def _project(self, features: Tensor) -> Tensor:
         return features @ self.scale_tril
 
@@ -115,6 +124,13 @@ class LowRankPlusDiagonal(Gaussian):
 
     stddev: Tensor
     factor: Tensor
+
+    def sample(self, num_samples: int) -> Tensor:
+        """Draw weights without an F-by-F matrix."""
+        own, shared = (
+            self.mean.new_empty(num_samples, *self.mean.shape[:-1], size).normal_() for size in self.factor.shape[-2:]
+        )
+        return self.mean + self.stddev * own + torch.einsum("...fr,s...r->s...f", self.factor, shared)
 
     def _project(self, features: Tensor) -> Tensor:
         return torch.cat([features * self.stddev.unsqueeze(-2), features @ self.factor], dim=-1)

@@ -1,6 +1,8 @@
 """Feature networks: modules that map ``(..., N, D)`` to ``(..., N, F)``."""
 
 from ._ensemble import Ensemble
+from ._fourier import FourierFeatures
 from ._mlp import MLPEnsemble
+from ._periodic import PeriodicFeatures
 
-__all__ = ["Ensemble", "MLPEnsemble"]
+__all__ = ["Ensemble", "FourierFeatures", "MLPEnsemble", "PeriodicFeatures"]

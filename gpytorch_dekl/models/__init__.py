@@ -2,7 +2,9 @@
 
 from ._dekl import DEKL
 from ._exact import log_evidence
+from ._fourier import fit_fourier
 from ._groups import parameter_groups
 from ._layer import DEKLLayer
+from ._merge import merge
 
-__all__ = ["DEKL", "DEKLLayer", "log_evidence", "parameter_groups"]
+__all__ = ["DEKL", "DEKLLayer", "fit_fourier", "log_evidence", "merge", "parameter_groups"]

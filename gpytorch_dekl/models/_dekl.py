@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from gpytorch.distributions import MultivariateNormal
-from gpytorch.means import Mean, MultitaskMean, ZeroMean
+from gpytorch.means import Mean, ZeroMean
 from gpytorch.models import ApproximateGP
-from gpytorch.variational import CholeskyVariationalDistribution
+from gpytorch.variational import CholeskyVariationalDistribution, MeanFieldVariationalDistribution
 from torch import Tensor, nn
 
 from .._checks import check_count, run_network
@@ -18,6 +18,7 @@ from .._weights import FullRank
 from ..kernels import DEKLKernel
 from ..variational._strategy import DEKLVariationalStrategy, MultiOutputStrategy, WeightPrior
 from ._exact import observe
+from ._functions import SampledFunctions, output_means
 
 # Bounds the memory of the learners' activations.
 _CONDITION_CHUNK_SIZE = 4096
@@ -95,11 +96,7 @@ class DEKL(ApproximateGP):
         covariance = self.covar_module(x)
         if self.num_outputs is None:
             return FeatureNormal(run_network(self.mean_module, x), covariance)
-        if isinstance(self.mean_module, MultitaskMean):
-            mean = run_network(self.mean_module, x).mT
-        else:
-            mean = run_network(self.mean_module, x.unsqueeze(-3))
-        return FeatureNormal(mean, covariance.evaluate_kernel().unsqueeze(-3))
+        return FeatureNormal(output_means(self.mean_module, x), covariance.evaluate_kernel().unsqueeze(-3))
 
     @torch.no_grad()
     def condition(self, x: Tensor, y: Tensor, *, noise: Tensor | float, from_prior: bool = False) -> "DEKL":
@@ -128,6 +125,40 @@ class DEKL(ApproximateGP):
         with evaluating(self):
             posterior, _ = observe(strategy, weights, (x, y), noise=noise, chunk_size=_CONDITION_CHUNK_SIZE)
         return self._with_weights(posterior)
+
+    @torch.no_grad()
+    def sample_functions(self, num_samples: int) -> nn.Module:
+        """Draw whole functions from the posterior, exactly.
+
+        The result is a module that can be evaluated and differentiated anywhere, at a cost linear in the rows. It
+        shares this model's network, which it runs in eval mode, so further training changes the functions.
+
+        Args:
+            num_samples: The number of functions S.
+
+        Shape:
+            - The module's input: ``(..., N, D)``.
+            - Its output: ``(S, ..., N)``, or with ``num_outputs`` ``(S, ..., N, T)``.
+
+        Example:
+            >>> functions = DEKL(MLPEnsemble(8)).sample_functions(3)
+            >>> functions(torch.randn(100, 8)).shape
+            torch.Size([3, 100])
+        """
+        check_count("num_samples", num_samples)
+        return SampledFunctions(self, self.variational_strategy._posterior_weights().sample(num_samples))
+
+    @staticmethod
+    def _from_weights(network: nn.Module, weights: FullRank, **options: Any) -> "DEKL":
+        """Return a model with the given q."""
+        batch_shape = weights.mean.shape[: -1 if options.get("num_outputs") is None else -2]
+        # The stand-in q is diagonal, which spares a factorisation.
+        options |= {"batch_shape": batch_shape, "variational_family": MeanFieldVariationalDistribution}
+        model = DEKL(network, num_features=weights.mean.size(-1), **options)
+        return model._with_weights(weights)
+
+    def _has_stock_forward(self) -> bool:
+        return type(self).forward is DEKL.forward and "forward" not in vars(self)
 
     def _with_weights(self, weights: FullRank) -> "DEKL":
         """Return a model that shares everything with this one but q."""

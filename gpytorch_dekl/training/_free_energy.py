@@ -14,18 +14,23 @@ from gpytorch.mlls import MarginalLogLikelihood, VariationalELBO
 from torch import Tensor
 
 from ..kernels import DEKLKernel
+from ..likelihoods import HeteroscedasticGaussianLikelihood
 from ..models import DEKL
-from ..variational import DEKLVariationalStrategy
+from ..variational._strategy import DEKLVariationalStrategy, MultiOutputStrategy
 
 
 def is_plain_gaussian_elbo(mll: MarginalLogLikelihood) -> bool:
     """Whether :func:`free_energy` is the negative of this objective."""
+    if type(mll) is not VariationalELBO or type(mll.model) is not DEKL:
+        return False
+    likelihood, strategy = type(mll.likelihood), type(mll.model.variational_strategy)
+    constant_noise = likelihood is GaussianLikelihood and type(mll.likelihood.noise_covar) is HomoskedasticNoise
+    varying_noise = likelihood is HeteroscedasticGaussianLikelihood and type(mll.model.mean_module) is ZeroMean
     return (
-        type(mll) is VariationalELBO
-        and type(mll.likelihood) is GaussianLikelihood
-        and type(mll.likelihood.noise_covar) is HomoskedasticNoise
-        and type(mll.model) is DEKL
-        and type(mll.model.variational_strategy) is DEKLVariationalStrategy
+        (
+            (constant_noise and strategy is DEKLVariationalStrategy)
+            or (varying_noise and strategy is MultiOutputStrategy)
+        )
         and type(mll.model.covar_module) is DEKLKernel
         and mll.model.covar_module.weight_root is None
         and not any("forward" in vars(module) for module in (mll, mll.model))
@@ -38,13 +43,18 @@ def is_plain_gaussian_elbo(mll: MarginalLogLikelihood) -> bool:
 
 def free_energy(mll: VariationalELBO, x: Tensor, y: Tensor) -> Tensor:
     """Return a minibatch's estimate of Eq. 5 per row, with the expected log likelihood of Eq. 8."""
-    model, noise = mll.model, mll.likelihood.noise.squeeze(-1)
-    strategy = model.variational_strategy
+    model, likelihood = mll.model, mll.likelihood
+    strategy, features = model.variational_strategy, model.covar_module.features(x)
     weights = strategy._posterior_weights()
-    mean, root = weights.predict(model.covar_module.features(x))
+    kl = strategy._kl(weights) * (mll.beta / mll.num_data)
+    if model.num_outputs is not None:
+        mean, root = weights.predict(features.unsqueeze(-3))
+        moments = (*mean.unbind(-2), *root.square().sum(-1).unbind(-2), 0.0)
+        return kl.sum(-1) - likelihood._expected_log_prob(y, *moments).mean(-1)
+
+    mean, root = weights.predict(features)
     if type(model.mean_module) is not ZeroMean:
         mean = mean + model.mean_module(x)
+    noise = likelihood.noise.squeeze(-1)
     squared_error = ((mean - y).square().sum(-1) + root.square().sum((-2, -1))) / y.size(-1)
-    return 0.5 * (squared_error / noise + (2 * math.pi * noise).log()) + strategy._kl(weights) * (
-        mll.beta / mll.num_data
-    )
+    return 0.5 * (squared_error / noise + (2 * math.pi * noise).log()) + kl

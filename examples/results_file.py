@@ -1,4 +1,4 @@
-"""What every script shares: its options, its resumable result files, and its tables and figures."""
+"""What the experiments share: their options, resumable result files, tables and figures."""
 
 import argparse
 from pathlib import Path
@@ -8,11 +8,12 @@ import torch
 from matplotlib.figure import Figure
 
 
-def make_parser(description: str) -> argparse.ArgumentParser:
-    """Return a parser with ``--output`` and ``--device``."""
+def make_parser(description: str, output: str = "build/paper", *, device: bool = True) -> argparse.ArgumentParser:
+    """Return a parser with ``--output``, and optionally ``--device``."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--output", type=Path, default=Path("build/paper"), help="folder of the result files")
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="where to train")
+    parser.add_argument("--output", type=Path, default=Path(output), help="folder of the result files")
+    if device:
+        parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="where to train")
     return parser
 
 
@@ -43,7 +44,8 @@ class ResultsFile:
 
 def save_table(table: pd.DataFrame, path: Path) -> None:
     """Write a Markdown table, and print it."""
-    header = [name.upper() if name in ("rmse", "nll") else name[0].upper() + name[1:] for name in table.columns]
+    special = {"rmse": "RMSE", "nll": "NLL", "vbll": "`vbll`"}
+    header = [special.get(name, name[0].upper() + name[1:]) for name in table.columns]
     lines = [header, ["---"] * len(header), *table.astype(str).to_numpy().tolist()]
     text = "".join(f"| {' | '.join(line)} |\n" for line in lines)
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,61 @@
+"""DEKLClassifier beside scikit-learn's MLP and gradient boosting, by five-fold cross-validation on its bundled data."""
+
+import time
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn import datasets
+from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.metrics import log_loss
+from sklearn.model_selection import StratifiedKFold, cross_val_predict
+from sklearn.neural_network import MLPClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from threadpoolctl import threadpool_limits
+
+from examples.benchmarks.runs import make_benchmark_parser
+from examples.results_file import ResultsFile, save_table
+from gpytorch_dekl.sklearn import DEKLClassifier
+
+DATASETS = ("iris", "wine", "breast_cancer", "digits")
+
+
+def calibration_error(probabilities: np.ndarray, labels: np.ndarray) -> float:
+    """Return the mean gap between confidence and accuracy, over ten equal bins of confidence."""
+    confidence = probabilities.max(-1)
+    gaps = np.bincount((10 * confidence).astype(int).clip(max=9), confidence - (probabilities.argmax(-1) == labels))
+    return np.abs(gaps).sum() / len(labels)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = make_benchmark_parser(__doc__)
+    parser.add_argument("--datasets", nargs="+", choices=DATASETS, default=DATASETS, help="data sets")
+    args = parser.parse_args(argv)
+    results, settings = ResultsFile(args.output / "classification.csv"), {"steps": args.steps or 0}
+    methods = {
+        "DEKLClassifier": DEKLClassifier(num_steps=args.steps, progress=False, random_state=0),
+        "MLP": make_pipeline(StandardScaler(), MLPClassifier(max_iter=args.steps or 2000, random_state=0)),
+        "Gradient boosting": HistGradientBoostingClassifier(early_stopping=True, random_state=0),
+    }
+    torch.set_num_threads(1)
+    for dataset, method in ((dataset, method) for dataset in args.datasets for method in methods):
+        key = {"data": dataset.replace("_", " ").capitalize(), "method": method}
+        if results.find(settings, **key):
+            continue
+        X, y = getattr(datasets, f"load_{dataset}")(return_X_y=True)
+        start, folds = time.process_time(), StratifiedKFold(shuffle=True, random_state=0)
+        with threadpool_limits(1):
+            probabilities = cross_val_predict(methods[method], X, y, cv=folds, method="predict_proba")
+        scores = {
+            "accuracy": (probabilities.argmax(-1) == y).mean(),
+            "nll": log_loss(y, probabilities),
+            "calibration error": calibration_error(probabilities, y),
+            "seconds": round((time.process_time() - start) / folds.n_splits, 1),
+        }
+        results.append([{**key, **settings, **scores}])
+    save_table(pd.DataFrame(results.find()).drop(columns="steps").round(3), args.output / "classification.md")
+
+
+if __name__ == "__main__":
+    main()

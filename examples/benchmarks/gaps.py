@@ -1,0 +1,97 @@
+"""Error bars where data is missing: gaps in 1-D curves, the middle third of a column, and training sets of 50 rows."""
+
+import pandas as pd
+import torch
+from matplotlib.figure import Figure
+from torch.distributions import Normal
+
+from examples.benchmarks.accuracy import FORMATS
+from examples.benchmarks.runs import make_benchmark_parser, record, score
+from examples.datasets import Split, load_uci, standard_splits, standardize
+from examples.results_file import ResultsFile, save_figure, save_table
+from gpytorch_dekl.plotting import plot_prediction
+
+METHODS = ("DEKLRegressor", "Exact GP")
+NOISE_STDDEV, NUM_ROWS = 0.1, 200
+# Each curve on (-3, 3), and its gap.
+CURVES = {
+    "sin 3x": (lambda x: (3 * x).sin(), (-1.0, 1.0)),
+    "x³/10": (lambda x: x**3 / 10, (0.0, 1.5)),
+    "x cos 2x": (lambda x: x * (2 * x).cos(), (-2.0, 0.0)),
+    "tanh 2x + x²/5": (lambda x: (2 * x).tanh() + x**2 / 5, (-0.5, 1.0)),
+}
+
+
+def curve_split(name: str, seed: int) -> Split:
+    """Return noisy rows outside the gap, and a noisy grid over the whole range to test on."""
+    function, (low, high) = CURVES[name]
+    torch.manual_seed(seed)
+    x = (6 - (high - low)) * torch.rand(NUM_ROWS) - 3
+    x = torch.cat([torch.where(x > low, x + high - low, x), torch.linspace(-3, 3, 600)])
+    y = function(x) + NOISE_STDDEV * torch.randn_like(x)
+    return standardize(x[:, None], y, *torch.arange(len(x)).split([NUM_ROWS, 600]))
+
+
+def run_curves(results: ResultsFile, repeats: int, steps: int | None) -> Figure:
+    figure, grid = Figure(figsize=(11, 6), layout="constrained"), torch.linspace(-3, 3, 600)
+    for ax, (name, (function, (low, high))) in zip(figure.subplots(2, 2).flat, CURVES.items(), strict=True):
+        in_gap = (grid > low) & (grid < high)
+        for seed, method in ((seed, method) for seed in range(repeats) for method in METHODS):
+            key, is_drawn = {"curve": name, "method": method, "seed": seed}, (seed, method) == (0, METHODS[0])
+            if (done := results.find({"steps": steps or 0}, **key)) and not is_drawn:
+                continue
+            data = curve_split(name, seed)
+            _, mean, variance = score(method, data, seed, steps)
+            covered = (data.test_y - mean).abs() < 1.96 * variance.sqrt()
+            stddev = variance.sqrt() * data.y_scale
+            scores = {"coverage": covered[in_gap].float().mean(), "ratio": stddev[~in_gap].mean() / NOISE_STDDEV}
+            if not done:
+                results.append([{**key, "steps": steps or 0, **{name: value.item() for name, value in scores.items()}}])
+            if is_drawn:
+                ax.plot(grid, function(grid), "k--", linewidth=1)
+                ax.axvspan(low, high, color="0.93", zorder=0)
+                plot_prediction(grid, Normal(mean * data.y_scale + data.y_mean, stddev), ax=ax).set(title=name)
+    return figure
+
+
+def middle_thirds(dataset: str) -> list[Split]:
+    """Return one split per column, which tests on the middle third of the rows in its order (Foong et al., 2019)."""
+    x, y = load_uci(dataset)
+    shuffled = torch.cat(standard_splits(len(y), 1)[0])
+    x, y = x[shuffled], y[shuffled]
+    thirds = (column.argsort(stable=True).tensor_split(3) for column in x.T)
+    return [standardize(x, y, torch.cat([low, high]).sort().values, middle) for low, middle, high in thirds]
+
+
+def fifty_rows(dataset: str, repeats: int) -> list[Split]:
+    """Return splits that train on the first 50 rows of a standard split, and test on all others."""
+    x, y = load_uci(dataset)
+    return [standardize(x, y, *torch.cat(split).tensor_split([50])) for split in standard_splits(len(y), repeats)]
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = make_benchmark_parser(__doc__)
+    parser.add_argument("--repeats", type=int, default=3, help="seeds of a curve, and training sets of 50 rows")
+    parser.add_argument("--datasets", nargs="*", default=["concrete", "energy", "yacht"], help="UCI sets")
+    args = parser.parse_args(argv)
+    curves, results = ResultsFile(args.output / "curves.csv"), ResultsFile(args.output / "gaps.csv")
+    save_figure(run_curves(curves, args.repeats, args.steps), args.output / "curves.png")
+    means = pd.DataFrame(curves.find()).groupby(["curve", "method"], sort=False)[["coverage", "ratio"]].mean()
+    table = {"Coverage of the gap": means["coverage"].map("{:.0%}".format)}
+    table["Sd at the data / true noise"] = means["ratio"].map("{:.2f}".format)
+    save_table(pd.DataFrame(table).reset_index(), args.output / "curves.md")
+
+    for dataset in args.datasets:
+        studies = {"Middle third": middle_thirds(dataset), "50 rows": fifty_rows(dataset, args.repeats)}
+        for study, splits in studies.items():
+            for (split, data), method in ((split, method) for split in enumerate(splits) for method in METHODS):
+                record(results, data, args.steps, study=study, data=dataset.title(), method=method, split=split)
+    if args.datasets:
+        groups = pd.DataFrame(results.find()).groupby(["study", "data", "method"])
+        table = {metric: groups[metric].mean().map(FORMATS[metric].format) for metric in ("rmse", "nll", "coverage")}
+        table["Worst NLL"] = groups["nll"].max().map(FORMATS["nll"].format)
+        save_table(pd.DataFrame(table).reset_index(), args.output / "gaps.md")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,37 @@
+"""Regression for choosing experiments: few rows, often no noise, and a known search space."""
+
+import torch
+from torch import Tensor
+
+from .._weights import FullRank
+from ..models import DEKL, fit_fourier
+from ._folds import Folds
+from ._members import NUM_MEMBERS, Settings
+from ._regression import assemble, fit_members
+from ._scaling import InputScaler, moments
+
+# An even mixture leaves it to the observations how much of the members' trend to keep.
+_SHARE = 0.5
+
+
+def fit_explorer(x: Tensor, y: Tensor, bounds: Tensor, num_steps: int | None) -> tuple[DEKL, Tensor]:
+    """Return the posterior and the noise variances ``(T,)`` of float64 rows ``(N, D)`` and ``(N, T)``, in their units.
+
+    Unlike the regressor's, this Fourier block joins as a prior and sees the rows afterwards. It then corrects the
+    members, so the mean passes through noise-free observations.
+    """
+    if num_steps is None:
+        num_steps = min(60 + len(x), Settings.for_rows(len(x)).num_steps)
+    settings = Settings.for_rows(len(x), num_steps=num_steps)
+    scaler, (y_mean, y_scale) = InputScaler.within(bounds), moments(y)
+    inputs, targets = scaler(x), (y - y_mean) / y_scale
+    rows = torch.arange(max(2, len(x)), device=x.device) % len(x)  # A fold needs two rows.
+    folds = Folds.draw(x.new_ones(len(rows)), NUM_MEMBERS)
+    members = fit_members(inputs[rows], targets[rows], folds, settings)
+
+    fourier, noise = fit_fourier(inputs, targets)
+    prior = fourier.variational_strategy._prior_weights()
+    fourier = fourier._with_weights(FullRank(prior.mean, prior.scale_tril / _SHARE**0.5))
+    model = assemble(scaler, members, fourier, torch.full_like(y_mean, _SHARE), y_mean, y_scale)
+    noise = noise * y_scale.square()
+    return model.condition(x, y, noise=noise.expand_as(y)), noise

@@ -1,0 +1,127 @@
+"""The members: small DEKL models that train as one batch, each on its own fold."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from gpytorch.likelihoods import Likelihood
+from gpytorch.mlls import VariationalELBO
+from torch import Tensor, nn
+from torch.optim import AdamW, Optimizer, swa_utils
+
+from .._checks import check_count, check_positive, check_shape
+from ..learners import MLPEnsemble, PeriodicFeatures
+from ..models import DEKL
+from ..training import fit
+from ._muon import StackedMuon
+
+NUM_MEMBERS, NUM_LEARNERS = 6, 2
+_WEIGHT_DECAY, _AVERAGE_DECAY, _WARM_UP = 0.01, 0.97, 0.3
+_NUM_CHECKS = 30
+_MAX_COSINES = 128
+CHUNK_SIZE = 4096
+
+
+@dataclass
+class Settings:
+    """The sizes of a fit."""
+
+    hidden_sizes: Sequence[int]
+    num_steps: int
+    batch_size: int
+    lr: float
+    progress: bool | None
+
+    @classmethod
+    def for_rows(
+        cls,
+        num_rows: int,
+        *,
+        hidden_sizes: Sequence[int] | None = None,
+        num_steps: int | None = None,
+        lr: float = 0.02,
+        progress: bool | None = False,
+    ) -> "Settings":
+        """Check what is given, and choose the rest from the number of rows."""
+        if hidden_sizes is None:
+            hidden_sizes = (32, 32) if num_rows < 3000 else (40, 40, 40) if num_rows < 20_000 else (64, 64, 64)
+        if num_steps is None:
+            num_steps = round(max(600, 22 * math.sqrt(num_rows)))
+        check_count("num_steps", num_steps)
+        batch_size = 128 if num_rows < 3000 else 256
+        hidden_sizes = tuple(check_shape("hidden_sizes", hidden_sizes))
+        return cls(hidden_sizes, num_steps, batch_size, check_positive("lr", lr, 1).item(), progress)
+
+
+def member_network(in_features: int, hidden_sizes: Sequence[int], features_per_learner: int) -> nn.Sequential:
+    """Return the float32 networks of all members, from ``(..., N, D)`` to ``(K, N, F)``."""
+    options: dict[str, Any] = {"batch_shape": (NUM_MEMBERS,), "dtype": torch.float32}
+    periodic = PeriodicFeatures(in_features, min(4, _MAX_COSINES // in_features), **options)
+    options |= {"num_learners": NUM_LEARNERS, "features_per_learner": features_per_learner, "activation": nn.SiLU}
+    return nn.Sequential(periodic, MLPEnsemble(periodic.out_features, hidden_sizes, **options))
+
+
+@torch.no_grad()
+def latent_means(model: DEKL, x: Tensor) -> Tensor:
+    """Return ``model(x).mean`` for a model with several outputs, in bounded memory."""
+    weights = model.variational_strategy._posterior_weights().mean
+    return torch.cat([model.feature_network(rows) @ weights.mT for rows in x.split(CHUNK_SIZE, dim=-2)], dim=-2)
+
+
+def train_members(
+    model: DEKL,
+    likelihood: Likelihood,
+    data: tuple[Tensor, Tensor],
+    error: Callable[[DEKL], Tensor],
+    settings: Settings,
+) -> None:
+    """Train by the ELBO, and leave the moving average of the weights that had the lowest held-out ``error``."""
+    num_rows = data[0].size(-2)
+    steps_per_epoch = max(1, round(num_rows / settings.batch_size))
+    epochs = math.ceil(settings.num_steps / steps_per_epoch)
+    _, learners = cast(tuple[PeriodicFeatures, MLPEnsemble], model.feature_network)
+    hidden = [cast(Tensor, layer.weight) for layer in learners.layers[:-1]]
+    others = [parameter for parameter in model.parameters() if parameter not in set(hidden)]
+    optimizers: list[Optimizer] = [AdamW(others, lr=settings.lr, betas=(0.9, 0.95), weight_decay=0, fused=True)]
+    if hidden:
+        optimizers.insert(0, StackedMuon(hidden, lr=settings.lr, weight_decay=_WEIGHT_DECAY))
+    schedule = _Schedule(model, optimizers, epochs * steps_per_epoch, settings.lr, error)
+    optimizers[-1].register_step_post_hook(lambda *_: schedule.step())
+    mll = VariationalELBO(likelihood, model, num_data=num_rows)
+    batch_size = math.ceil(num_rows / steps_per_epoch)
+    fit(mll, data, epochs=epochs, batch_size=batch_size, optimizer=optimizers, progress=settings.progress)
+    model.load_state_dict(schedule.best_state)
+
+
+class _Schedule:
+    """What follows each step: the next learning rate, the moving average, and now and then its held-out error."""
+
+    def __init__(
+        self, model: DEKL, optimizers: list[Optimizer], num_steps: int, lr: float, error: Callable[[DEKL], Tensor]
+    ) -> None:
+        self.optimizers, self.num_steps, self.lr, self.error = optimizers, num_steps, lr, error
+        self.average = copy.deepcopy(model)
+        self.parameters = list(self.average.parameters()), list(model.parameters())
+        self.best_error, self.best_state = math.inf, copy.deepcopy(model.state_dict())
+        self.done = 0
+        self._set_rate()
+
+    def step(self) -> None:
+        self.done += 1
+        self._set_rate()
+        decay = min(_AVERAGE_DECAY, self.done / (self.done + 5))  # Forgets the random start in a short run.
+        swa_utils.get_ema_multi_avg_fn(decay)(*self.parameters, None)
+        if (self.num_steps - self.done) % math.ceil(self.num_steps / _NUM_CHECKS) == 0:
+            error = self.error(self.average).item()
+            if error < self.best_error:
+                self.best_error, self.best_state = error, copy.deepcopy(self.average.state_dict())
+
+    def _set_rate(self) -> None:
+        """One cycle: up and down along two half cosines."""
+        time = (self.done + 0.5) / self.num_steps
+        height = min(time / _WARM_UP, (1 - time) / (1 - _WARM_UP))
+        for optimizer in self.optimizers:
+            optimizer.param_groups[0]["lr"] = self.lr * math.sin(0.5 * math.pi * height) ** 2

@@ -1,0 +1,72 @@
+"""Between the user's units and the standardised ones that the networks see."""
+
+import torch
+from torch import Tensor, nn
+
+from .._checks import check_width
+
+# Within this many robust deviations of the median, a column is only shifted and scaled.
+_LINEAR_RANGE = 3.0
+_NORMAL_DECILE_RANGE = 2.563
+
+
+def moments(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the mean and standard deviation of each column. A constant column gets its own value and 1."""
+    constant = values.amax(0) == values.amin(0)  # Rounding can give a constant column a nonzero deviation.
+    return torch.where(constant, values[0], values.mean(0)), values.std(0, correction=0).masked_fill(constant, 1)
+
+
+class InputScaler(nn.Module):
+    """Standardises columns in float64, after a logarithm has drawn their far tails in.
+
+    Without it, a few outliers would squeeze all other rows into a range that the learners cannot resolve.
+    """
+
+    median: Tensor
+    spread: Tensor
+    mean: Tensor
+    stddev: Tensor
+
+    def __init__(self, in_features: int) -> None:
+        super().__init__()
+        for name, value in {"median": 0, "spread": 1, "mean": 0, "stddev": 1}.items():
+            self.register_buffer(name, torch.full((in_features,), value, dtype=torch.float64))
+
+    @classmethod
+    def of(cls, x: Tensor) -> "InputScaler":
+        """Return the scaler for these rows."""
+        scaler = cls(x.size(-1)).to(x.device)
+        low, scaler.median, high = (x.kthvalue(1 + round(share * (len(x) - 1)), 0).values for share in (0.1, 0.5, 0.9))
+        scaler.spread = torch.where(high > low, (high - low) / _NORMAL_DECILE_RANGE, moments(x)[1])
+        scaler.mean, scaler.stddev = moments(scaler(x))
+        return scaler
+
+    @classmethod
+    def within(cls, bounds: Tensor) -> "InputScaler":
+        """Return the scaler for rows that are uniform between the ends ``(2, D)``."""
+        scaler = cls(bounds.size(-1)).to(bounds.device)
+        scaler.median, half_width = moments(bounds)
+        scaler.spread = half_width / 3**0.5
+        return scaler
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Scale ``(..., N, D)``."""
+        check_width(x, len(self.median))
+        z = (x.to(self.median.dtype) - self.median) / self.spread
+        inner = z.clamp(-_LINEAR_RANGE, _LINEAR_RANGE)
+        return (inner + z.sign() * (z - inner).abs().log1p() - self.mean) / self.stddev
+
+
+class RawFeatures(nn.Module):
+    """A feature network for inputs in their own units. ``scale`` puts the prior of its weights in the target's."""
+
+    scale: Tensor
+
+    def __init__(self, scaler: InputScaler, network: nn.Module, scale: Tensor) -> None:
+        super().__init__()
+        self.scaler, self.network, self.out_features = scaler, network, network.out_features
+        self.register_buffer("scale", scale)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Map ``(..., N, D)`` to ``(..., N, F)``."""
+        return self.scale * self.network(self.scaler(x))

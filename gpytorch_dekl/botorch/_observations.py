@@ -1,0 +1,57 @@
+"""Observations and their noise, in BoTorch's shapes."""
+
+import torch
+from gpytorch import likelihoods
+from torch import Tensor
+
+from .._data import check_inputs, check_rows
+
+
+def check_observations(X: Tensor, Y: Tensor, num_outputs: int | None = None) -> tuple[Tensor, Tensor]:
+    """Require finite points ``(..., n, d)`` and outcomes ``(..., n, m)``. ``None`` allows any m."""
+    for name, value, columns in (("X", X, "d"), ("Y", Y, "m")):
+        if isinstance(value, Tensor) and value.dim() < 2:
+            raise ValueError(
+                f"{name} must have shape (..., n, {columns}), got {tuple(value.shape)}. "
+                f"For a single column, pass {name}.unsqueeze(-1)."
+            )
+    X = check_inputs(X)
+    if num_outputs is None and isinstance(Y, Tensor):
+        num_outputs = Y.size(-1)
+    if isinstance(Y, Tensor) and Y.shape[-2:] != (X.size(-2), num_outputs):
+        raise ValueError(
+            f"X has {X.size(-2)} rows, so Y must have shape (..., {X.size(-2)}, {num_outputs}); got {tuple(Y.shape)}."
+        )
+    return X, check_rows(X, Y, num_targets=num_outputs, allow_nan=False).y
+
+
+def noise_variances(likelihood: likelihoods.Likelihood, num_outputs: int) -> Tensor:
+    """Return the likelihood's noise at a new point, as ``(..., 1, m)`` or ``(..., 1, 1)``."""
+    if isinstance(likelihood, likelihoods.GaussianLikelihood):
+        noise = likelihood.noise
+    elif isinstance(likelihood, likelihoods.FixedNoiseGaussianLikelihood) and num_outputs == 1:
+        noise = likelihood.noise.mean(-1, keepdim=True)
+    elif isinstance(likelihood, likelihoods.MultitaskGaussianLikelihood) and not likelihood.rank:
+        if likelihood.num_tasks != num_outputs:
+            raise ValueError(f"The likelihood has {likelihood.num_tasks} tasks but the model has {num_outputs}.")
+        noise = (likelihood.noise if likelihood.has_global_noise else 0) + (
+            likelihood.task_noises if likelihood.has_task_noise else 0
+        )
+    else:
+        raise TypeError(
+            f"DEKLSurrogate needs independent Gaussian noise, got {type(likelihood).__name__}. Use GaussianLikelihood, "
+            "FixedNoiseGaussianLikelihood for one output, or MultitaskGaussianLikelihood with rank=0."
+        )
+    return noise.detach().unsqueeze(-2)
+
+
+def check_noise(noise: Tensor, outcome_shape: torch.Size, *, allow_zero: bool) -> Tensor:
+    """Return variances for outcomes ``(..., n, m)`` as float64 ``(..., m, n)``, without adding batch dimensions."""
+    num_rows, num_outputs = outcome_shape[-2:]
+    if noise.dim() == 1 or any(
+        size not in (1, own) for size, own in zip(noise.shape[-2:], outcome_shape[-2:], strict=False)
+    ):
+        raise ValueError(f"The noise must broadcast to (..., {num_rows}, {num_outputs}), got {tuple(noise.shape)}.")
+    if not (valid := noise.isfinite() & (noise >= 0 if allow_zero else noise > 0)).all():
+        raise ValueError(f"The noise is a variance, so it must be positive and finite; got {noise[~valid][0].item()}.")
+    return noise.double().expand(*noise.shape[:-2], num_rows, num_outputs).mT

@@ -1,0 +1,57 @@
+"""Exact function samples, for BoTorch's pathwise sampling and Thompson sampling."""
+
+from typing import Any
+
+import torch
+from botorch.sampling.pathwise import SamplePath
+from botorch.sampling.pathwise.posterior_samplers import DrawMatheronPaths
+from botorch.sampling.pathwise.utils import get_input_transform, get_output_transform
+from torch import Tensor
+
+from .._modes import evaluating
+from ..models._functions import FeaturesAndMean
+from ._surrogate import DEKLSurrogate
+
+
+class _Paths(SamplePath):
+    """The functions for fixed weights ``(*sample_shape, *batch_shape, [m], F)``.
+
+    As with BoTorch's own paths, the batch dimensions of x broadcast with those of the weights.
+    """
+
+    weights: Tensor
+
+    def __init__(self, surrogate: DEKLSurrogate, weights: Tensor) -> None:
+        super().__init__()
+        self.linear_model, self.single = FeaturesAndMean(surrogate.model), surrogate.num_outputs == 1
+        self.register_buffer("weights", weights)
+        self.input_transform, self.output_transform = get_input_transform(surrogate), get_output_transform(surrogate)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.single and x.dim() > 2:
+            if x.size(-3) != 1:
+                raise ValueError(f"The outputs share their points, so pass x.unsqueeze(-3); got {tuple(x.shape)}.")
+            x = x.squeeze(-3)
+        with evaluating(self.linear_model):
+            features, offset = self.linear_model(x)
+        values = self.weights @ features.to(self.weights.dtype).mT
+        values = (values if offset is None else values + offset).to(x.dtype)
+        return values.squeeze(-2) if self.single else values
+
+    def set_ensemble_as_batch(self, ensemble_as_batch: bool) -> None:
+        """Do nothing: this is no ensemble in BoTorch's sense."""
+
+
+@DrawMatheronPaths.register(DEKLSurrogate)
+@torch.no_grad()
+def _draw_paths(surrogate: DEKLSurrogate, *, sample_shape: torch.Size, **_: Any) -> SamplePath:
+    weights, num_samples = surrogate.model.variational_strategy._posterior_weights(), torch.Size(sample_shape).numel()
+    if surrogate.fantasies:
+        mean, root = surrogate._project(
+            torch.eye(weights.mean.size(-1), dtype=torch.float64, device=weights.mean.device)
+        )
+        noise = mean.new_empty(*mean.shape[:-1], root.size(-1), num_samples).normal_()
+        draws = mean + (root @ noise).movedim(-1, 0)
+    else:
+        draws = weights.sample(num_samples)
+    return _Paths(surrogate, draws.reshape(*sample_shape, *surrogate.batch_shape, surrogate.num_outputs, -1))

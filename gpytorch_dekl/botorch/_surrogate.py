@@ -1,0 +1,210 @@
+"""The surrogate model."""
+
+import copy
+from collections.abc import Sequence
+from typing import cast
+
+import torch
+from botorch.acquisition.objective import PosteriorTransform
+from botorch.models.model import FantasizeMixin, Model
+from botorch.models.transforms.input import InputTransform
+from botorch.models.transforms.outcome import OutcomeTransform
+from botorch.posteriors import GPyTorchPosterior, Posterior
+from gpytorch.likelihoods import Likelihood
+from linear_operator.operators import DiagLinearOperator
+from torch import Tensor, nn
+
+from .._checks import broadcast_batch_shapes
+from .._data import check_inputs
+from .._distributions import FeatureNormal, join_outputs
+from .._modes import evaluating
+from .._operators import FeatureCovariance
+from .._weights import Update
+from ..models import DEKL
+from ..models._functions import FeaturesAndMean
+from ._observations import check_noise, check_observations, noise_variances
+
+# This part of each variance is independent between points, so that repeated points have a Cholesky factor.
+_NUGGET = 1e-10
+
+
+class DEKLSurrogate(Model, FantasizeMixin):
+    """A fitted :class:`~gpytorch_dekl.DEKL` as a BoTorch model. It keeps no data.
+
+    Args:
+        model: The posterior, in the transformed inputs and outcomes. Its outputs are the surrogate's.
+        likelihood: A ``GaussianLikelihood``, a ``FixedNoiseGaussianLikelihood``, whose mean noise serves for new
+            points, or a ``MultitaskGaussianLikelihood`` of rank 0.
+        input_transform: The fitted transform that the model's inputs went through.
+        outcome_transform: The fitted transform that its targets went through.
+
+    Example:
+        >>> surrogate = DEKLSurrogate(DEKL(MLPEnsemble(3)), gpytorch.likelihoods.GaussianLikelihood())
+        >>> surrogate.posterior(torch.rand(20, 4, 3)).rsample(torch.Size([8])).shape
+        torch.Size([8, 20, 4, 1])
+    """
+
+    def __init__(
+        self,
+        model: DEKL,
+        likelihood: Likelihood,
+        *,
+        input_transform: InputTransform | None = None,
+        outcome_transform: OutcomeTransform | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(model, DEKL):
+            raise TypeError(f"DEKLSurrogate takes a DEKL model, got {type(model).__name__}.")
+        FeaturesAndMean(model)  # Refuses a subclass that it could not follow.
+        self.model, self.likelihood = model, likelihood
+        noise_variances(likelihood, self.num_outputs)
+        self.fantasies = nn.ModuleList()
+        # BoTorch asks whether these attributes exist.
+        if input_transform is not None:
+            self.input_transform = input_transform
+        if outcome_transform is not None:
+            self.outcome_transform = outcome_transform
+        self.eval()
+
+    @property
+    def num_outputs(self) -> int:
+        """The number of outputs m."""
+        return self.model.num_outputs or 1
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        """The batch shape of the model and of any fantasies."""
+        shape = self.model.variational_strategy._variational_distribution.batch_shape
+        shapes = (update.step.shape[:-3] for update in self._updates())
+        return torch.broadcast_shapes(shape if self.model.num_outputs is None else shape[:-1], *shapes)
+
+    def train(self, mode: bool = True) -> "DEKLSurrogate":
+        """Set the mode of the model and the likelihood. The transforms stay fitted."""
+        self.training = mode
+        for name, module in self.named_children():
+            module.train(mode and not name.endswith("_transform"))
+        return self
+
+    def eval(self) -> "DEKLSurrogate":
+        """Set eval mode."""
+        return self.train(False)
+
+    def posterior(
+        self,
+        X: Tensor,
+        output_indices: list[int] | None = None,
+        observation_noise: bool | Tensor = False,
+        posterior_transform: PosteriorTransform | None = None,
+    ) -> Posterior:
+        """Return the joint posterior at ``X``, ``(..., q, d)``.
+
+        Args:
+            X: The points.
+            output_indices: The outputs to keep. The default is all.
+            observation_noise: ``True`` adds the likelihood's noise. A tensor ``(..., q, m)`` adds those variances,
+                which are in the transformed outcomes, as everywhere in BoTorch.
+            posterior_transform: Applied last.
+        """
+        x = self.transform_inputs(check_inputs(X))
+        mean, root = self._predict(x)
+        noise = _NUGGET * root.square().sum(-1) + torch.finfo(X.dtype).tiny
+        if isinstance(observation_noise, Tensor) or observation_noise:
+            noise = noise + self._noise(observation_noise, mean.mT.shape, allow_zero=True)
+
+        transform = getattr(self, "outcome_transform", None)
+        if transform is not None and transform._is_linear:  # Its own untransform_posterior would lose the root.
+            mean, scale = (part.mT for part in transform.untransform(mean.mT, torch.ones_like(mean.mT), X=x))
+            root, noise, transform = root * scale.sqrt().unsqueeze(-1), noise * scale, None
+        if output_indices is not None:
+            mean, root, noise = (
+                mean[..., output_indices, :],
+                root[..., output_indices, :, :],
+                noise[..., output_indices, :],
+            )
+            transform = None if transform is None else transform.subset_output(output_indices)
+
+        posterior = _as_posterior(*(part.to(X.dtype) for part in (mean, root, noise)))
+        if transform is not None:
+            posterior = transform.untransform_posterior(posterior, X=x)
+        return posterior if posterior_transform is None else posterior_transform(posterior=posterior, X=X)
+
+    def condition_on_observations(self, X: Tensor, Y: Tensor, noise: Tensor | None = None) -> "DEKLSurrogate":
+        """Return a surrogate that has also seen these points, in closed form. It shares this one's learners.
+
+        The cost does not depend on the points seen so far. Batches of observations, and those that carry gradients,
+        are fantasies: they are kept as differentiable corrections beside ``model``.
+
+        Args:
+            X: ``(..., n, d)``, untransformed.
+            Y: ``(..., n, m)``, untransformed. It may have more batch dimensions than X.
+            noise: Their variances ``(..., n, m)``, in the transformed outcomes. The default is the likelihood's.
+        """
+        result = copy.copy(self)
+        result._modules = {**self._modules, "fantasies": nn.ModuleList(self.fantasies).train(self.training)}
+        if isinstance(X, Tensor) and X.dim() > 1 and X.size(-2) == 0 == Y.numel():
+            return result
+        X, Y = check_observations(X, Y, self.num_outputs)
+        if not isinstance(noise, Tensor | None):
+            raise TypeError(f"noise must be a tensor of variances, got {type(noise).__name__}.")
+        x = self.input_transform.preprocess_transform(X) if hasattr(self, "input_transform") else X
+        y = self.outcome_transform(Y, X=x)[0] if hasattr(self, "outcome_transform") else Y
+        x, y = check_observations(x, y, self.num_outputs)  # A logarithm may have made NaN.
+        broadcast_batch_shapes(X=x.shape[:-2], Y=y.shape[:-2], model=self.batch_shape)
+        noise = self._noise(noise, y.shape, allow_zero=False)
+        if self.fantasies or max(x.dim(), y.dim(), noise.dim()) > 2 or x.requires_grad or y.requires_grad:
+            result.fantasies.append(_Fantasy(Update.observe(*self._predict(x), y.mT.double(), noise)))
+        else:
+            result.model = self.model.condition(x, y.to(x.dtype), noise=noise.mT)
+        return result
+
+    def _predict(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the float64 mean ``(..., m, q)`` and covariance root ``(..., m, q, F)`` at transformed inputs."""
+        broadcast_batch_shapes(X=x.shape[:-2], model=self.batch_shape)
+        with evaluating(self.model):
+            features, offset = FeaturesAndMean(self.model)(x)
+        mean, root = self._project(features.double())
+        return mean if offset is None else mean + offset, root
+
+    def _project(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the mean and covariance root of Φa, in the shapes of :meth:`_predict`."""
+        with torch.no_grad():
+            weights = self.model.variational_strategy._posterior_weights()
+            weights = type(weights)(*(part.detach().double() for part in vars(weights).values()))
+        if self.model.num_outputs is None:
+            mean, root = weights.predict(features)
+            mean, root = mean.unsqueeze(-2), root.unsqueeze(-3)
+        elif weights.mean.dim() == 2:  # All rows in one product, or matmul would copy Σ's root for each batch.
+            mean, root = weights.predict(features.flatten(0, -2))
+            rows = features.shape[:-1]
+            mean, root = mean.unflatten(1, rows).movedim(0, -2), root.unflatten(1, rows).movedim(0, -3)
+        else:
+            mean, root = weights.predict(features.unsqueeze(-3))
+        for update in self._updates():
+            mean, root = update.apply(mean, root)
+        return mean, root
+
+    def _noise(self, given: Tensor | bool | None, outcome_shape: torch.Size, *, allow_zero: bool) -> Tensor:
+        noise = given if isinstance(given, Tensor) else noise_variances(self.likelihood, self.num_outputs)
+        return check_noise(noise, outcome_shape, allow_zero=allow_zero)
+
+    def _updates(self) -> list[Update]:
+        return [Update(*fantasy.buffers()) for fantasy in cast(Sequence[nn.Module], self.fantasies)]
+
+
+class _Fantasy(nn.Module):
+    """An update as buffers, so that it moves and is saved with the surrogate."""
+
+    def __init__(self, update: Update) -> None:
+        super().__init__()
+        for name, value in update._asdict().items():
+            self.register_buffer(name, value)
+
+
+def _as_posterior(mean: Tensor, root: Tensor, noise: Tensor) -> Posterior:
+    """Join a mean ``(..., m, q)``, a root ``(..., m, q, F)`` and independent variances."""
+    mean, noise = torch.broadcast_tensors(mean, noise)
+    root, single = root.expand(*mean.shape, -1), mean.size(-2) == 1
+    if single:
+        mean, root, noise = mean.squeeze(-2), root.squeeze(-3), noise.squeeze(-2)
+    normal = FeatureNormal(mean, FeatureCovariance(root) + DiagLinearOperator(noise))
+    return GPyTorchPosterior(normal if single else join_outputs(normal))

@@ -1,0 +1,89 @@
+"""The distance-aware block: a finite stand-in for an RBF GP."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.distributions import MultivariateNormal
+
+from .._checks import check_positive
+from .._data import check_inputs, check_rows
+from .._minimize import minimize
+from ..learners import FourierFeatures
+from ._dekl import DEKL
+
+_MIN_NOISE = 1e-6
+# Weak log-normal priors, which decide only where there are few rows.
+_PRIOR_STDDEV, _PRIOR_LOG_NOISE = 1.5, -4.0
+
+
+def fit_fourier(x: Tensor, y: Tensor, *, num_features: int = 512, weights: Tensor | None = None) -> tuple[DEKL, Tensor]:
+    """Return the exact posterior over :class:`FourierFeatures` whose scales maximise the evidence.
+
+    Its variance grows with the distance from the data. :func:`merge` it with a trained model to give that model the
+    same property. The length scales, the output scale and the noise come from an RBF GP on at most 1,000 random rows.
+
+    Args:
+        x: Standardised inputs, ``(N, D)``.
+        y: Standardised targets, ``(N,)`` or ``(N, T)``. Several targets share the kernel.
+        num_features: The number of Fourier features.
+        weights: Positive weights ``(N,)``. A row's noise is divided by its weight, relative to their mean.
+
+    Returns:
+        The model, and its noise variance: a scalar, or ``(T,)``.
+
+    Example:
+        >>> x = torch.linspace(-1, 1, 50).unsqueeze(-1)
+        >>> model, noise = fit_fourier(x, (3 * x[:, 0]).sin())
+        >>> near, far = model(torch.tensor([[0.0], [10.0]])).stddev
+        >>> bool(far > 100 * near)
+        True
+    """
+    x = check_inputs(x)
+    if x.dim() != 2:
+        raise ValueError(f"fit_fourier takes one data set, so x must be (N, D); got {tuple(x.shape)}.")
+    num_outputs = y.size(-1) if isinstance(y, Tensor) and y.dim() > 1 and y.size(-1) > 1 else None
+    y = check_rows(x, y, num_targets=num_outputs, allow_nan=False).y
+    precision = (x.new_ones(1) if weights is None else check_positive("weights", weights, len(x))).expand(len(x))
+    precision = (precision / precision.mean()).to(x.device, torch.float64)
+    targets = y.double().reshape(len(x), -1)
+    # The cubic cost of the subset stays a small part of the linear cost of training.
+    subset = torch.randperm(len(x), device=x.device)[: min(250 + len(x) // 30, 1000)]
+    # A row that was entered twice would pass for proof that there is no noise.
+    rows = torch.cat([x.double(), targets, precision[:, None]], dim=-1)[subset].detach().unique(dim=0)
+    lengthscale, outputscale, noise = _maximize_evidence(*rows.split([x.size(-1), targets.size(-1), 1], dim=-1))
+    network = FourierFeatures(
+        x.size(-1),
+        num_features,
+        lengthscale=lengthscale,
+        outputscale=outputscale.item(),
+        device=x.device,
+        dtype=x.dtype,
+    )
+    model = DEKL(network, num_outputs=num_outputs).to(x).eval()
+    model = model.condition(x, y, noise=(noise / precision[:, None]).view(y.shape), from_prior=True)
+    return model, noise.squeeze(0).to(x.dtype)
+
+
+def _maximize_evidence(x: Tensor, y: Tensor, precision: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the most probable length scales ``(D,)``, output scale and noise ``(T,)`` of an RBF GP."""
+    sizes = [x.size(-1), 1, y.size(-1)]
+
+    def scales(raw: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        lengthscale, outputscale, noise = (_PRIOR_STDDEV * raw).exp().split(sizes)
+        # Distances grow as √D. A noise floor in proportion to the kernel keeps its Cholesky factor in reach.
+        noise = noise * math.exp(_PRIOR_LOG_NOISE) + _MIN_NOISE * outputscale
+        return lengthscale * math.sqrt(x.size(-1)), outputscale, noise
+
+    def loss(raw: Tensor) -> Tensor:
+        lengthscale, outputscale, noise = scales(raw)
+        scaled = x / lengthscale
+        half_norms = 0.5 * scaled.square().sum(-1, keepdim=True)
+        kernel = outputscale * (scaled @ scaled.mT - half_norms - half_norms.mT).clamp(-100, 0).exp()
+        covariance = kernel + (noise / precision).mT.diag_embed()
+        gp = MultivariateNormal(torch.zeros_like(y.mT), covariance, validate_args=False)
+        return (0.5 * raw.square().sum() - gp.log_prob(y.mT).sum()) / y.numel()
+
+    # From a long length scale alone, a wiggly function would pass for noise.
+    starts = [torch.cat([x.new_full(sizes[:1], raw), x.new_zeros(1), x.new_ones(sizes[2:])]) for raw in (0, -1, -2)]
+    return scales(minimize(loss, min(starts, key=lambda raw: loss(raw).item()), bound=5.0, max_steps=30))

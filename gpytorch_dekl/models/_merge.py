@@ -1,0 +1,85 @@
+"""Several fitted models as one."""
+
+from collections.abc import Iterator, Sequence
+from typing import cast
+
+import torch
+from gpytorch.means import ZeroMean
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from .._weights import FullRank, mix
+from ._dekl import DEKL
+from ._functions import FeaturesAndMean
+
+
+@torch.no_grad()
+def merge(models: DEKL | Sequence[DEKL], *, weights: Tensor | Sequence[float] | None = None) -> DEKL:
+    """Return one model with the mean and the joint covariance of a mixture of fitted models.
+
+    Its features are those of all the members, and its covariance holds their disagreement beside their own
+    uncertainty. It shares their networks, and its q is full-rank and in float64, as after :meth:`DEKL.condition`.
+
+    Args:
+        models: Models with the same inputs and ``num_outputs``. One in batch mode counts as all its members.
+        weights: Each member's share: ``(K,)``, or ``(K, T)`` for shares that differ by output. They are scaled to sum
+            to 1. The default is equal shares.
+
+    Example:
+        >>> folds = DEKL(MLPEnsemble(8, batch_shape=[3]))
+        >>> merge(folds).num_features
+        15
+    """
+    models = [models] if isinstance(models, nn.Module) else list(models)
+    if not models or not all(isinstance(model, DEKL) for model in models):
+        raise TypeError(f"merge takes at least one DEKL model, got {[type(model).__name__ for model in models]}.")
+    if len(outputs := {model.num_outputs for model in models}) > 1:
+        raise ValueError(f"The models must have the same num_outputs, got {outputs}.")
+    members = [member for model in models for member in _members(model)]
+    posterior = mix(members, _shares(weights, len(members), members[0].mean))
+    network = _Joined(models, posterior.mean.size(-1))
+    return DEKL._from_weights(network, posterior, num_outputs=models[0].num_outputs).train(models[0].training)
+
+
+class _Joined(nn.Module):
+    """Every member's features side by side. A mean function is a further feature, whose weight is 1."""
+
+    def __init__(self, models: Sequence[DEKL], out_features: int) -> None:
+        super().__init__()
+        self.parts = nn.ModuleList(FeaturesAndMean(model) for model in models)
+        self.out_features = out_features
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows, columns = x.flatten(0, -2), []
+        for part in cast(Sequence[FeaturesAndMean], self.parts):
+            features, mean = part(rows)
+            if mean is not None:
+                features = torch.cat([features, mean.mT.expand(*features.shape[:-1], -1)], dim=-1)
+            columns.append(features.movedim(-2, 0).flatten(1))
+        return torch.cat(columns, dim=-1).view(*x.shape[:-1], self.out_features)
+
+
+def _members(model: DEKL) -> Iterator[FullRank]:
+    weights = model.variational_strategy._posterior_weights().full_rank()
+    mean, scale_tril = weights.mean, weights.scale_tril
+    member_shape = mean.shape[-1:] if model.num_outputs is None else mean.shape[-2:]
+    if mean.shape != model.covar_module.batch_shape + member_shape:
+        raise ValueError(
+            f"A model of batch shape {tuple(model.covar_module.batch_shape)} was conditioned on a larger batch of data "
+            "sets. Build it with that batch_shape, or condition it on one data set at a time."
+        )
+    if type(model.mean_module) is not ZeroMean:
+        own_mean = torch.eye(model.num_outputs or 1).to(mean).squeeze(0).expand(*mean.shape[:-1], -1)
+        mean, scale_tril = torch.cat([mean, own_mean], dim=-1), pad(scale_tril, (0, own_mean.size(-1)) * 2)
+    shape = (-1, *member_shape[:-1], mean.size(-1))
+    return map(FullRank, mean.reshape(shape), scale_tril.reshape(*shape, mean.size(-1)))
+
+
+def _shares(weights: Tensor | Sequence[float] | None, num_members: int, mean: Tensor) -> Tensor:
+    shares = torch.ones(num_members) if weights is None else weights
+    shares = torch.as_tensor(shares, dtype=torch.float64, device=mean.device)
+    if shares.shape not in ((num_members,), (num_members, *mean.shape[:-1])):
+        raise ValueError(f"weights needs one row for each of the {num_members} members, got {tuple(shares.shape)}.")
+    if not (shares.isfinite().all() and (shares >= 0).all() and (shares.sum(0) > 0).all()):
+        raise ValueError(f"weights must be finite, not negative, and not all zero; got {shares.tolist()}.")
+    return shares / shares.sum(0)

@@ -1,0 +1,158 @@
+"""What the two estimators share: options, seeding, chunks and files."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from numbers import Integral
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor, nn
+
+from .. import _serialization
+from .._random import seeded
+from .._recipe import Settings
+from ..models import DEKL
+from ._inputs import check_table, check_weights
+
+Self = TypeVar("Self", bound="Estimator")
+RandomState = int | np.random.RandomState | None
+
+# The numbers in one chunk's covariance root, which bounds the memory of a prediction.
+_CHUNK_NUMEL, _MAX_CHUNK_ROWS = 2**21, 2048
+
+
+class Estimator(BaseEstimator, ABC):
+    """The options are documented on :class:`DEKLRegressor`."""
+
+    model_: DEKL
+    hidden_sizes_: Sequence[int]
+    n_features_in_: int
+    _kind: str
+
+    def __init__(
+        self,
+        *,
+        hidden_sizes: Sequence[int] | None = None,
+        num_steps: int | None = None,
+        lr: float = 0.02,
+        device: str | torch.device = "cpu",
+        progress: bool | None = None,
+        random_state: RandomState = None,
+    ) -> None:
+        self.hidden_sizes = hidden_sizes
+        self.num_steps = num_steps
+        self.lr = lr
+        self.device = device
+        self.progress = progress
+        self.random_state = random_state
+
+    def save(self, path: _serialization.FilePath) -> None:
+        """Write the fitted estimator to one file, atomically. It holds no training rows."""
+        check_is_fitted(self)
+        options = {name: _plain(value) for name, value in self.get_params().items() if name != "device"}
+        if not isinstance(self.random_state, Integral):
+            options["random_state"] = None
+        arrays = {name: _pack(value) for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        content = {
+            "options": options,
+            "arrays": {name: array for name, array in arrays.items() if name.endswith("_")},
+            "in_features": self.n_features_in_,
+            "num_outputs": self.model_.num_outputs or 1,
+            "hidden_sizes": _plain(self.hidden_sizes_),
+            "state": self._modules().state_dict(),
+        }
+        _serialization.save(path, self._kind, content)
+
+    @classmethod
+    def load(cls: type[Self], path: _serialization.FilePath, *, device: str | torch.device = "cpu") -> Self:
+        """Read a file that :meth:`save` wrote. No code in the file is run.
+
+        Args:
+            path: The file.
+            device: Where to predict.
+        """
+        content = _serialization.load(path, cls._kind)
+        estimator = cls(**content["options"], device=device)
+        estimator.n_features_in_, estimator.hidden_sizes_ = content["in_features"], content["hidden_sizes"]
+        for name, (dtype, values) in content["arrays"].items():
+            setattr(estimator, name, np.array(values, dtype=dtype))
+        with seeded(0, torch.device("cpu")):
+            estimator._build(content["num_outputs"])
+        estimator._modules().to(_check_device(device)).load_state_dict(content["state"])
+        return estimator
+
+    @abstractmethod
+    def _build(self, num_outputs: int) -> None:
+        """Set untrained modules of the fitted ones' shapes."""
+
+    def _modules(self) -> nn.ModuleDict:
+        return nn.ModuleDict(
+            {name.strip("_"): value for name, value in vars(self).items() if isinstance(value, nn.Module)}
+        )
+
+    @contextmanager
+    def _fitting(self: Self) -> Iterator[Self]:
+        """Yield a draft, whose attributes replace this estimator's only if the whole fit succeeds."""
+        draft = copy.copy(self)
+        with seeded(make_seed(self.random_state), _check_device(self.device)), torch.inference_mode(False):
+            yield draft
+        self.__dict__ = draft.__dict__
+
+    def _training_rows(
+        self, X: np.ndarray, y: np.ndarray, sample_weight: Any
+    ) -> tuple[Tensor, Tensor, Tensor, Settings]:
+        """Return the rows that have weight, their weights, and the settings for that many."""
+        weights = check_weights(sample_weight, len(X))
+        x, targets, weight = (torch.tensor(part[weights > 0], device=self.device) for part in (X, y, weights))
+        options = {name: getattr(self, name) for name in ("hidden_sizes", "num_steps", "lr", "progress")}
+        settings = Settings.for_rows(len(x), **options)
+        self.hidden_sizes_ = settings.hidden_sizes
+        return x, targets, weight / weight.max(), settings
+
+    def _chunks(self, X: Any) -> Iterator[Tensor]:
+        """Check the rows of a prediction, and return them in pieces on the model's device."""
+        check_is_fitted(self)
+        return self._split(check_table(self, X, reset=False))
+
+    def _split(self, X: np.ndarray) -> Iterator[Tensor]:
+        size = min(_MAX_CHUNK_ROWS, max(1, _CHUNK_NUMEL // (self.model_.num_features * (self.model_.num_outputs or 1))))
+        return (self._tensor(X[start : start + size]) for start in range(0, len(X), size))
+
+    def _tensor(self, values: np.ndarray) -> Tensor:
+        return torch.tensor(
+            np.ascontiguousarray(values), dtype=torch.float64, device=next(self.model_.parameters()).device
+        )
+
+
+def make_seed(random_state: RandomState) -> int:
+    """Return a seed for torch. ``None`` takes fresh entropy, so that NumPy's global state stays as it is."""
+    return int(
+        (np.random.RandomState() if random_state is None else check_random_state(random_state)).randint(2**31 - 1)
+    )
+
+
+def _check_device(device: str | torch.device) -> torch.device:
+    try:
+        return torch.empty(0, dtype=torch.float64, device=device).device
+    except (AssertionError, RuntimeError, TypeError) as error:
+        raise ValueError(f"device must be 'cpu' or an available CUDA device, got {device!r}: {error}") from None
+
+
+def _plain(value: Any) -> Any:
+    """Replace NumPy's scalars, which a safe load would refuse."""
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return tuple(map(_plain, value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _pack(array: np.ndarray) -> tuple[str, tuple[Any, ...]]:
+    values = _plain((array.astype(np.int64) if array.dtype.kind in "Mm" else array).tolist())
+    if unsafe := [value for value in values if type(value) not in (str, int, float, bool)]:
+        raise TypeError(f"save takes labels that are strings or numbers, got {unsafe[0]!r}. Use pickle instead.")
+    return array.dtype.str, values

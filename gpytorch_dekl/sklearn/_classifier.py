@@ -1,0 +1,65 @@
+"""The classifier."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.base import ClassifierMixin
+from sklearn.utils.multiclass import check_classification_targets
+
+from .._recipe import build_classifier, class_probabilities, fit_classifier
+from ._base import Estimator
+from ._inputs import check_table
+
+
+class DEKLClassifier(ClassifierMixin, Estimator):
+    """Classification of tabular data in any units. It takes the options of :class:`DEKLRegressor`.
+
+    Six small DEKL models train on overlapping folds, stop at the best held-out log loss, and are merged.
+
+    Attributes:
+        model_: The :class:`~gpytorch_dekl.DEKL` posterior of the logits, in float64, for unscaled inputs.
+        classes_: The labels, in the order of the columns of :meth:`predict_proba`.
+        hidden_sizes_: The widths that were used.
+        n_features_in_: The number of columns.
+        feature_names_in_: Their names, if X was a DataFrame.
+
+    Example:
+        >>> X = torch.randn(100, 2).numpy()
+        >>> labels = ["left" if value < 0 else "right" for value in X[:, 0]]
+        >>> DEKLClassifier(num_steps=50, random_state=0).fit(X, labels).predict([[-1, 0], [1, 0]]).tolist()
+        ['left', 'right']
+    """
+
+    _kind = "DEKLClassifier"
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "DEKLClassifier":
+        """Fit rows of two or more classes. If this fails, any earlier fit is kept.
+
+        Args:
+            X: Numbers, ``(N, D)``.
+            y: Labels, ``(N,)``: strings, integers or booleans.
+            sample_weight: Each row's relative importance. A row of weight 0 is left out.
+        """
+        with self._fitting() as draft:
+            X, y = check_table(draft, X, y, reset=True, ensure_min_samples=2)
+            check_classification_targets(y)
+            draft.classes_, labels = np.unique(y, return_inverse=True)
+            if len(draft.classes_) < 2:
+                raise ValueError(f"A classifier needs at least 2 classes, but y has 1 class, {y[0]}.")
+            rows = draft._training_rows(X, labels, sample_weight)
+            draft.model_ = fit_classifier(*rows, num_classes=len(draft.classes_))
+        return self
+
+    @torch.no_grad()
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Return each class's probability, ``(N, C)``, averaged over the model's uncertainty."""
+        return torch.cat([class_probabilities(self.model_, x) for x in self._chunks(X)]).cpu().numpy()
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Return the most probable labels, ``(N,)``."""
+        places = self.predict_proba(X).argmax(-1)
+        return self.classes_[places]
+
+    def _build(self, num_outputs: int) -> None:
+        self.model_ = build_classifier(self.n_features_in_, num_outputs, self.hidden_sizes_)
