@@ -1,4 +1,4 @@
-"""The quickstart, the docs' code, the notebooks and the benchmark all run."""
+"""The quickstart, the docs' code and the notebooks all run."""
 
 import re
 from pathlib import Path
@@ -9,7 +9,6 @@ from helpers import needs_data
 from nbclient import NotebookClient
 
 from examples import quickstart
-from examples.benchmarks import speed
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOK_DATA = {
@@ -18,6 +17,9 @@ NOTEBOOK_DATA = {
     "03": ["bike_hour.csv", "uci_power.txt", "mcycle.csv"],
     "04": ["mnist_5k.csv.gz"],
     "05": ["energy_two_targets.csv"],
+    "06": ["uci_concrete.txt"],
+    "07": ["uci_concrete.txt"],
+    "08": ["uci_energy.txt"],
 }
 
 
@@ -57,9 +59,3 @@ def test_notebook_runs_and_draws_its_figures(path, monkeypatch):
     committed = figures(notebook)
     NotebookClient(notebook, resources={"metadata": {"path": path.parent}}).execute()
     assert figures(notebook) == committed > 0
-
-
-@needs_data("uci_kin8nm.txt")
-def test_speed_benchmark_reports_every_contestant(capsys):
-    speed.main(["--epochs", "1", "--rounds", "1", "--rows", "100"])
-    assert len(re.findall(r"\| [\d.]+ \| [\d.]+× \|", capsys.readouterr().out)) == 4

@@ -1,7 +1,9 @@
 """Regression for choosing experiments: few rows, often no noise, and a known search space."""
 
+from typing import cast
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._weights import FullRank
 from ..models import DEKL, fit_fourier
@@ -12,6 +14,7 @@ from ._scaling import InputScaler, moments
 
 # An even mixture leaves it to the observations how much of the members' trend to keep.
 _SHARE = 0.5
+_RADIUS_STDDEV = 2.0
 
 
 def fit_explorer(x: Tensor, y: Tensor, bounds: Tensor, num_steps: int | None) -> tuple[DEKL, Tensor]:
@@ -30,8 +33,25 @@ def fit_explorer(x: Tensor, y: Tensor, bounds: Tensor, num_steps: int | None) ->
     members = fit_members(inputs[rows], targets[rows], folds, settings)
 
     fourier, noise = fit_fourier(inputs, targets)
-    prior = fourier.variational_strategy._prior_weights()
-    fourier = fourier._with_weights(FullRank(prior.mean, prior.scale_tril / _SHARE**0.5))
+    network = _WithRadius(fourier.feature_network)
+    prior = FullRank.standard(network.out_features, like=x)
+    shape = (*noise.shape, -1)
+    prior = FullRank(prior.mean.expand(shape), (prior.scale_tril / _SHARE**0.5).expand(*shape, -1))
+    fourier = DEKL._from_weights(network, prior, num_outputs=fourier.num_outputs)
     model = assemble(scaler, members, fourier, torch.full_like(y_mean, _SHARE), y_mean, y_scale)
     noise = noise * y_scale.square()
     return model.condition(x, y, noise=noise.expand_as(y)), noise
+
+
+class _WithRadius(nn.Module):
+    """Appends the squared distance from the centre of the box, whose weight may take either sign.
+
+    In many dimensions the variance is largest at the corners. With this feature, one poor corner speaks for them all.
+    """
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network, self.out_features = network, cast(int, network.out_features) + 1
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([self.network(x), _RADIUS_STDDEV * (x.square().mean(-1, keepdim=True) - 1)], dim=-1)

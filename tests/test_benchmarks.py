@@ -1,0 +1,83 @@
+"""Every benchmark, at a tiny size."""
+
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from helpers import needs_data
+
+from examples.benchmarks import accuracy, classification, fit_cost, gaps, online, optimization, peers, speed
+
+RESULTS = Path(accuracy.__file__).with_name("results")
+needs_peers = pytest.mark.skipif(not (find_spec("vbll") and find_spec("ngboost")), reason="needs the extra benchmarks")
+
+
+def run(script, folder, arguments):
+    script.main(["--output", str(folder), *arguments.split()])
+
+
+@needs_peers
+@needs_data("uci_yacht.txt")
+def test_accuracy_runs_every_method_once(tmp_path):
+    for _ in range(2):
+        run(accuracy, tmp_path, "--datasets yacht --splits 1 --steps 3")
+    runs = pd.read_csv(tmp_path / "accuracy.csv")
+    assert runs["method"].tolist() == list(peers.METHODS)
+    assert runs.notna().all(axis=None)
+
+
+def test_committed_tables_come_from_the_committed_runs(tmp_path):
+    accuracy.report(pd.read_csv(RESULTS / "accuracy.csv"), tmp_path)
+    optimization.report(pd.read_csv(RESULTS / "regret.csv"), tmp_path)
+    tables = list(tmp_path.glob("*.md"))
+    assert len(tables) == 6
+    for table in tables:
+        assert table.read_text(encoding="utf-8") == (RESULTS / table.name).read_text(encoding="utf-8")
+
+
+def test_gap_curves(tmp_path):
+    run(gaps, tmp_path, "--repeats 1 --steps 2 --datasets")
+    assert len(pd.read_csv(tmp_path / "curves.csv")) == 8
+
+
+@needs_data("uci_yacht.txt")
+def test_middle_thirds_leave_a_gap_in_their_column():
+    for column, data in enumerate(gaps.middle_thirds("yacht")):
+        low, high = data.test_x[:, column].aminmax()
+        assert not ((data.train_x[:, column] > low) & (data.train_x[:, column] < high)).any()
+        assert len(data.test_y) == 103
+    assert [len(data.train_y) for data in gaps.fifty_rows("yacht", 2)] == [50, 50]
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_classification(tmp_path):
+    run(classification, tmp_path, "--datasets iris --steps 2")
+    assert len(pd.read_csv(tmp_path / "classification.csv")) == 3
+    probabilities = torch.tensor([[0.75, 0.25], [0.25, 0.75], [1, 0]]).numpy()
+    assert classification.calibration_error(probabilities, [0, 0, 0]) == pytest.approx(0.5 / 3)
+
+
+@pytest.mark.parametrize("problem", ["Branin", pytest.param("Concrete", marks=needs_data("uci_concrete.txt"))])
+def test_searches_share_their_start_and_never_lose_ground(tmp_path, problem):
+    run(optimization, tmp_path, f"--problems {problem} --seeds 1 --budget 12")
+    regrets = pd.read_csv(tmp_path / "regret.csv")["regret"].str.split(expand=True).astype(float)
+    assert regrets.shape == (3, 12)
+    assert (regrets.iloc[:, :10].nunique() == 1).all()
+    assert (regrets.diff(axis=1).iloc[:, 1:] <= 0).all(axis=None)
+
+
+@pytest.mark.parametrize(
+    ("script", "arguments"), [(online, "--rows 20 --rounds 1"), (fit_cost, "--rows 200 --steps 2")]
+)
+def test_timings(tmp_path, script, arguments):
+    run(script, tmp_path, arguments)
+    assert re.search(r"\| 200? \| [\d.]+", next(tmp_path.glob("*.md")).read_text(encoding="utf-8"))
+
+
+@needs_data("uci_kin8nm.txt")
+def test_speed_reports_every_contestant(capsys):
+    speed.main(["--epochs", "1", "--rounds", "1", "--rows", "100"])
+    assert len(re.findall(r"\| [\d.]+ \| [\d.]+× \|", capsys.readouterr().out)) == 4
