@@ -10,7 +10,7 @@ from .diagnostics import learner_correlation
 from .kernels import DEKLKernel
 from .learners import Ensemble, FourierFeatures, MLPEnsemble, PeriodicFeatures
 from .likelihoods import HeteroscedasticGaussianLikelihood
-from .models import DEKL, DEKLLayer, fit_fourier, log_evidence, merge, parameter_groups
+from .models import DEKL, DEKLLayer, ExactLogEvidence, fit_fourier, log_evidence, merge, parameter_groups
 from .training import History, fit
 from .variational import DEKLVariationalStrategy, LowRankVariationalDistribution
 
@@ -24,6 +24,7 @@ __all__ = [
     "DeepEnsemble",
     "Ensemble",
     "EnsembleLogLikelihood",
+    "ExactLogEvidence",
     "FourierFeatures",
     "HeteroscedasticGaussianLikelihood",
     "History",

@@ -1,15 +1,18 @@
 """Rows of data: their checks, and slicing that respects batch and output dimensions."""
 
+import warnings
+import zlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ._checks import IMAGE_HINT, broadcast_batch_shapes
 
-Data = tuple[Tensor, ...] | DataLoader
+Data = tuple[Tensor | np.memmap, ...] | DataLoader
 EMPTY_LOADER = "The DataLoader gave 0 rows; at least 1 is needed."
 
 
@@ -39,15 +42,40 @@ class Rows(NamedTuple):
         if size is None or size >= self.num_rows:
             yield self
         else:
-            yield from map(self.take, torch.arange(self.num_rows, device=self.x.device).split(size))
+            for start in range(0, self.num_rows, size):
+                span = start, min(size, self.num_rows - start)
+                noise = None if self.noise is None else self.noise.narrow(self.row_dim, *span)
+                yield Rows(self.x.narrow(-2, *span), self.y.narrow(self.row_dim, *span), noise, self.row_dim)
+
+    def to(self, device: torch.device) -> "Rows":
+        """Move to a device. A copy to a GPU does not wait for its earlier work."""
+        x, y, noise = (
+            part if part is None else part.to(device, non_blocking=device.type != "cpu") for part in self[:3]
+        )
+        return Rows(cast(Tensor, x), cast(Tensor, y), noise, self.row_dim)
 
 
-def unpack(data: Any, *, device: torch.device | None = None, allow_noise: bool = False) -> list[Tensor]:
-    """Return the parts of ``(x, y)`` or ``(x, y, noise)``, moved to ``device`` if one is given."""
+def unpack(data: Any, *, allow_noise: bool = False) -> list[Tensor]:
+    """Return the parts of ``(x, y)`` or ``(x, y, noise)``. Memory-mapped arrays become tensors without a copy."""
     if not isinstance(data, tuple | list) or len(data) not in ((2, 3) if allow_noise else (2,)):
         received = f"{len(data)} items" if isinstance(data, tuple | list) else type(data).__name__
         raise TypeError(f"Data must be a pair (x, y) of tensors, or a DataLoader of such pairs; got {received}.")
-    return [part.to(device) if device is not None and isinstance(part, Tensor) else part for part in data]
+    if not is_on_disk(data):
+        return list(data)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # Nothing here writes to data.
+        return [torch.from_numpy(part) if isinstance(part, np.memmap) else part for part in data]
+
+
+def is_on_disk(data: Any) -> bool:
+    """Whether the data holds a memory-mapped array, so that its rows go to the model's device in pieces."""
+    return isinstance(data, tuple | list) and any(isinstance(part, np.memmap) for part in data)
+
+
+def fingerprint(*tensors: Tensor) -> str:
+    """Return each tensor's number of bytes and their checksum."""
+    raw = (torch.as_tensor(tensor).detach().cpu().contiguous().flatten().view(torch.uint8) for tensor in tensors)
+    return " ".join(f"{len(values)}:{zlib.crc32(values.numpy().data):08x}" for values in raw)
 
 
 def check_inputs(x: Tensor) -> Tensor:
@@ -138,6 +166,8 @@ def _check_tensor(name: str, value: object) -> None:
 
 
 def _check_finite(name: str, values: Tensor, *, row_dim: int, allow_nan: bool = False) -> None:
+    if values.sum().isfinite():  # Unlike a mask, this needs no memory.
+        return
     bad = values.isinf() if allow_nan else ~values.isfinite()
     if not bad.any():
         return

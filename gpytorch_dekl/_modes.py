@@ -1,8 +1,9 @@
-"""Training and eval mode, and the layers that depend on the rest of their batch."""
+"""Training and eval mode, autocast, and the layers that depend on the rest of their batch."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
+import torch
 from torch import nn
 
 
@@ -17,6 +18,11 @@ def evaluating(module: nn.Module) -> Iterator[None]:
     finally:
         for submodule in training:
             submodule.training = True
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    """Keep products in the dtype of their operands."""
+    return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
 
 
 def batch_norms(module: nn.Module) -> list[nn.Module]:

@@ -11,7 +11,7 @@ from linear_operator.operators import LinearOperator
 from torch import Tensor
 
 from ._operators import FeatureCovariance, NoisyFeatureCovariance, finite_root
-from ._weights import FullRank, condition
+from ._weights import FullRank, Observations
 
 
 def prediction_strategy(
@@ -40,9 +40,9 @@ class WeightSpacePredictionStrategy(DefaultPredictionStrategy):
         covariance = self.lik_train_train_covar
         prior = FullRank.standard(covariance.features.size(-1), like=covariance.features)
         with torch.set_grad_enabled(torch.is_grad_enabled() and settings.detach_test_caches.off()):
-            self.weights, _ = condition(
+            self.weights, _ = Observations.whiten(
                 prior, covariance.features, self._targets(), offset=train_prior_dist.mean, noise=covariance.noise
-            )
+            ).solve()
 
     def exact_prediction(
         self, test_mean: Tensor, test_test_covar: LinearOperator, test_train_covar: LinearOperator

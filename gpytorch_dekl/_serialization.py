@@ -4,20 +4,34 @@ import os
 import pickle
 import uuid
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 FORMAT_VERSION = 1
 FilePath = str | os.PathLike[str]
 
 
+def plain(value: Any) -> Any:
+    """Replace NumPy's scalars, which a safe load would refuse."""
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return tuple(map(plain, value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def check_folder(path: Path) -> None:
+    """Require the folder of a file that is to be written."""
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"Cannot save {path.name}: the folder {path.parent} does not exist.")
+
+
 def save(path: FilePath, kind: str, content: dict[str, Any]) -> None:
     """Write tensors and plain Python values. Until the last moment, any earlier file stays as it was."""
     path = Path(path).resolve()
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"Cannot save {path.name}: the folder {path.parent} does not exist.")
+    check_folder(path)
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with temporary.open("wb") as file:

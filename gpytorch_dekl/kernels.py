@@ -10,7 +10,7 @@ from linear_operator.operators import LinearOperator
 from torch import Tensor, nn
 
 from ._checks import IMAGE_HINT, broadcast_batch_shapes, check_shape, run_network
-from ._modes import batch_norms
+from ._modes import batch_norms, without_autocast
 from ._operators import FeatureCovariance, FeatureCrossCovariance
 from ._prediction import prediction_strategy
 from ._sums import keep_sums_low_rank
@@ -173,10 +173,13 @@ class DEKLKernel(Kernel):
                 f"The feature network must map (..., N, D) to (..., N, F), but it mapped {tuple(x.shape)} to "
                 f"{tuple(features.shape)}. {IMAGE_HINT}"
             )
+        if features.dtype in (torch.float16, torch.bfloat16) and torch.is_autocast_enabled(x.device.type):
+            features = features.float()
         if weight_root is None:
             return features
         _check_num_features(features.size(-1), weight_root)
-        return features @ weight_root.tril().to(features.dtype)
+        with without_autocast(x.device):
+            return features @ weight_root.tril().to(features.dtype)
 
 
 keep_sums_low_rank(DEKLKernel)

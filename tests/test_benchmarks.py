@@ -9,7 +9,18 @@ import pytest
 import torch
 from helpers import needs_data
 
-from examples.benchmarks import accuracy, classification, fit_cost, gaps, online, optimization, peers, speed
+from examples.benchmarks import (
+    accuracy,
+    classification,
+    fit_cost,
+    gaps,
+    many_learners,
+    online,
+    optimization,
+    peers,
+    speed,
+    streaming,
+)
 
 RESULTS = Path(accuracy.__file__).with_name("results")
 needs_peers = pytest.mark.skipif(not (find_spec("vbll") and find_spec("ngboost")), reason="needs the extra benchmarks")
@@ -70,14 +81,18 @@ def test_searches_share_their_start_and_never_lose_ground(tmp_path, problem):
 
 
 @pytest.mark.parametrize(
-    ("script", "arguments"), [(online, "--rows 20 --rounds 1"), (fit_cost, "--rows 200 --steps 2")]
+    ("script", "arguments", "num_rows"),
+    [
+        (online, "--rows 20 --rounds 1", 1),
+        (fit_cost, "--rows 200 --steps 2", 2),
+        (streaming, "--rows 5000", 3),
+        pytest.param(many_learners, "--learners 2 --epochs 1", 2, marks=needs_data("uci_kin8nm.txt")),
+        pytest.param(
+            speed, "--epochs 1 --rounds 1 --rows 130 --no-memory", 8, marks=[needs_data("uci_kin8nm.txt"), needs_peers]
+        ),
+    ],
 )
-def test_timings(tmp_path, script, arguments):
+def test_timings_fill_their_tables(tmp_path, script, arguments, num_rows):
     run(script, tmp_path, arguments)
-    assert re.search(r"\| 200? \| [\d.]+", next(tmp_path.glob("*.md")).read_text(encoding="utf-8"))
-
-
-@needs_data("uci_kin8nm.txt")
-def test_speed_reports_every_contestant(capsys):
-    speed.main(["--epochs", "1", "--rounds", "1", "--rows", "100"])
-    assert len(re.findall(r"\| [\d.]+ \| [\d.]+× \|", capsys.readouterr().out)) == 4
+    lines = next(tmp_path.glob("*.md")).read_text(encoding="utf-8").splitlines()[2:]
+    assert [bool(re.search(r"\| \d+\.\d", line)) for line in lines] == [True] * num_rows

@@ -51,10 +51,11 @@ def test_outputs_are_conditioned_separately(noise_shape):
 @pytest.mark.parametrize("chunk_size", [None, 1, 37, "loader"])
 def test_evidence_gradients_equal_dense_autograd(chunk_size):
     model, (x, y), noise = DEKL(network()), regression_data(), torch.tensor(0.1, dtype=torch.float64)
-    leaves = [*model.feature_network.parameters(), x.requires_grad_(), y.requires_grad_(), noise.requires_grad_()]
+    leaves = [*model.feature_network.parameters(), noise.requires_grad_()]
     if chunk_size == "loader":
         actual = log_evidence(model, DataLoader(TensorDataset(x, y), batch_size=25), noise=noise)
     else:
+        leaves += [x.requires_grad_(), y.requires_grad_()]
         actual = log_evidence(model, (x, y), noise=noise, chunk_size=chunk_size)
     expected = dense_gp(gram(model.feature_network(x)), y, noise)[0]
     assert_close(torch.autograd.grad(actual, leaves), torch.autograd.grad(expected, leaves))

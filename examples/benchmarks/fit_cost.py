@@ -27,7 +27,7 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     rows = []
     for method, num_rows in [("SVGP-DKL", args.rows[0]), *(("DEKLRegressor", count) for count in args.rows)]:
-        seconds, megabytes = isolated(prepare, method, num_rows, args.steps)
+        seconds, megabytes, _ = isolated(prepare, method, num_rows, args.steps)
         rows.append(
             {"method": method, "rows": f"{num_rows:,}", "seconds": f"{seconds:.1f}", "Added MB": f"{megabytes:.0f}"}
         )

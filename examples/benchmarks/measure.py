@@ -1,12 +1,20 @@
 """The time and memory of one call."""
 
 import multiprocessing
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
+
+
+class Cost(NamedTuple):
+    seconds: float
+    megabytes: float
+    result: Any
 
 
 def seconds(function: Callable[[], object]) -> float:
@@ -19,29 +27,34 @@ def seconds(function: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def isolated(prepare: Callable[..., Callable[[], object]], *arguments: object) -> tuple[float, float]:
-    """In a fresh process on one thread, call what ``prepare`` returns. Give its seconds and its added peak megabytes.
+def isolated(prepare: Callable[..., Callable[[], object]], *arguments: object) -> Cost:
+    """In a fresh process on one thread, call what ``prepare`` returns, and measure it.
 
-    That is the memory of the GPU if one is in use, and else resident memory, which only Linux reports here.
+    The megabytes are what it adds to the peak: of the GPU if one is in use, and else of resident memory, on Linux only.
     """
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    # A fork server imports the libraries once for all measurements.
+    context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
+    context.set_forkserver_preload(["gpytorch_dekl", "torch._dynamo", "pandas", "matplotlib.figure"])
+    with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(_measure, prepare, *arguments).result()
 
 
-def _measure(prepare: Callable[..., Callable[[], object]], *arguments: object) -> tuple[float, float]:
+def _measure(prepare: Callable[..., Callable[[], object]], *arguments: object) -> Cost:
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    function = prepare(*arguments)
+    function, results = prepare(*arguments), []
+    before = _peak_bytes(reset=True)
+    elapsed = seconds(lambda: results.append(function()))
+    return Cost(elapsed, (_peak_bytes() - before) / 1e6, results[0])
+
+
+def _peak_bytes(*, reset: bool = False) -> float:
     if torch.cuda.is_initialized():
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        return seconds(function), (torch.cuda.max_memory_allocated() - before) / 1e6
-    if not Path("/proc/self/clear_refs").exists():
-        return seconds(function), float("nan")
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before = _peak_megabytes()
-    return seconds(function), _peak_megabytes() - before
-
-
-def _peak_megabytes() -> float:
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+        if reset:
+            torch.cuda.reset_peak_memory_stats()
+        return torch.cuda.max_memory_allocated()
+    if sys.platform != "linux":
+        return float("nan")
+    if reset:
+        Path("/proc/self/clear_refs").write_text("5")
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024

@@ -1,86 +1,163 @@
-"""Time a training step against stock SVGP-DKL, and predict a million rows. Everything runs on one CPU thread."""
+"""Time a training step and a prediction of DEKL and its peers on Kin8nm. The CPU runs on one thread."""
 
-import argparse
 import statistics
-import time
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
+import pandas as pd
 import torch
 from gpytorch.likelihoods import GaussianLikelihood
 from gpytorch.mlls import VariationalELBO
 from torch import Tensor, nn
 
+from examples.benchmarks.measure import isolated, seconds
+from examples.benchmarks.peers import vbll_network
 from examples.datasets import uci_split
+from examples.results_file import make_parser, save_table
 from examples.stock_dkl import SparseGP
 from gpytorch_dekl import DEKL, MLPEnsemble, fit
 
-BATCH_SIZE = 128
+BATCH_SIZE, PREDICTION_CHUNK = 128, 1024
 
 
-def hand_written_loop(model: nn.Module, x: Tensor, y: Tensor) -> Callable[..., None]:
-    """Return a function that trains by GPyTorch's usual loop, with default Adam."""
-    mll = VariationalELBO(GaussianLikelihood(), model, num_data=len(y))
-    optimizer = torch.optim.Adam(mll.parameters())
+class Contestant(NamedTuple):
+    """``train(epochs=)`` trains ``num_models`` models, and ``predict`` gives their means and variances."""
+
+    train: Callable[..., object]
+    predict: Callable[[Tensor], object]
+    num_models: int = 1
+
+
+def mlp(width: int, outputs: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(8, width), nn.ReLU(), nn.Linear(width, outputs))
+
+
+def usual_loop(
+    module: nn.Module, loss: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor
+) -> Callable[..., None]:
+    """Return a function that trains as the tutorials do, with default Adam."""
+    optimizer = torch.optim.Adam(module.to(x.device).parameters())
 
     def train(epochs: int) -> None:
+        module.train()
         for _ in range(epochs):
-            for rows in torch.randperm(len(y)).split(BATCH_SIZE):
+            for rows in torch.randperm(len(y), device=x.device).split(BATCH_SIZE):
                 optimizer.zero_grad()
-                (-mll(model(x[rows]), y[rows])).backward()
+                loss(x[rows], y[rows]).backward()
                 optimizer.step()
+        module.eval()
 
     return train
 
 
-def through_fit(batch_shape: tuple[int, ...], x: Tensor, y: Tensor) -> Callable[..., object]:
-    """Return a function that trains DEKL models by ``fit``, set-up and checks included."""
-    model = DEKL(MLPEnsemble(x.size(-1), batch_shape=batch_shape))
-    mll = VariationalELBO(GaussianLikelihood(batch_shape=batch_shape), model, num_data=len(y))
-    return partial(fit, mll, (x, y), batch_size=BATCH_SIZE, progress=False)
+def gp(model: nn.Module, x: Tensor, y: Tensor, *, use_fit: bool = False, num_models: int = 1) -> Contestant:
+    likelihood = GaussianLikelihood(batch_shape=(num_models,) if num_models > 1 else ())
+    mll = VariationalELBO(likelihood, model, num_data=len(y)).to(x.device)
+    if use_fit:
+        train = partial(fit, mll, (x, y), batch_size=BATCH_SIZE, progress=False)
+    else:
+        train = usual_loop(mll, lambda x, y: -mll(model(x), y), x, y)
+    return Contestant(train, lambda x: likelihood(model(x)).confidence_region(), num_models)
 
 
-def seconds(function: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    function()
-    return time.perf_counter() - start
+def svgp_dkl(num_inducing: int, x: Tensor, y: Tensor) -> Contestant:
+    extractor = mlp(250, 5).to(x.device)
+    return gp(SparseGP(extractor, extractor(x[:num_inducing])), x, y)
 
 
-def time_steps(epochs: int, rounds: int) -> None:
-    x, y, *_ = uci_split("kin8nm")
-    extractor = nn.Sequential(nn.Linear(8, 250), nn.ReLU(), nn.Linear(250, 5))
-    contestants = {
-        "Stock SVGP-DKL": (1, hand_written_loop(SparseGP(extractor, extractor(x[:100])), x, y)),
-        "DEKL, hand-written loop": (1, hand_written_loop(DEKL(MLPEnsemble(8)), x, y)),
-        "DEKL, fit": (1, through_fit((), x, y)),
-        "DEKL, fit, batch of 20": (20, through_fit((20,), x, y)),
-    }
-    # Interleaved, so that a drift in the machine's speed touches all alike. The first round warms up.
-    times = [[seconds(partial(train, epochs=epochs)) for _, train in contestants.values()] for _ in range(rounds + 1)]
-    medians = [statistics.median(column) for column in zip(*times[1:], strict=True)]
-    steps = epochs * -(-len(y) // BATCH_SIZE)
-    print("| Training | ms per model and step | Speed-up |\n|---|---|---|")
-    for (name, (models, _)), median in zip(contestants.items(), medians, strict=True):
-        print(f"| {name} | {1000 * median / steps / models:.2f} | {medians[0] * models / median:.1f}× |")
+def vbll(x: Tensor, y: Tensor) -> Contestant:
+    network = vbll_network(8, len(y), (250, 5))
+    train = usual_loop(network, lambda x, y: network(x).train_loss_fn(y[:, None]), x, y)
+    return Contestant(train, lambda x: network(x).predictive.variance)
+
+
+def looped_ensemble(x: Tensor, y: Tensor) -> Contestant:
+    learners = nn.ModuleList(mlp(50, 2) for _ in range(5))
+
+    def moments(x: Tensor) -> tuple[Tensor, Tensor]:
+        mean, raw = torch.stack([learner(x) for learner in learners]).unbind(-1)
+        return mean, nn.functional.softplus(raw)
+
+    def loss(x: Tensor, y: Tensor) -> Tensor:
+        mean, variance = moments(x)
+        return (variance.log() + (mean - y).square() / variance).mean()
+
+    def predict(x: Tensor) -> tuple[Tensor, Tensor]:
+        mean, variance = moments(x)
+        return mean.mean(0), variance.mean(0) + (mean - mean.mean(0)).square().mean(0)
+
+    return Contestant(usual_loop(learners, loss, x, y), predict)
+
+
+def plain_mlp(x: Tensor, y: Tensor) -> Contestant:
+    network = mlp(250, 1)
+    return Contestant(usual_loop(network, lambda x, y: nn.functional.mse_loss(network(x)[:, 0], y), x, y), network)
+
+
+CONTESTANTS = {
+    "SVGP-DKL, 100 inducing points": partial(svgp_dkl, 100),
+    "SVGP-DKL, 500 inducing points": partial(svgp_dkl, 500),
+    "`vbll`": vbll,
+    "Deep ensemble, looped": looped_ensemble,
+    "Plain MLP, no error bars": plain_mlp,
+    "DEKL, hand-written loop": lambda x, y: gp(DEKL(MLPEnsemble(8)), x, y),
+    "DEKL, `fit`": lambda x, y: gp(DEKL(MLPEnsemble(8)), x, y, use_fit=True),
+    "DEKL, `fit`, batch of 20": lambda x, y: gp(
+        DEKL(MLPEnsemble(8, batch_shape=[20])), x, y, use_fit=True, num_models=20
+    ),
+}
+
+
+def load(device: str, num_rows: int | None) -> tuple[Tensor, Tensor]:
+    return tuple(part[:num_rows].to(device) for part in uci_split("kin8nm")[:2])
+
+
+def first_epoch(name: str, device: str, num_rows: int | None) -> Callable[[], object]:
+    """Return a new contestant's first epoch, after a tiny run has loaded its code."""
+    CONTESTANTS[name](*load(device, 2)).train(epochs=1)
+    return partial(CONTESTANTS[name](*load(device, num_rows)).train, epochs=1)
 
 
 @torch.no_grad()
-def time_prediction(num_rows: int) -> None:
-    model, likelihood, x = DEKL(MLPEnsemble(8)).eval(), GaussianLikelihood(), torch.randn(num_rows, 8)
-    elapsed = seconds(lambda: likelihood(model(x)).confidence_region())
-    print(f"\nMeans and variances of {num_rows:,} rows, in one call: {elapsed:.1f} s")
+def predict_all(contestant: Contestant, x: Tensor) -> None:
+    for rows in x.split(PREDICTION_CHUNK):
+        contestant.predict(rows)
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=3, help="epochs per timing")
-    parser.add_argument("--rounds", type=int, default=7, help="timings of each contestant")
-    parser.add_argument("--rows", type=int, default=1_000_000, help="rows to predict")
+    parser = make_parser(__doc__, "build/benchmarks")
+    parser.set_defaults(device="cpu")
+    parser.add_argument("--epochs", type=int, default=2, help="epochs per timing")
+    parser.add_argument("--rounds", type=int, default=5, help="timings of each contestant")
+    parser.add_argument("--rows", type=int, help="use only this many rows")
+    parser.add_argument("--no-memory", action="store_true", help="leave out peak memory, which takes a process each")
     args = parser.parse_args(argv)
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    time_steps(args.epochs, args.rounds)
-    time_prediction(args.rows)
+    x, y = load(args.device, args.rows)
+    contestants = {name: build(x, y) for name, build in CONTESTANTS.items()}
+    calls = [
+        call
+        for each in contestants.values()
+        for call in (partial(each.train, epochs=args.epochs), partial(predict_all, each, x))
+    ]
+    # Interleaved, so that a drift in the machine's speed touches all alike. The first round warms up.
+    times = [[seconds(call) for call in calls] for _ in range(args.rounds + 1)]
+    medians = [statistics.median(column) for column in zip(*times[1:], strict=True)]
+    steps, rows = args.epochs * -(-len(y) // BATCH_SIZE), []
+    for (name, each), training, prediction in zip(contestants.items(), medians[::2], medians[1::2], strict=True):
+        row = {
+            "Model": name,
+            "Step per model, ms": f"{1000 * training / steps / each.num_models:.2f}",
+            "Speed-up": f"{medians[0] * each.num_models / training:.1f}×",
+            "Thousand predictions a second": f"{len(y) * each.num_models / prediction / 1000:,.0f}",
+        }
+        if not args.no_memory:
+            row["Added MB in training"] = f"{isolated(first_epoch, name, args.device, args.rows).megabytes:.0f}"
+        rows.append(row)
+    print(torch.cuda.get_device_name(x.device) if x.is_cuda else "CPU, one thread")
+    save_table(pd.DataFrame(rows), args.output / "speed.md")
 
 
 if __name__ == "__main__":

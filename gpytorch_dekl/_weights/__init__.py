@@ -1,6 +1,6 @@
 """The algebra of a Gaussian over feature weights, in plain torch. Equation numbers are the DEKL paper's."""
 
-from .conditioning import condition
+from .conditioning import Observations, unwhiten
 from .gaussians import FullRank, Gaussian, LowRankPlusDiagonal, PointMass
 from .mixtures import mix
 from .ridge import Ridge, lower_root
@@ -10,10 +10,11 @@ __all__ = [
     "FullRank",
     "Gaussian",
     "LowRankPlusDiagonal",
+    "Observations",
     "PointMass",
     "Ridge",
     "Update",
-    "condition",
     "lower_root",
     "mix",
+    "unwhiten",
 ]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .._modes import without_autocast
 from .ridge import Ridge, lower_root
 
 
@@ -21,13 +22,15 @@ class Gaussian(ABC):
         if features.dtype != self.mean.dtype:
             mean, root = self.predict(features.to(self.mean.dtype))
             return mean.to(features.dtype), root.to(features.dtype)
-        return (features @ self.mean.unsqueeze(-1)).squeeze(-1), self._project(features)
+        with without_autocast(features.device):
+            return (features @ self.mean.unsqueeze(-1)).squeeze(-1), self._project(features)
 
     def sample(self, num_samples: int) -> Tensor:
         """Draw weights, ``(num_samples, ..., F)``."""
         root = self._root()
         noise = torch.randn(*self.mean.shape[:-1], root.size(-1), num_samples, dtype=root.dtype, device=root.device)
-        return self.mean + (root @ noise).movedim(-1, 0)
+        with without_autocast(root.device):
+            return self.mean + (root @ noise).movedim(-1, 0)
 
     def kl_identity(self) -> Tensor:
         """KL to N(0, I): Eq. 11, which for whitened weights is also Eq. 7."""
@@ -47,7 +50,7 @@ class Gaussian(ABC):
         return FullRank(self.mean, lower_root(self._root()))
 
     def _root(self) -> Tensor:
-        return self._project(torch.eye(self.mean.size(-1), dtype=self.mean.dtype, device=self.mean.device))
+        return self.predict(torch.eye(self.mean.size(-1), dtype=self.mean.dtype, device=self.mean.device))[1]
 
     @abstractmethod
     def _project(self, features: Tensor) -> Tensor:
@@ -130,7 +133,8 @@ class LowRankPlusDiagonal(Gaussian):
         own, shared = (
             self.mean.new_empty(num_samples, *self.mean.shape[:-1], size).normal_() for size in self.factor.shape[-2:]
         )
-        return self.mean + self.stddev * own + torch.einsum("...fr,s...r->s...f", self.factor, shared)
+        with without_autocast(own.device):
+            return self.mean + self.stddev * own + torch.einsum("...fr,s...r->s...f", self.factor, shared)
 
     def _project(self, features: Tensor) -> Tensor:
         return torch.cat([features * self.stddev.unsqueeze(-2), features @ self.factor], dim=-1)

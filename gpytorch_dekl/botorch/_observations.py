@@ -1,7 +1,6 @@
 """Observations and their noise, in BoTorch's shapes."""
 
 import torch
-from gpytorch import likelihoods
 from torch import Tensor
 
 from .._data import check_inputs, check_rows
@@ -23,26 +22,6 @@ def check_observations(X: Tensor, Y: Tensor, num_outputs: int | None = None) -> 
             f"X has {X.size(-2)} rows, so Y must have shape (..., {X.size(-2)}, {num_outputs}); got {tuple(Y.shape)}."
         )
     return X, check_rows(X, Y, num_targets=num_outputs, allow_nan=False).y
-
-
-def noise_variances(likelihood: likelihoods.Likelihood, num_outputs: int) -> Tensor:
-    """Return the likelihood's noise at a new point, as ``(..., 1, m)`` or ``(..., 1, 1)``."""
-    if isinstance(likelihood, likelihoods.GaussianLikelihood):
-        noise = likelihood.noise
-    elif isinstance(likelihood, likelihoods.FixedNoiseGaussianLikelihood) and num_outputs == 1:
-        noise = likelihood.noise.mean(-1, keepdim=True)
-    elif isinstance(likelihood, likelihoods.MultitaskGaussianLikelihood) and not likelihood.rank:
-        if likelihood.num_tasks != num_outputs:
-            raise ValueError(f"The likelihood has {likelihood.num_tasks} tasks but the model has {num_outputs}.")
-        noise = (likelihood.noise if likelihood.has_global_noise else 0) + (
-            likelihood.task_noises if likelihood.has_task_noise else 0
-        )
-    else:
-        raise TypeError(
-            f"DEKLSurrogate needs independent Gaussian noise, got {type(likelihood).__name__}. Use GaussianLikelihood, "
-            "FixedNoiseGaussianLikelihood for one output, or MultitaskGaussianLikelihood with rank=0."
-        )
-    return noise.detach().unsqueeze(-2)
 
 
 def check_noise(noise: Tensor, outcome_shape: torch.Size, *, allow_zero: bool) -> Tensor:

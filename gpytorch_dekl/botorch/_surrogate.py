@@ -20,9 +20,10 @@ from .._distributions import FeatureNormal, join_outputs
 from .._modes import evaluating
 from .._operators import FeatureCovariance
 from .._weights import Update
+from ..likelihoods import constant_noise
 from ..models import DEKL
 from ..models._functions import FeaturesAndMean
-from ._observations import check_noise, check_observations, noise_variances
+from ._observations import check_noise, check_observations
 
 # This part of each variance is independent between points, so that repeated points have a Cholesky factor.
 _NUGGET = 1e-10
@@ -57,7 +58,7 @@ class DEKLSurrogate(Model, FantasizeMixin):
             raise TypeError(f"DEKLSurrogate takes a DEKL model, got {type(model).__name__}.")
         FeaturesAndMean(model)  # Refuses a subclass that it could not follow.
         self.model, self.likelihood = model, likelihood
-        noise_variances(likelihood, self.num_outputs)
+        constant_noise(likelihood, self.num_outputs)
         self.fantasies = nn.ModuleList()
         # BoTorch asks whether these attributes exist.
         if input_transform is not None:
@@ -184,7 +185,7 @@ class DEKLSurrogate(Model, FantasizeMixin):
         return mean, root
 
     def _noise(self, given: Tensor | bool | None, outcome_shape: torch.Size, *, allow_zero: bool) -> Tensor:
-        noise = given if isinstance(given, Tensor) else noise_variances(self.likelihood, self.num_outputs)
+        noise = given if isinstance(given, Tensor) else constant_noise(self.likelihood, self.num_outputs).detach()
         return check_noise(noise, outcome_shape, allow_zero=allow_zero)
 
     def _updates(self) -> list[Update]:

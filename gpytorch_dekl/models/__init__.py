@@ -1,10 +1,10 @@
 """Ready-made DEKL models, and functions of them."""
 
 from ._dekl import DEKL
-from ._exact import log_evidence
+from ._exact import ExactLogEvidence, log_evidence
 from ._fourier import fit_fourier
 from ._groups import parameter_groups
 from ._layer import DEKLLayer
 from ._merge import merge
 
-__all__ = ["DEKL", "DEKLLayer", "fit_fourier", "log_evidence", "merge", "parameter_groups"]
+__all__ = ["DEKL", "DEKLLayer", "ExactLogEvidence", "fit_fourier", "log_evidence", "merge", "parameter_groups"]

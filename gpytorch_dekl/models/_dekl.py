@@ -10,18 +10,18 @@ from gpytorch.means import Mean, ZeroMean
 from gpytorch.models import ApproximateGP
 from gpytorch.variational import CholeskyVariationalDistribution, MeanFieldVariationalDistribution
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from .._checks import check_count, run_network
+from .._collectives import Group
 from .._distributions import FeatureNormal
 from .._modes import evaluating
 from .._weights import FullRank
 from ..kernels import DEKLKernel
 from ..variational._strategy import DEKLVariationalStrategy, MultiOutputStrategy, WeightPrior
-from ._exact import observe
+from ._exact import posterior
 from ._functions import SampledFunctions, output_means
-
-# Bounds the memory of the learners' activations.
-_CONDITION_CHUNK_SIZE = 4096
+from ._streams import CHUNK_SIZE, Stream
 
 
 class DEKL(ApproximateGP):
@@ -99,20 +99,31 @@ class DEKL(ApproximateGP):
         return FeatureNormal(output_means(self.mean_module, x), covariance.evaluate_kernel().unsqueeze(-3))
 
     @torch.no_grad()
-    def condition(self, x: Tensor, y: Tensor, *, noise: Tensor | float, from_prior: bool = False) -> "DEKL":
+    def condition(
+        self,
+        x: Tensor | DataLoader,
+        y: Tensor | None = None,
+        *,
+        noise: Tensor | float,
+        from_prior: bool = False,
+        chunk_size: int | None = CHUNK_SIZE,
+        group: Group = None,
+    ) -> "DEKL":
         """Return a new model whose weights have seen these rows, in closed form (section 2.1).
 
         The result keeps no data. It shares this model's network and mean, so training or converting either model
         affects both. Its q is full-rank and in float64, which keeps long chains of updates exact.
 
         Args:
-            x: Inputs, ``(..., N, D)``. The network sees them in eval mode.
-            y: Targets, ``(..., N)`` or ``(..., N, T)``.
+            x: Inputs, ``(..., N, D)``. The network sees them in eval mode. Or a DataLoader of pairs, without ``y``.
+            y: Targets, ``(..., N)`` or ``(..., N, T)``. Both may be ``numpy.memmap`` arrays.
             noise: The noise variance, which broadcasts to the targets. It is ``likelihood.noise`` for a
                 ``GaussianLikelihood``, and ``(likelihood.noise + likelihood.task_noises).unsqueeze(-2)`` for a
                 ``MultitaskGaussianLikelihood``.
             from_prior: Start from the prior, which gives the exact posterior for these rows. By default the present q
                 is updated, which is right for rows that it has not seen.
+            chunk_size: The most rows that the network sees at once.
+            group: The ranks that each hold some of the rows, and the same model. All get the posterior of all the rows.
 
         Example:
             >>> x = torch.tensor([[1.0], [2.0]])
@@ -122,9 +133,10 @@ class DEKL(ApproximateGP):
         """
         strategy = self.variational_strategy
         weights = strategy._prior_weights() if from_prior else strategy._posterior_weights().full_rank()
+        data: Any = x if y is None and isinstance(x, DataLoader) else (x, y)
         with evaluating(self):
-            posterior, _ = observe(strategy, weights, (x, y), noise=noise, chunk_size=_CONDITION_CHUNK_SIZE)
-        return self._with_weights(posterior)
+            weights = posterior(Stream(strategy, data, noise, chunk_size, group), weights)
+        return self._with_weights(weights)
 
     @torch.no_grad()
     def sample_functions(self, num_samples: int) -> nn.Module:

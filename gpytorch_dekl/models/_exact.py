@@ -1,33 +1,43 @@
-"""Exact inference with a Gaussian likelihood (section 2.1)."""
+"""The exact evidence under a Gaussian likelihood (section 2.1)."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
-from gpytorch import settings
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, Likelihood
+from gpytorch.mlls import MarginalLogLikelihood
 from gpytorch.models import ApproximateGP
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader
+from gpytorch.variational import CholeskyVariationalDistribution
+from torch import Tensor
 
-from .._checks import broadcast_batch_shapes, check_count
-from .._data import EMPTY_LOADER, Data, Rows, check_inputs, check_rows, unpack, with_noise
-from .._modes import batch_norms
-from .._weights import FullRank, condition
+from .. import _collectives
+from .._collectives import Group
+from .._data import Data
+from .._modes import evaluating
+from .._weights import FullRank, unwhiten
+from ..likelihoods import constant_noise
 from ..variational._strategy import DEKLVariationalStrategy, MultiOutputStrategy
+from ._streams import CHUNK_SIZE, Stream
+from ._two_passes import streamed_evidence
 
 
-def log_evidence(model: ApproximateGP, data: Data, *, noise: Tensor | float, chunk_size: int | None = None) -> Tensor:
+def log_evidence(
+    model: ApproximateGP, data: Data, *, noise: Tensor | float, chunk_size: int | None = None, group: Group = None
+) -> Tensor:
     """Return the exact log marginal likelihood of the data, summed over rows and outputs (section 2.1).
 
     It is differentiable in the network, the mean, the data and the noise, and it costs O(N·F²). The prior is that of
     ``model(x, prior=True)``. The network runs in its present mode.
 
+    With ``chunk_size``, a DataLoader, memory-mapped arrays or a ``group``, memory does not grow with the rows: the
+    backward pass reads them again. It replays dropout, refuses training-mode BatchNorm, and has no second derivative.
+
     Args:
         model: A :class:`DEKL`, or another model with a :class:`DEKLVariationalStrategy`.
-        data: ``(x, y)``, or a DataLoader of such pairs.
+        data: ``(x, y)`` as tensors or ``numpy.memmap`` arrays, or a DataLoader of such pairs.
         noise: The noise variance: as for :meth:`DEKL.condition`. With a DataLoader it cannot vary by row.
-        chunk_size: Hold the network's activations for only this many rows at a time. The backward pass recomputes them.
+        chunk_size: The most rows that the network sees at once. For memory-mapped arrays the default is 4,096.
+        group: The ranks that each hold some of the rows, and the same model. Every rank gets the evidence of all the
+            rows, and its whole gradient in the model's parameters and in a noise that does not vary by row.
 
     Returns:
         A float64 tensor with the model's batch shape.
@@ -38,73 +48,82 @@ def log_evidence(model: ApproximateGP, data: Data, *, noise: Tensor | float, chu
         >>> round(log_evidence(model, (x, y), noise=1.0).item(), 4)  # log N(0 | 0, 2)
         -1.2655
     """
-    strategy = getattr(model, "variational_strategy", None)
-    if not isinstance(strategy, DEKLVariationalStrategy):
-        raise TypeError(
-            f"log_evidence needs a model with a DEKLVariationalStrategy, got {type(model).__name__}. "
-            "For an ExactGP, use ExactMarginalLogLikelihood."
-        )
-    if chunk_size is not None:
-        check_count("chunk_size", chunk_size)
-    _, evidence = observe(strategy, strategy._prior_weights(), data, noise=noise, chunk_size=chunk_size)
+    return _evidence(Stream(_strategy(model), data, noise, chunk_size, group))
+
+
+class ExactLogEvidence(MarginalLogLikelihood):
+    """:func:`log_evidence` per row, with any log priors, as an objective for :func:`fit`.
+
+    An epoch is then one exact gradient step on all the rows, after which ``fit`` sets q to the exact posterior.
+
+    Args:
+        likelihood: A ``GaussianLikelihood``, or a ``MultitaskGaussianLikelihood`` of rank 0.
+        model: A model with the identity prior and the default, full-rank family.
+        chunk_size: The most rows that the network sees at once.
+
+    Example:
+        >>> x, y = torch.randn(100, 8), torch.randn(100)
+        >>> mll = ExactLogEvidence(gpytorch.likelihoods.GaussianLikelihood(), DEKL(MLPEnsemble(8)))
+        >>> len(fit(mll, (x, y), epochs=3, lr=0.01))
+        3
+    """
+
+    def __init__(self, likelihood: Likelihood, model: ApproximateGP, *, chunk_size: int | None = CHUNK_SIZE) -> None:
+        strategy = _strategy(model)
+        family = type(strategy._variational_distribution)
+        if strategy.weight_prior != "identity" or family is not CholeskyVariationalDistribution:
+            raise ValueError(
+                "ExactLogEvidence needs weight_prior='identity' and CholeskyVariationalDistribution, got "
+                f"{strategy.weight_prior!r} and {family.__name__}."
+            )
+        if isinstance(likelihood, FixedNoiseGaussianLikelihood):
+            raise TypeError(
+                "ExactLogEvidence takes one noise level. For known noise, use log_evidence in your own loop."
+            )
+        constant_noise(likelihood, getattr(model, "num_outputs", None) or 1)
+        super().__init__(likelihood, model)
+        self.chunk_size = chunk_size
+
+    def forward(self, data: Data, *, group: Group = None) -> Tensor:
+        """Return the objective, with the model's batch shape. The arguments are as for :func:`log_evidence`."""
+        stream = self._stream(data, group)
+        value = _evidence(stream)
+        for _, module, prior, closure, _ in self.named_priors():
+            # In batch mode this adds every model's log priors to each value, so each must count for its share.
+            value = value + prior.log_prob(closure(module)).sum() / value.numel()
+        return value / sum(_collectives.gather(stream.num_rows, group))
+
+    @torch.no_grad()
+    def _set_posterior(self, data: Data, group: Group) -> None:
+        strategy = self.model.variational_strategy
+        with evaluating(self.model):
+            weights = posterior(self._stream(data, group), strategy._prior_weights())
+        strategy._variational_distribution.variational_mean.copy_(weights.mean)
+        strategy._variational_distribution.chol_variational_covar.copy_(weights.scale_tril)
+
+    def _stream(self, data: Data, group: Group) -> Stream:
+        num_outputs = getattr(self.model, "num_outputs", None)
+        noise = constant_noise(self.likelihood, num_outputs or 1)
+        noise = noise.squeeze(-1) if num_outputs is None else noise
+        return Stream(self.model.variational_strategy, data, noise, self.chunk_size, group)
+
+
+def posterior(stream: Stream, weights: FullRank) -> FullRank:
+    """Return the weights after they have seen the stream's rows."""
+    return unwhiten(weights, stream.pool(stream.summarize(weights)).solve()[0])
+
+
+def _evidence(stream: Stream) -> Tensor:
+    strategy = stream.strategy
+    evidence = streamed_evidence(stream) if stream.in_pieces else stream.summarize(strategy._prior_weights()).solve()[1]
     return evidence.sum(-1) if isinstance(strategy, MultiOutputStrategy) else evidence
 
 
-def observe(
-    strategy: DEKLVariationalStrategy, weights: FullRank, data: Data, *, noise: Tensor | float, chunk_size: int | None
-) -> tuple[FullRank, Tensor]:
-    """Condition the weights on one chunk after another, and return them with the log probability of all the targets."""
-
-    def update(weights: FullRank, rows: Rows) -> tuple[FullRank, Tensor]:
-        offset, features = strategy._linear_model(rows.x)
-        if not (features.isfinite().all() and offset.isfinite().all()):
-            raise ValueError("The model's features or mean hold NaN or infinity. Check its weights and the scale of x.")
-        assert rows.noise is not None
-        targets, noise = (rows.y, rows.noise) if rows.row_dim == -1 else (rows.y.mT, rows.noise.mT)
-        return condition(weights, features, targets, offset=offset, noise=noise)
-
-    in_pieces = chunk_size is not None or isinstance(data, DataLoader)
-    if in_pieces:
-        _refuse_batch_statistics(strategy.model)
-    terms = []
-    for rows in _checked_rows(strategy, weights, data, noise):
-        for chunk in rows.chunks(chunk_size):
-            if in_pieces and torch.is_grad_enabled():
-                # The tensor argument tells checkpoint which device's random state to replay for dropout.
-                weights, term = checkpoint(lambda _, *args: update(*args), chunk.x, weights, chunk, use_reentrant=False)
-            else:
-                weights, term = update(weights, chunk)
-            terms.append(term)
-    if not terms:
-        raise ValueError(EMPTY_LOADER)
-    return weights, torch.stack(terms).sum(0)
-
-
-def _checked_rows(strategy: DEKLVariationalStrategy, weights: FullRank, data: Data, noise: Any) -> Iterator[Rows]:
-    batch_shape, num_outputs = weights.mean.shape[:-1], None
-    if isinstance(strategy, MultiOutputStrategy):
-        batch_shape, num_outputs = batch_shape[:-1], batch_shape[-1]
-    from_loader = isinstance(data, DataLoader)
-    for batch in data if from_loader else [data]:
-        x, y = unpack(batch, device=weights.mean.device if from_loader else None)
-        allow_nan = settings.observation_nan_policy.value() != "ignore"
-        rows = check_rows(check_inputs(x), y, num_targets=num_outputs, allow_nan=allow_nan)
-        broadcast_batch_shapes(y=rows.y.shape[: rows.row_dim], model=batch_shape)
-        if from_loader and _varies_by_row(noise, rows):
-            raise ValueError(
-                f"noise of shape {tuple(noise.shape)} cannot follow a DataLoader's rows. Pass (x, y) instead."
-            )
-        yield with_noise(rows, noise, batch_shape=batch_shape)
-
-
-def _varies_by_row(noise: Any, rows: Rows) -> bool:
-    return isinstance(noise, Tensor) and noise.dim() >= -rows.row_dim and noise.size(rows.row_dim) > 1
-
-
-def _refuse_batch_statistics(model: nn.Module) -> None:
-    for module in batch_norms(model):
-        if module.training:
-            raise ValueError(
-                f"{type(module).__name__} in training mode would make the result depend on the chunks. "
-                "Call model.eval() first, or pass (x, y) without chunk_size."
-            )
+def _strategy(model: Any) -> DEKLVariationalStrategy:
+    strategy = getattr(model, "variational_strategy", None)
+    if not isinstance(strategy, DEKLVariationalStrategy):
+        raise TypeError(
+            f"The exact evidence needs a model with a DEKLVariationalStrategy, got {type(model).__name__}. "
+            "For an ExactGP, use ExactMarginalLogLikelihood."
+        )
+    return strategy

@@ -7,7 +7,7 @@ from gpytorch.means import Mean, MultitaskMean, ZeroMean
 from torch import Tensor, nn
 
 from .._checks import run_network
-from .._modes import evaluating
+from .._modes import evaluating, without_autocast
 from ..kernels import DEKLKernel
 
 if TYPE_CHECKING:
@@ -64,6 +64,7 @@ class SampledFunctions(nn.Module):
             features, mean = self.linear_model(x.unsqueeze(-1) if x.dim() == 1 else x)
         single = self.linear_model.num_outputs is None
         weights = self.weights.unsqueeze(-2) if single else self.weights
-        values = torch.einsum("...nf,s...tf->s...nt", features.to(weights.dtype), weights).to(features.dtype)
+        with without_autocast(x.device):
+            values = torch.einsum("...nf,s...tf->s...nt", features.to(weights.dtype), weights).to(features.dtype)
         values = values if mean is None else values + mean.mT
         return values.squeeze(-1) if single else values

@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
 from .. import _serialization
-from .._random import seeded
+from .._random import exclusively_seeded
 from .._recipe import Settings
 from ..models import DEKL
 from ._inputs import check_table, check_weights
@@ -55,7 +55,7 @@ class Estimator(BaseEstimator, ABC):
     def save(self, path: _serialization.FilePath) -> None:
         """Write the fitted estimator to one file, atomically. It holds no training rows."""
         check_is_fitted(self)
-        options = {name: _plain(value) for name, value in self.get_params().items() if name != "device"}
+        options = {name: _serialization.plain(value) for name, value in self.get_params().items() if name != "device"}
         if not isinstance(self.random_state, Integral):
             options["random_state"] = None
         arrays = {name: _pack(value) for name, value in vars(self).items() if isinstance(value, np.ndarray)}
@@ -64,7 +64,7 @@ class Estimator(BaseEstimator, ABC):
             "arrays": {name: array for name, array in arrays.items() if name.endswith("_")},
             "in_features": self.n_features_in_,
             "num_outputs": self.model_.num_outputs or 1,
-            "hidden_sizes": _plain(self.hidden_sizes_),
+            "hidden_sizes": _serialization.plain(self.hidden_sizes_),
             "state": self._modules().state_dict(),
         }
         _serialization.save(path, self._kind, content)
@@ -82,7 +82,7 @@ class Estimator(BaseEstimator, ABC):
         estimator.n_features_in_, estimator.hidden_sizes_ = content["in_features"], content["hidden_sizes"]
         for name, (dtype, values) in content["arrays"].items():
             setattr(estimator, name, np.array(values, dtype=dtype))
-        with seeded(0, torch.device("cpu")):
+        with exclusively_seeded(0, torch.device("cpu")):
             estimator._build(content["num_outputs"])
         estimator._modules().to(_check_device(device)).load_state_dict(content["state"])
         return estimator
@@ -100,7 +100,7 @@ class Estimator(BaseEstimator, ABC):
     def _fitting(self: Self) -> Iterator[Self]:
         """Yield a draft, whose attributes replace this estimator's only if the whole fit succeeds."""
         draft = copy.copy(self)
-        with seeded(make_seed(self.random_state), _check_device(self.device)), torch.inference_mode(False):
+        with exclusively_seeded(make_seed(self.random_state), _check_device(self.device)), torch.inference_mode(False):
             yield draft
         self.__dict__ = draft.__dict__
 
@@ -144,15 +144,8 @@ def _check_device(device: str | torch.device) -> torch.device:
         raise ValueError(f"device must be 'cpu' or an available CUDA device, got {device!r}: {error}") from None
 
 
-def _plain(value: Any) -> Any:
-    """Replace NumPy's scalars, which a safe load would refuse."""
-    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        return tuple(map(_plain, value))
-    return value.item() if isinstance(value, np.generic) else value
-
-
 def _pack(array: np.ndarray) -> tuple[str, tuple[Any, ...]]:
-    values = _plain((array.astype(np.int64) if array.dtype.kind in "Mm" else array).tolist())
+    values = _serialization.plain((array.astype(np.int64) if array.dtype.kind in "Mm" else array).tolist())
     if unsafe := [value for value in values if type(value) not in (str, int, float, bool)]:
         raise TypeError(f"save takes labels that are strings or numbers, got {unsafe[0]!r}. Use pickle instead.")
     return array.dtype.str, values

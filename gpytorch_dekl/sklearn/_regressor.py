@@ -13,7 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
 from .._checks import check_count
-from .._random import seeded
+from .._random import exclusively_seeded
 from .._recipe import RegressionMoments, build_regressor, fit_regressor
 from ._base import Estimator, RandomState, make_seed
 from ._inputs import check_table
@@ -112,7 +112,7 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         check_count("n_samples", n_samples)
         chunks = self._chunks(X)
         network, draws = self.model_.feature_network, []
-        with seeded(make_seed(random_state), next(self.model_.parameters()).device):
+        with exclusively_seeded(make_seed(random_state), next(self.model_.parameters()).device):
             functions = self.model_.sample_functions(n_samples)
             for x in chunks:
                 values = functions(x)

@@ -1,47 +1,70 @@
 """Checked minibatches, from tensors or from a DataLoader."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from typing import Any
 
 import torch
 from gpytorch.likelihoods import DirichletClassificationLikelihood
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from .._data import EMPTY_LOADER, Data, Rows, check_inputs, unpack
-from ._objective import Objective
+from .. import _collectives
+from .._collectives import Group
+from .._data import EMPTY_LOADER, Data, Rows, check_inputs, fingerprint, is_on_disk, unpack
+from ._objective import AllRows, Objective
 from ._targets import TargetRules
 
 # Validation keeps no graph, so it can afford larger batches than training.
 _MIN_VALIDATION_BATCH = 1024
 
 
-class TensorBatches:
-    """Minibatches of rows in memory. Models in a batch take the same row numbers."""
+class Batches(Iterable[Any]):
+    """The steps of one epoch.
 
-    def __init__(self, rows: Rows, size: int, *, shuffle: bool, generator: torch.Generator | None = None) -> None:
-        self.rows, self.size, self.shuffle, self.generator = rows, size, shuffle, generator
+    Attributes:
+        weight: This rank's number of rows, relative to the mean of the ranks that split them.
+        generators: The sources of the order, beside torch's default ones.
+    """
+
+    weight = 1.0
+    generators: Sequence[torch.Generator] = ()
+
+
+class TensorBatches(Batches):
+    """Minibatches of rows in memory or on disk. Models in a batch take the same row numbers."""
+
+    def __init__(self, rows: Rows, size: int, device: torch.device, *, shuffle: bool) -> None:
+        self.rows, self.size, self.device, self.shuffle = rows, size, device, shuffle
+        # A last batch of one row joins the one before, because BatchNorm cannot train on it.
+        self._cuts: list[int] | int = list(range(size, rows.num_rows - (size > 1), size))
+
+    def split_with(self, counts: list[int]) -> None:
+        """Take as many steps as the rank with the most rows, and weigh in by this rank's share."""
+        self._cuts, self.weight = -(-max(counts) // self.size), self.rows.num_rows * len(counts) / sum(counts)
+        if min(counts) < self._cuts:
+            raise ValueError(f"The ranks have {counts} rows, but each needs one for each of {self._cuts} steps.")
 
     def __iter__(self) -> Iterator[Rows]:
-        num_rows = self.rows.num_rows
-        if not self.shuffle or self.size >= num_rows:
-            return self.rows.chunks(self.size)
-        device = None if self.generator is None else self.generator.device
-        order = torch.randperm(num_rows, generator=self.generator, device=device).to(self.rows.x.device)
-        # A last batch of one row joins the one before, because BatchNorm cannot train on it.
-        end = num_rows if self.size == 1 else num_rows - 1
-        return map(self.rows.take, order.tensor_split(list(range(self.size, end, self.size))))
+        if not self.shuffle or self._cuts in ([], 1):
+            batches = self.rows.chunks(None if self.shuffle else self.size)
+        else:
+            generator = next(iter(self.generators), None)
+            order = torch.randperm(self.rows.num_rows, generator=generator, device=getattr(generator, "device", None))
+            batches = map(self.rows.take, order.to(self.rows.x.device).tensor_split(self._cuts))
+        return batches if self.rows.x.device == self.device else (rows.to(self.device) for rows in batches)
 
 
-class LoaderBatches:
-    """A DataLoader's own batches, moved to the model's device and checked as they come."""
+class LoaderBatches(Batches):
+    """A DataLoader's own batches. They are checked before they move, which spares a device synchronisation."""
 
     def __init__(self, loader: DataLoader, objective: Objective, rules: TargetRules, *, training: bool) -> None:
         self.loader, self.objective, self.rules, self.training = loader, objective, rules, training
+        self.generators = _own_generators(loader)
 
     def __iter__(self) -> Iterator[Rows]:
-        num_rows, device = 0, _device(self.objective)
+        num_rows = 0
         for number, batch in enumerate(self.loader):
-            x, *targets = unpack(batch, device=device, allow_noise=True)
+            x, *targets = unpack(batch, allow_noise=True)
             if isinstance(self.objective.likelihood, DirichletClassificationLikelihood):
                 targets = [part.movedim(0, -1) for part in targets]  # A loader puts rows first; its classes go first.
             try:
@@ -49,22 +72,45 @@ class LoaderBatches:
             except ValueError as error:
                 raise ValueError(f"In batch {number} of the DataLoader: {error}") from None
             num_rows += rows.num_rows
-            yield rows
+            yield rows.to(self.objective.device)
         if num_rows == 0:
             raise ValueError(EMPTY_LOADER)
         if self.training:
             _check_num_data(self.objective, num_rows)
 
 
-Batches = TensorBatches | LoaderBatches
+class OneStep(Batches):
+    """All the data as one step, for an objective that streams it by itself."""
+
+    def __init__(self, data: Data, group: Group) -> None:
+        self.step = AllRows(data, group)
+        self.generators = _own_generators(data) if isinstance(data, DataLoader) else ()
+
+    def __iter__(self) -> Iterator[AllRows]:
+        yield self.step
 
 
 def make_batches(
-    objective: Objective, data: Data, validation: Data | None, *, batch_size: int, generator: torch.Generator | None
+    objective: Objective,
+    data: Data,
+    validation: Data | None,
+    *,
+    batch_size: int,
+    generator: torch.Generator | None,
+    group: Group,
 ) -> tuple[Batches, Batches | None]:
     """Check the data, and return iterables over one epoch of training rows and over the validation rows."""
     rules = TargetRules(objective.mll, _first_inputs(objective, data))
-    training = _training_batches(objective, rules, data, batch_size, generator)
+    training: Batches
+    if objective.is_evidence:
+        if not isinstance(data, DataLoader):
+            rules.check(*unpack(data))
+        training = OneStep(data, group)
+    elif isinstance(data, DataLoader):
+        training = _loader_batches(objective, rules, data, group)
+    else:
+        training = _tensor_batches(objective, rules, data, batch_size, group)
+        training.generators = [] if generator is None else [generator]
     if validation is None:
         return training, None
     if isinstance(validation, DataLoader):
@@ -73,36 +119,59 @@ def make_batches(
         rows = rules.check(*unpack(validation, allow_noise=True))
     except (TypeError, ValueError) as error:
         raise type(error)(f"In the validation data: {error}") from None
-    return training, TensorBatches(rows, max(batch_size, _MIN_VALIDATION_BATCH), shuffle=False)
+    device = objective.device if is_on_disk(validation) else rows.x.device
+    return training, TensorBatches(rows, max(batch_size, _MIN_VALIDATION_BATCH), device, shuffle=False)
 
 
-def _training_batches(
-    objective: Objective, rules: TargetRules, data: Data, batch_size: int, generator: torch.Generator | None
-) -> Batches:
+def describe(data: Data | None) -> str:
+    """Return a summary that differs for other rows. Of a DataLoader, only the number of batches is known."""
     if isinstance(data, DataLoader):
-        if objective.is_exact:
-            raise TypeError("An ExactGP trains on all its rows at once. Pass (x, y) rather than a DataLoader.")
-        return LoaderBatches(data, objective, rules, training=True)
-    if rules.needs_noise and len(data) == 2:
-        data = (*data, objective.likelihood.noise_covar.noise)
-    rows = rules.check(*data)
-    _check_num_data(objective, rows.num_rows)
+        return f"{_num_batches(data)} batches"
+    return "none" if data is None else fingerprint(*unpack(data, allow_noise=True))
+
+
+def _loader_batches(objective: Objective, rules: TargetRules, loader: DataLoader, group: Group) -> Batches:
+    if objective.is_exact:
+        raise TypeError("An ExactGP trains on all its rows at once. Pass (x, y) rather than a DataLoader.")
+    if group is not None:
+        _collectives.require_same(group, the_number_of_batches=_num_batches(loader))
+        if isinstance(loader.sampler, Sized) and _num_batches(loader):
+            # A DistributedSampler pads the ranks to equal lengths.
+            _check_num_data(objective, sum(_collectives.gather(len(loader.sampler), group)) - group.size() + 1)
+    return LoaderBatches(loader, objective, rules, training=True)
+
+
+def _tensor_batches(objective: Objective, rules: TargetRules, data: Data, batch_size: int, group: Group) -> Batches:
+    parts = unpack(data, allow_noise=True)
+    if rules.needs_noise and len(parts) == 2:
+        parts.append(objective.likelihood.noise_covar.noise)
+    rows = rules.check(*parts)
+    counts = _collectives.gather(rows.num_rows, group)
+    _check_num_data(objective, sum(counts))
     if objective.is_exact:
         _check_own_data(objective, rows)
         batch_size = rows.num_rows
-    return TensorBatches(rows, batch_size, shuffle=True, generator=generator)
+    batches = TensorBatches(rows, batch_size, objective.device if is_on_disk(data) else rows.x.device, shuffle=True)
+    if group is not None:
+        batches.split_with(counts)
+    return batches
+
+
+def _num_batches(loader: DataLoader) -> int | None:
+    return None if isinstance(loader.dataset, torch.utils.data.IterableDataset) else len(loader)
+
+
+def _own_generators(loader: DataLoader) -> list[torch.Generator]:
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    return [each for each in (loader.generator, getattr(sampler, "generator", None)) if each is not None]
 
 
 def _first_inputs(objective: Objective, data: Data) -> Tensor:
-    if not isinstance(data, DataLoader):
-        return check_inputs(unpack(data, allow_noise=True)[0])
-    for batch in data:
-        return check_inputs(unpack(batch, device=_device(objective), allow_noise=True)[0])
+    """Return one checked row of x, on the device where the model will meet it."""
+    for batch in data if isinstance(data, DataLoader) else [data]:
+        x = check_inputs(unpack(batch, allow_noise=True)[0])[..., :1, :]
+        return x.to(objective.device) if isinstance(data, DataLoader) or is_on_disk(data) else x
     raise ValueError(EMPTY_LOADER)
-
-
-def _device(objective: Objective) -> torch.device:
-    return next(objective.model.parameters(), next(objective.mll.parameters())).device
 
 
 def _check_num_data(objective: Objective, num_rows: int) -> None:

@@ -2,21 +2,25 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from gpytorch.mlls import MarginalLogLikelihood
-from torch import Tensor
 from torch.optim import Optimizer
 from tqdm import tqdm
 
+from .. import _collectives
 from .._checks import check_count
+from .._collectives import Group
 from .._data import Data
-from .._modes import evaluating
-from ._batches import Batches, make_batches
+from .._serialization import FilePath, plain
+from ._batches import describe, make_batches
+from ._checkpoints import Checkpoint
 from ._history import History
 from ._objective import Objective
 from ._optimizers import resolve_optimizers
-from ._states import BestState, Snapshot
+from ._ranks import Ranks
+from ._run import Run
 
 
 @torch.enable_grad()
@@ -33,6 +37,9 @@ def fit(
     callback: Callable[[History], bool | None] | None = None,
     generator: torch.Generator | None = None,
     progress: bool | None = None,
+    checkpoint: FilePath | None = None,
+    checkpoint_every: int = 1,
+    group: Group = None,
 ) -> History:
     """Maximise an objective over its model and likelihood, and leave both in eval mode.
 
@@ -47,7 +54,7 @@ def fit(
 
     Args:
         mll: The objective, such as ``VariationalELBO(likelihood, model, num_data=len(y))``.
-        data: ``(x, y)``, or a DataLoader of such pairs, whose batches are moved to the model's device. With
+        data: ``(x, y)`` as tensors or ``numpy.memmap`` arrays, or a DataLoader of such pairs. With
             ``FixedNoiseGaussianLikelihood``, a DataLoader and the validation data give ``(x, y, noise)``.
         validation: Held-out data. The epoch with the best log predictive density on it is restored. The state
             before the first epoch does not compete.
@@ -59,6 +66,13 @@ def fit(
         callback: Called with the :class:`History` after each epoch. Return ``True`` to stop.
         generator: The source of the shuffles of ``(x, y)``.
         progress: Whether to show a bar. By default there is one on a terminal and in a notebook.
+        checkpoint: A file that is replaced atomically as training goes on. If it exists, the run resumes from it, to
+            the result that it would have had without a break. It holds the optimisers and the random states, but not
+            the state of a callback or a scheduler.
+        checkpoint_every: The number of epochs between writes. The last epoch is always written.
+        group: The ranks that each pass their own part of ``data`` and ``validation``, such as
+            ``torch.distributed.group.WORLD``. The objective's ``num_data`` counts all their rows. A model with a
+            :class:`~gpytorch_dekl.distributed.ShardedEnsemble` needs no group, and the same rows on every rank.
 
     Raises:
         FloatingPointError: If the loss or a parameter turns NaN or infinite.
@@ -79,121 +93,47 @@ def fit(
             raise ValueError(f"patience={patience} needs validation data to watch. Pass validation=(x, y).")
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be a function of the History, got {type(callback).__name__}.")
-    optimizers = resolve_optimizers(mll, optimizer, lr)
-    batches, held_out = make_batches(objective, data, validation, batch_size=batch_size, generator=generator)
+    check_count("checkpoint_every", checkpoint_every)
+    optimizers, ranks = resolve_optimizers(mll, optimizer, lr), Ranks(objective, group)
 
     _keep_freed_memory()
-    run = _Run(objective, optimizers, batches, held_out, patience)
-    try:
-        with _progress_bar(epochs, progress) as bar:
-            for _ in bar:
-                out_of_patience = run.epoch()
-                if not bar.disable:
-                    bar.set_postfix(run.latest, refresh=False)
-                if (callback is not None and callback(run.history)) or out_of_patience:
-                    break
-    finally:
-        run.finish()
+    with ranks.same_randomness(generator):
+        batches, held_out = make_batches(
+            objective, data, validation, batch_size=batch_size, generator=generator, group=group
+        )
+        settings: dict[str, Any] = {"batch_size": plain(batch_size), "lr": plain(lr), "patience": plain(patience or 0)}
+        settings |= {"use of validation": validation is not None, "use of a generator": generator is not None}
+        if checkpoint is not None or ranks.group is not None:
+            settings["data"] = (describe(data), describe(validation)) if group is None else None
+        _collectives.require_same(ranks.group, epochs=epochs, checkpoints=checkpoint and checkpoint_every, **settings)
+        run = Run(objective, ranks, optimizers, batches, held_out, patience)
+        saver = None if checkpoint is None else Checkpoint(checkpoint, run, settings, every=checkpoint_every)
+        if saver is not None:
+            saver.resume()
+        try:
+            _train(run, epochs, callback, saver, progress if _collectives.rank(ranks.group) == 0 else False)
+        finally:
+            run.finish()
     return run.history
 
 
-class _Run:
-    """The state of one call of :func:`fit`."""
-
-    def __init__(
-        self,
-        objective: Objective,
-        optimizers: list[Optimizer],
-        batches: Batches,
-        held_out: Batches | None,
-        patience: int | None,
-    ) -> None:
-        self.objective, self.optimizers, self.batches, self.held_out = objective, optimizers, batches, held_out
-        self.history = History()
-        self.latest: dict[str, float] = {}
-        self.best = None
-        if held_out is not None:
-            with evaluating(objective.mll):
-                self.best = BestState(objective, next(iter(held_out)), patience)
-        self._parameters = [parameter for parameter in objective.mll.parameters() if parameter.requires_grad]
-        # The state at the start of an epoch counts as good only once a finite loss has come from it.
-        self._good, self._unproven = Snapshot(objective.mll), Snapshot(objective.mll)
-
-    def epoch(self) -> bool:
-        """Train and validate once, and return whether patience has run out."""
-        self._unproven.save()
-        losses: list[Tensor] = []
-        try:
-            train_loss = self._train(losses)
-            validation_loss = self._validate()
-        except BaseException as error:
-            self._recover(error, losses)
-            raise
-        self._good, self._unproven = self._unproven, self._good
-        self.history._record(train_loss, validation_loss)
-        self.latest["loss"] = train_loss.mean().item()
-        if self.best is None or validation_loss is None:
-            return False
-        self.latest["validation"] = validation_loss.mean().item()
-        out_of_patience = self.best.update(len(self.history) - 1, validation_loss)
-        self.history.best_epoch = self.best.epoch.cpu()
-        return out_of_patience
-
-    def finish(self) -> None:
-        """Restore the best state, and leave the modules ready to predict."""
-        if self.best is not None and self.history.best_epoch is not None:
-            self.best.restore()
-        self.objective.mll.zero_grad()
-        self.objective.mll.train().eval()  # The switch of mode clears GPyTorch's caches.
-
-    def _train(self, losses: list[Tensor]) -> Tensor:
-        self.objective.mll.train()
-        sizes = []
-        for rows in self.batches:
-            for optimizer in self.optimizers:
-                optimizer.zero_grad()
-            loss = self.objective.loss(rows)
-            losses.append(loss.detach())
-            sizes.append(rows.num_rows)
-            loss.sum().backward()  # A sum, so that a model's gradient does not depend on the size of its batch.
-            for optimizer in self.optimizers:
-                optimizer.step()
-        # Checking once an epoch spares a device synchronisation per step.
-        mean_loss = _weighted_mean(losses, sizes)
-        if not (mean_loss.isfinite().all() and self._parameters_are_finite()):
-            raise self._divergence()
-        return mean_loss
-
-    @torch.no_grad()
-    def _validate(self) -> Tensor | None:
-        if self.held_out is None:
-            return None
-        self.objective.mll.eval()
-        scores, sizes = zip(*((self.objective.score(rows), rows.num_rows) for rows in self.held_out), strict=True)
-        return _weighted_mean(scores, sizes)
-
-    def _recover(self, error: BaseException, losses: list[Tensor]) -> None:
-        finite = self._parameters_are_finite()
-        if isinstance(error, KeyboardInterrupt) and finite:
-            return
-        (self._unproven if losses and losses[0].isfinite().all() else self._good).restore()
-        # NaN weights can trip a library's own check before the epoch ends.
-        if not finite and isinstance(error, ValueError | RuntimeError):
-            raise self._divergence() from error
-
-    def _parameters_are_finite(self) -> bool:
-        return bool(torch.stack([parameter.detach().sum() for parameter in self._parameters]).isfinite().all())
-
-    def _divergence(self) -> FloatingPointError:
-        return FloatingPointError(
-            f"The loss or a parameter turned non-finite (NaN or infinity) in epoch {len(self.history)}. The model "
-            "keeps its last good state. Standardise x and y, or lower the learning rate."
-        )
-
-
-def _weighted_mean(values: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
-    stacked = torch.stack(tuple(values), dim=-1)
-    return stacked @ (stacked.new_tensor(sizes) / sum(sizes))
+def _train(
+    run: Run,
+    epochs: int,
+    callback: Callable[[History], bool | None] | None,
+    saver: Checkpoint | None,
+    progress: bool | None,
+) -> None:
+    with _progress_bar(range(len(run.history), 0 if run.stopped else epochs), progress) as bar:
+        for epoch in bar:
+            run.epoch()
+            if not bar.disable:
+                bar.set_postfix(run.latest, refresh=False)
+            run.stopped |= run.ranks.any(bool(callback is not None and callback(run.history)))
+            if saver is not None and (run.stopped or epoch + 1 == epochs or (epoch + 1) % saver.every == 0):
+                saver.save()
+            if run.stopped:
+                break
 
 
 def _keep_freed_memory() -> None:
@@ -204,11 +144,11 @@ def _keep_freed_memory() -> None:
     bytes(30 * 2**20)
 
 
-def _progress_bar(epochs: int, progress: bool | None) -> tqdm:
+def _progress_bar(epochs: range, progress: bool | None) -> tqdm:
     if progress is None:
         progress = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
     if not progress:
-        return tqdm(range(epochs), disable=True)
+        return tqdm(epochs, disable=True)
     from tqdm import auto  # Late, because it warns in a notebook that has no widgets.
 
-    return auto.tqdm(range(epochs), desc="fit", unit="epoch")
+    return auto.tqdm(epochs, desc="fit", unit="epoch")

@@ -16,6 +16,7 @@ from torch import Tensor
 from ..kernels import DEKLKernel
 from ..likelihoods import HeteroscedasticGaussianLikelihood
 from ..models import DEKL
+from ..variational._families import read_weights
 from ..variational._strategy import DEKLVariationalStrategy, MultiOutputStrategy
 
 
@@ -45,7 +46,8 @@ def free_energy(mll: VariationalELBO, x: Tensor, y: Tensor) -> Tensor:
     """Return a minibatch's estimate of Eq. 5 per row, with the expected log likelihood of Eq. 8."""
     model, likelihood = mll.model, mll.likelihood
     strategy, features = model.variational_strategy, model.covar_module.features(x)
-    weights = strategy._posterior_weights()
+    # A DEKL starts with q initialised, and to ask would wait for the device.
+    weights = read_weights(strategy._variational_distribution)
     kl = strategy._kl(weights) * (mll.beta / mll.num_data)
     if model.num_outputs is not None:
         mean, root = weights.predict(features.unsqueeze(-3))

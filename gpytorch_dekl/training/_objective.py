@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from gpytorch import likelihoods
@@ -11,9 +12,19 @@ from gpytorch.models import ExactGP
 from gpytorch.models.deep_gps import DeepGP
 from torch import Tensor
 
-from .._data import Rows
+from .._collectives import Group
+from .._data import Data, Rows
 from ..baselines import DeepEnsemble
+from ..models import ExactLogEvidence
 from ._free_energy import free_energy, is_plain_gaussian_elbo
+
+
+class AllRows(NamedTuple):
+    """The one step of an epoch under :class:`ExactLogEvidence`. ``num_rows`` is its weight in the epoch's loss."""
+
+    data: Data
+    group: Group
+    num_rows: int = 1
 
 
 class Objective:
@@ -23,10 +34,14 @@ class Objective:
         _check_trainable(mll)
         self.mll, self.model, self.likelihood = mll, mll.model, mll.likelihood
         self.is_exact = isinstance(self.model, ExactGP)
+        self.is_evidence = isinstance(mll, ExactLogEvidence)
+        self.device = next(self.model.parameters(), next(mll.parameters(), torch.empty(0))).device
         self._is_plain = is_plain_gaussian_elbo(mll)
 
-    def loss(self, rows: Rows) -> Tensor:
+    def loss(self, rows: Rows | AllRows) -> Tensor:
         """Return the negative objective, with the batch shape."""
+        if isinstance(rows, AllRows):
+            return -self.mll(rows.data, group=rows.group)
         if self._is_plain:
             return free_energy(self.mll, rows.x, rows.y)
         rows = self._not_square(rows)

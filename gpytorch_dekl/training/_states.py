@@ -14,13 +14,19 @@ class Snapshot:
     """A copy of a module's parameters and buffers, less the frozen parameters."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._live = [*(parameter for parameter in module.parameters() if parameter.requires_grad), *module.buffers()]
-        self._saved = [tensor.detach().clone() for tensor in self._live]
+        trained = {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
+        self._live = {**trained, **dict(module.named_buffers())}
+        self.saved = {name: tensor.detach().clone() for name, tensor in self._live.items()}
+
+    def load(self, saved: dict[str, Tensor]) -> None:
+        """Replace the copy by one from a checkpoint."""
+        for name, tensor in self.saved.items():
+            tensor.copy_(saved[name])
 
     @torch.no_grad()
     def save(self, models: Tensor | None = None) -> None:
         """Copy the present state, or only that of the models in a batch where the mask ``models`` is true."""
-        for saved, live in zip(self._saved, self._live, strict=True):
+        for saved, live in zip(self.saved.values(), self._live.values(), strict=True):
             if models is not None and live.shape[: models.dim()] == models.shape:
                 saved[models] = live[models]
             else:
@@ -29,7 +35,7 @@ class Snapshot:
     @torch.no_grad()
     def restore(self) -> None:
         """Put the copy back."""
-        for saved, live in zip(self._saved, self._live, strict=True):
+        for saved, live in zip(self.saved.values(), self._live.values(), strict=True):
             live.copy_(saved)
 
 
@@ -42,19 +48,19 @@ class BestState:
 
     def __init__(self, objective: Objective, rows: Rows, patience: int | None) -> None:
         shape = _independent_shape(objective, rows)
-        self._snapshot = Snapshot(objective.mll)
+        self.snapshot = Snapshot(objective.mll)
         self.epoch = torch.full(shape, -1, device=rows.x.device)
-        self._loss = torch.full(shape, math.inf, dtype=torch.float64, device=rows.x.device)
+        self.loss = torch.full(shape, math.inf, dtype=torch.float64, device=rows.x.device)
         self._patience = math.inf if patience is None else patience
 
     def update(self, epoch: int, loss: Tensor) -> bool:
         """Take one epoch's validation loss, and return whether every model has run out of patience."""
-        loss = loss if loss.shape == self._loss.shape else loss.mean()
+        loss = loss if loss.shape == self.loss.shape else loss.mean()
         # A model that has run out stays stopped, as it would if it trained alone.
-        improved = (loss < self._loss) & (epoch - self.epoch <= self._patience)
+        improved = (loss < self.loss) & (epoch - self.epoch <= self._patience)
         if improved.any():
-            self._snapshot.save(improved if improved.dim() else None)
-            self._loss = torch.where(improved, loss, self._loss)
+            self.snapshot.save(improved if improved.dim() else None)
+            self.loss = torch.where(improved, loss, self.loss)
             self.epoch = torch.where(improved, epoch, self.epoch)
         return bool((epoch - self.epoch >= self._patience).all())
 
@@ -63,8 +69,8 @@ class BestState:
         unscored = self.epoch < 0
         if unscored.any():
             warnings.warn("A model never had a finite validation loss, so it keeps its last state.", stacklevel=2)
-            self._snapshot.save(unscored if unscored.dim() else None)
-        self._snapshot.restore()
+            self.snapshot.save(unscored if unscored.dim() else None)
+        self.snapshot.restore()
 
 
 def _independent_shape(objective: Objective, rows: Rows) -> torch.Size:

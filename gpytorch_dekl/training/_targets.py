@@ -73,6 +73,7 @@ def _trial_latents(mll: MarginalLogLikelihood, x: Tensor) -> tuple[Tensor, int |
     model = mll.model
     with evaluating(mll), gpytorch.settings.prior_mode(isinstance(model, ExactGP)):
         output = model(x[..., [0, 0], :])
+    torch.clear_autocast_cache()  # Its weights have no gradient.
     if isinstance(model, DeepEnsemble):
         return output[0], model.num_outputs
     num_outputs = output.num_tasks if isinstance(output, MultitaskMultivariateNormal) else None

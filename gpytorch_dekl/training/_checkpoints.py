@@ -1,0 +1,117 @@
+"""A fit's whole state in one file, which does not depend on how the learners were split over ranks."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from .. import _collectives, _serialization
+from .._random import default_generators
+from ..learners._sharded import own_state, whole_state
+from ._run import Run
+from ._states import Snapshot
+
+_KIND = "checkpoint"
+
+
+class Checkpoint:
+    """Saves and resumes a run.
+
+    Args:
+        path: The file, which the first rank writes and every rank reads.
+        run: The run.
+        settings: What must be the same in order to resume. ``None`` matches anything.
+        every: The number of epochs between writes.
+    """
+
+    def __init__(self, path: _serialization.FilePath, run: Run, settings: dict[str, Any], *, every: int) -> None:
+        self.path, self.run, self.mll, self.every = Path(path), run, run.objective.mll, every
+        self.settings = {**settings, "optimizer": [type(optimizer).__name__ for optimizer in run.optimizers]}
+        if _collectives.rank(run.ranks.group) == 0:
+            _serialization.check_folder(self.path)
+        names = {parameter: name for name, parameter in self.mll.named_parameters()}
+        held = [[each for group in optimizer.param_groups for each in group["params"]] for optimizer in run.optimizers]
+        if any(parameter not in names for parameters in held for parameter in parameters):
+            raise ValueError(
+                "The optimizer holds parameters from outside the objective, which a checkpoint would lose."
+            )
+        self._names = [[names[parameter] for parameter in parameters] for parameters in held]
+        self._generators = [*run.batches.generators, *default_generators(run.objective.device)]
+
+    def save(self) -> None:
+        """Write the state after an epoch."""
+        run, group = self.run, self.run.ranks.group
+        content = {
+            "settings": self.settings,
+            "stopped": run.stopped,
+            "state": self.mll.state_dict(),
+            "good": self._pack_snapshot(run.good),
+            "best": run.best and (self._pack_snapshot(run.best.snapshot), run.best.epoch, run.best.loss),
+            "optimizers": [self._pack_optimizer(*pair) for pair in zip(run.optimizers, self._names, strict=True)],
+            "losses": (run.history.train_loss, run.history.validation_loss),
+            "random": _collectives.gather([generator.get_state() for generator in self._generators], group),
+        }
+        if _collectives.rank(group) == 0:
+            _serialization.save(self.path, _KIND, content)
+        run.ranks.any(False)  # No rank goes on to read the file before it is there.
+
+    def resume(self) -> None:
+        """Load the file, if it exists."""
+        run, group = self.run, self.run.ranks.group
+        content = _serialization.load(self.path, _KIND) if self.path.exists() else None
+        _collectives.require_same(group, checkpoint_epochs=content and len(content["losses"][0]))
+        if content is None:
+            return
+        self._check(content)
+        self.mll.load_state_dict(content["state"])
+        run.good.load(own_state(self.mll, content["good"]))
+        for optimizer, names, packed in zip(run.optimizers, self._names, content["optimizers"], strict=True):
+            self._load_optimizer(optimizer, names, packed)
+        train, validation = content["losses"]
+        for epoch, loss in enumerate(train):
+            run.history._record(loss, None if validation is None else validation[epoch])
+        if run.best is not None:
+            state, best_epoch, best_loss = content["best"]
+            run.best.snapshot.load(own_state(self.mll, state))
+            run.best.epoch, run.best.loss = best_epoch.to(run.best.epoch), best_loss.to(run.best.loss)
+            run.history.best_epoch = best_epoch
+        states = content["random"][_collectives.rank(group) % len(content["random"])]
+        for generator, state in zip(self._generators, states, strict=False):
+            if state.shape == generator.get_state().shape:  # Another kind of device has another kind of state.
+                generator.set_state(state)
+        run.stopped = content["stopped"]
+
+    def _check(self, content: dict[str, Any]) -> None:
+        ours, theirs = (
+            {**settings, "model": {name: getattr(value, "shape", None) for name, value in state.items()}}
+            for settings, state in ((self.settings, self.mll.state_dict()), (content["settings"], content["state"]))
+        )
+        for name, value in ours.items():
+            if None not in (value, theirs[name]) and value != theirs[name]:
+                detail = "" if name in ("model", "data") else f" ({theirs[name]}, not {value})"
+                raise ValueError(
+                    f"{self.path} is from a run with other {name}{detail}. Delete it, or choose a new path."
+                )
+
+    def _pack_snapshot(self, snapshot: Snapshot) -> dict[str, Any]:
+        return whole_state(self.mll, snapshot.saved)
+
+    def _pack_optimizer(self, optimizer: Optimizer, names: list[str]) -> dict[str, Any]:
+        """Key the state by parameter name rather than by place, which depends on the rank's learners."""
+        packed = optimizer.state_dict()
+        state = {f"{names[place]}:{key}": value for place, own in packed["state"].items() for key, value in own.items()}
+        groups = [
+            {key: _serialization.plain(group[key]) for key in group.keys() - {"params"}}
+            for group in packed["param_groups"]
+        ]
+        return {"state": whole_state(self.mll, state), "groups": groups}
+
+    def _load_optimizer(self, optimizer: Optimizer, names: list[str], packed: dict[str, Any]) -> None:
+        state: dict[int, dict[str, torch.Tensor]] = {}
+        places = {name: place for place, name in enumerate(names)}
+        for name_and_key, value in own_state(self.mll, packed["state"]).items():
+            name, key = name_and_key.rsplit(":", 1)
+            state.setdefault(places[name], {})[key] = value
+        groups = zip(optimizer.state_dict()["param_groups"], packed["groups"], strict=True)
+        optimizer.load_state_dict({"state": state, "param_groups": [own | saved for own, saved in groups]})

@@ -1,0 +1,104 @@
+"""What a fit does so that several processes train one model."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .. import _collectives
+from .._collectives import Group
+from .._data import Rows
+from .._random import RandomState
+from ..learners._sharded import sharded_ensembles
+from ._objective import Objective
+
+
+class Ranks:
+    """One process, or a group over which either the learners or the rows are split.
+
+    Attributes:
+        group: The ranks, or ``None``.
+        row_group: The same if the rows are split, and else ``None``.
+    """
+
+    def __init__(self, objective: Objective, row_group: Group) -> None:
+        _collectives.check_group(row_group)
+        ensembles = list(sharded_ensembles(objective.mll).values())
+        groups = {ensemble.group for ensemble in ensembles} | {row_group} - {None}
+        if len(groups) > 1 or (ensembles and row_group is not None):
+            raise ValueError("fit splits either the learners or the rows, over one group. Leave out group=.")
+        if row_group is not None and objective.is_exact:
+            raise TypeError("An ExactGP cannot split its rows over ranks. Use DEKL with ExactLogEvidence.")
+        self.group, self.row_group, self._objective = next(iter(groups), None), row_group, objective
+        self._own = {tensor for each in ensembles for tensor in (*each.parameters(), *each.buffers())}
+
+    @contextmanager
+    def same_randomness(self, generator: torch.Generator | None) -> Iterator[None]:
+        """With sharded learners, give every rank the first one's shuffles, likelihood samples and trunk dropout."""
+        if self.group is None or self.row_group is not None:
+            yield
+            return
+        own = RandomState.capture(self._objective.device)
+        shuffles = None if generator is None else generator.get_state()
+        states, shuffles = _collectives.gather((own.states, shuffles), self.group)[0]
+        if generator is not None and shuffles is not None:
+            generator.set_state(shuffles)
+        own._replace(states=states).restore()
+        try:
+            yield
+        finally:
+            if _collectives.rank(self.group) > 0:
+                own.restore()
+
+    @torch.no_grad()
+    def share_state(self, *, must_agree: bool) -> None:
+        """Give every rank the first one's values of all that is not sharded."""
+        if self.group is None:
+            return
+        mll, differing = self._objective.mll, []
+        shared = {
+            name: value for name, value in (*mll.named_parameters(), *mll.named_buffers()) if value not in self._own
+        }
+        if not must_agree:
+            _collectives.require_same(self.group, model=[(name, value.shape) for name, value in shared.items()])
+        for name, value in shared.items():
+            first = _collectives.from_first_rank(value, self.group)
+            # Some GPU kernels round differently from run to run.
+            if isinstance(value, nn.Parameter) and not torch.allclose(value, first, rtol=1e-3, atol=1e-5):
+                differing.append(name)
+            value.copy_(first)
+        if must_agree and (names := [name for part in _collectives.gather(differing, self.group) for name in part]):
+            raise ValueError(
+                f"The ranks disagree on {names[0]} after an epoch. Give them the same optimiser and targets."
+            )
+
+    def loss_function(self) -> Callable[[Rows], Tensor]:
+        """Return the objective's loss, whose backward pass averages the gradients if the rows are split."""
+        if self.row_group is None or self._objective.is_evidence:
+            return self._objective.loss
+        module = _Loss(self._objective)
+        return DistributedDataParallel(module, process_group=self.row_group, find_unused_parameters=True)
+
+    def mean(self, value: Tensor, num_rows: int) -> Tensor:
+        """Turn a mean over this rank's rows into the mean over all rows."""
+        if self.row_group is None:
+            return value
+        value, count = _collectives.total([value * num_rows, value.new_tensor(num_rows)], self.row_group)
+        return value / count
+
+    def any(self, flag: bool) -> bool:
+        """Return whether the flag is set on any rank."""
+        return any(_collectives.gather(flag, self.group))
+
+
+class _Loss(nn.Module):
+    """DistributedDataParallel must see the likelihood and the KL term too, not only the model."""
+
+    def __init__(self, objective: Objective) -> None:
+        super().__init__()
+        self.mll, self.objective = objective.mll, objective
+
+    def forward(self, rows: Rows) -> Tensor:
+        return self.objective.loss(rows)

@@ -1,0 +1,126 @@
+"""The epochs of one fit."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .._modes import evaluating
+from ._batches import Batches
+from ._history import History
+from ._objective import Objective
+from ._ranks import Ranks
+from ._states import BestState, Snapshot
+
+
+class Run:
+    """The state of one call of :func:`fit`."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        ranks: Ranks,
+        optimizers: list[Optimizer],
+        batches: Batches,
+        held_out: Batches | None,
+        patience: int | None,
+    ) -> None:
+        self.objective, self.ranks, self.optimizers = objective, ranks, optimizers
+        self.batches, self.held_out = batches, held_out
+        self.history = History()
+        self.latest: dict[str, float] = {}
+        self.stopped = False
+        ranks.share_state(must_agree=False)
+        self.best = None
+        if held_out is not None:
+            with evaluating(objective.mll):
+                self.best = BestState(objective, next(iter(held_out)), patience)
+        self._loss = ranks.loss_function()
+        self._parameters = [parameter for parameter in objective.mll.parameters() if parameter.requires_grad]
+        # The state at the start of an epoch counts as good only once a finite loss has come from it.
+        self.good, self._unproven = Snapshot(objective.mll), Snapshot(objective.mll)
+
+    def epoch(self) -> None:
+        """Train and validate once."""
+        self._unproven.save()
+        losses: list[Tensor] = []
+        try:
+            train_loss = self._train(losses)
+            validation_loss = self._validate()
+        except BaseException as error:
+            self._recover(error, losses)
+            raise
+        self.good, self._unproven = self._unproven, self.good
+        self.history._record(train_loss, validation_loss)
+        self.latest["loss"] = train_loss.mean().item()
+        if self.best is not None and validation_loss is not None:
+            self.latest["validation"] = validation_loss.mean().item()
+            self.stopped = self.best.update(len(self.history) - 1, validation_loss)
+            self.history.best_epoch = self.best.epoch.cpu()
+
+    def finish(self) -> None:
+        """Restore the best state, and leave the modules ready to predict."""
+        if self.best is not None and self.history.best_epoch is not None:
+            self.best.restore()
+        del self._loss  # Removes the hooks of DistributedDataParallel.
+        self.objective.mll.zero_grad()
+        self.objective.mll.train().eval()  # The switch of mode clears GPyTorch's caches.
+        torch.clear_autocast_cache()
+
+    def _train(self, losses: list[Tensor]) -> Tensor:
+        self.objective.mll.train()
+        sizes, gradient = [], None
+        for rows in self.batches:
+            for optimizer in self.optimizers:
+                optimizer.zero_grad()
+            loss = self._loss(rows)
+            losses.append(loss.detach())
+            sizes.append(rows.num_rows)
+            # The same for each model in a batch, so that its gradient does not depend on how many there are.
+            gradient = torch.full_like(loss, self.batches.weight) if gradient is None else gradient
+            loss.backward(gradient)
+            for optimizer in self.optimizers:
+                optimizer.step()
+            torch.clear_autocast_cache()  # It would keep the weights from before the step.
+        # Checking once an epoch spares a device synchronisation per step.
+        mean_loss = self._mean(losses, sizes)
+        if self.ranks.any(not (mean_loss.isfinite().all() and self._parameters_are_finite())):
+            raise self._divergence()
+        self.ranks.share_state(must_agree=True)
+        if self.objective.is_evidence:
+            self.objective.mll._set_posterior(rows.data, rows.group)
+        return mean_loss
+
+    @torch.no_grad()
+    def _validate(self) -> Tensor | None:
+        if self.held_out is None:
+            return None
+        self.objective.mll.eval()
+        scores, sizes = zip(*((self.objective.score(rows), rows.num_rows) for rows in self.held_out), strict=True)
+        torch.clear_autocast_cache()  # Its weights have no gradient.
+        return self._mean(scores, sizes)
+
+    def _mean(self, values: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
+        stacked = torch.stack(tuple(values), dim=-1)
+        return self.ranks.mean((stacked * (stacked.new_tensor(sizes) / sum(sizes))).sum(-1), sum(sizes))
+
+    def _recover(self, error: BaseException, losses: list[Tensor]) -> None:
+        finite = self._parameters_are_finite()
+        if isinstance(error, KeyboardInterrupt) and finite and not self.objective.is_evidence:
+            return
+        # Under the evidence, only the state at the start of an epoch has a q that belongs to its learners.
+        proven = losses[0].isfinite().all() if losses else isinstance(error, KeyboardInterrupt)
+        (self._unproven if proven else self.good).restore()
+        # NaN weights can trip a library's own check before the epoch ends.
+        if not finite and isinstance(error, ValueError | RuntimeError):
+            raise self._divergence() from error
+
+    def _parameters_are_finite(self) -> bool:
+        return bool(torch.stack([parameter.detach().sum() for parameter in self._parameters]).isfinite().all())
+
+    def _divergence(self) -> FloatingPointError:
+        return FloatingPointError(
+            f"The loss or a parameter turned non-finite (NaN or infinity) in epoch {len(self.history)}. The model "
+            "keeps its last good state. Standardise x and y, or lower the learning rate."
+        )

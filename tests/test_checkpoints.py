@@ -1,0 +1,89 @@
+"""Runs that are broken off and resumed."""
+
+import multiprocessing
+import os
+
+import pytest
+import torch
+from helpers import elbo, regression_data, state
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.data import DataLoader, TensorDataset
+
+from gpytorch_dekl import DEKL, ExactLogEvidence, fit
+
+
+def run(kind, *, seed=0, **options):
+    torch.manual_seed(0)
+    data, validation = regression_data(), regression_data()
+    torch.manual_seed(seed)
+    layers = nn.Linear(3, 8), nn.BatchNorm1d(8) if kind != "evidence" else nn.Tanh(), nn.Dropout(0.2), nn.Linear(8, 2)
+    mll = elbo(batch_shape=(3,)) if kind == "batch" else elbo(DEKL(nn.Sequential(*layers).double(), num_features=2))
+    if kind == "evidence":
+        mll = ExactLogEvidence(mll.likelihood, mll.model, chunk_size=20)
+    if kind == "loader":
+        data = DataLoader(TensorDataset(*data), 20, shuffle=True, generator=torch.Generator().manual_seed(seed))
+    options = {"validation": validation, "epochs": 12, "batch_size": 16, "lr": 0.2, "patience": 4, **options}
+    history = fit(mll, data, generator=torch.Generator().manual_seed(seed) if kind == "batch" else None, **options)
+    return state(mll), history.train_loss, history.validation_loss, history.best_epoch
+
+
+def interrupt(history):
+    if len(history) == 5:
+        raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("kind", ["tensors", "loader", "batch", "evidence"])
+def test_a_resumed_run_equals_an_unbroken_one(kind, tmp_path):
+    expected, options = run(kind), {"checkpoint": tmp_path / "run.pt", "checkpoint_every": 2}
+    with pytest.raises(KeyboardInterrupt):
+        run(kind, callback=interrupt, **options)
+    epochs = []
+    for _ in range(2):  # The second call finds the run finished.
+        resumed = run(kind, seed=1, callback=lambda history: epochs.append(len(history)), **options)
+        assert_close(resumed, expected, rtol=0, atol=0)
+    assert epochs == list(range(5, len(expected[1]) + 1))
+
+
+def die_while_saving(path):
+    torch.set_num_threads(1)
+    save = torch.save
+
+    def half_save(content, file):
+        if len(content["losses"][0]) == 4:
+            file.write(b"half")
+            file.flush()
+            os._exit(9)
+        save(content, file)
+
+    torch.save = half_save
+    run("tensors", checkpoint=path)
+
+
+def test_a_run_that_is_killed_while_it_writes_resumes(tmp_path):
+    process = multiprocessing.get_context("spawn").Process(target=die_while_saving, args=(tmp_path / "run.pt",))
+    process.start()
+    process.join()
+    assert process.exitcode == 9
+    assert_close(run("tensors", seed=1, checkpoint=tmp_path / "run.pt"), run("tensors"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "message"),
+    [
+        ("tensors", {"lr": 0.1}, r"other lr \(0.2, not 0.1\)"),
+        ("tensors", {"validation": regression_data()}, "other data"),
+        ("evidence", {}, "other model"),
+    ],
+)
+def test_another_runs_checkpoint_is_refused_and_kept(tmp_path, kind, options, message):
+    run("tensors", epochs=1, checkpoint=tmp_path / "run.pt")
+    before = (tmp_path / "run.pt").read_bytes()
+    with pytest.raises(ValueError, match=message):
+        run(kind, checkpoint=tmp_path / "run.pt", **options)
+    assert (tmp_path / "run.pt").read_bytes() == before
+
+
+def test_a_missing_folder_is_reported_before_training(tmp_path):
+    with pytest.raises(FileNotFoundError, match="does not exist"):
+        run("tensors", checkpoint=tmp_path / "missing" / "run.pt", callback=pytest.fail)
