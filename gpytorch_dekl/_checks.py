@@ -50,7 +50,7 @@ def broadcast_batch_shapes(**shapes: Sequence[int]) -> torch.Size:
 def check_width(x: Tensor, expected: int) -> None:
     """Require ``x`` to be ``(..., N, expected)``."""
     if x.dim() < 2 or x.size(-1) != expected:
-        hint = f" {IMAGE_HINT}" if x.dim() > 2 else ""
+        hint = f" {IMAGE_HINT}" if x.dim() > 3 or (x.dim() == 3 and x.shape[1:].numel() == expected) else ""
         raise ValueError(f"Expected x of shape (..., N, {expected}), got {tuple(x.shape)}.{hint}")
 
 

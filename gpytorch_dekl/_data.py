@@ -72,10 +72,19 @@ def is_on_disk(data: Any) -> bool:
     return isinstance(data, tuple | list) and any(isinstance(part, np.memmap) for part in data)
 
 
+def row_sampler(data: Any) -> Any:
+    """Return what picks a DataLoader's rows, or ``None`` for other data."""
+    return getattr(data.batch_sampler, "sampler", data.sampler) if isinstance(data, DataLoader) else None
+
+
 def fingerprint(*tensors: Tensor) -> str:
-    """Return each tensor's number of bytes and their checksum."""
-    raw = (torch.as_tensor(tensor).detach().cpu().contiguous().flatten().view(torch.uint8) for tensor in tensors)
-    return " ".join(f"{len(values)}:{zlib.crc32(values.numpy().data):08x}" for values in raw)
+    """Return the tensors' number of entries and their checksum."""
+    checksum = 0
+    for tensor in tensors:
+        for block in torch.atleast_1d(tensor.detach()).split(4096):  # A table on disk must not be copied whole.
+            block = block.float() if block.dtype == torch.bfloat16 else block
+            checksum = zlib.crc32(block.cpu().numpy().tobytes(), checksum)
+    return f"{sum(tensor.numel() for tensor in tensors)}:{checksum:08x}"
 
 
 def check_inputs(x: Tensor) -> Tensor:

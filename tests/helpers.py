@@ -1,5 +1,7 @@
 """Hand-built GPyTorch models, and dense float64 algebra that shares no code with the package."""
 
+import sys
+
 import gpytorch
 import pytest
 import torch
@@ -11,6 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from examples import datasets
 from gpytorch_dekl import DEKL, DEKLVariationalStrategy, MLPEnsemble
+
+LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 
 
 def needs_data(*names):

@@ -202,6 +202,26 @@ def test_fit_surrogate_learns_the_noise_in_the_outcomes_units():
     assert surrogate.posterior(X.float()).rsample().dtype == torch.float32
 
 
+def test_a_discrete_design_with_rounded_replicates():
+    X = torch.arange(10).repeat(20)[:, None]
+    Y = (0.3 * X + 0.3 * torch.randn(200, 1)).round()
+    with torch.inference_mode():
+        surrogate = fit_surrogate(X, Y, num_steps=10)
+    assert surrogate.likelihood.noise.item() == pytest.approx(Y.view(20, 10).var(0).mean().item(), rel=0.15)
+    new = torch.tensor([[15]])
+    updated = surrogate.condition_on_observations(new, torch.tensor([[0.9]]), noise=torch.tensor([[1e-6]]))
+    assert updated.posterior(new).mean.item() == pytest.approx(0.9, abs=1e-3)
+
+
+def test_loading_a_state_leaves_conditioned_relatives_alone():
+    (surrogate, _, X), other = twins(), twins()[0]
+    relative = surrogate.condition_on_observations(X[:1], outcomes(X[:1]))
+    before = relative.posterior(X)
+    surrogate.load_state_dict(other.state_dict())
+    assert_same(relative.posterior(X), before)
+    assert_same(surrogate.posterior(X), other.posterior(X))
+
+
 @pytest.mark.parametrize("case", ["repeated", "constant", "single"])
 def test_degenerate_data_gives_a_usable_surrogate(case):
     X = {"repeated": points(2).repeat(5, 1), "constant": points(8), "single": points(1)}[case]

@@ -5,7 +5,7 @@ import os
 
 import pytest
 import torch
-from helpers import elbo, regression_data, state
+from helpers import elbo, network, regression_data, state
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
@@ -73,7 +73,7 @@ def test_a_run_that_is_killed_while_it_writes_resumes(tmp_path):
     [
         ("tensors", {"lr": 0.1}, r"other lr \(0.2, not 0.1\)"),
         ("tensors", {"validation": regression_data()}, "other data"),
-        ("evidence", {}, "other model"),
+        ("evidence", {}, "other modules"),
     ],
 )
 def test_another_runs_checkpoint_is_refused_and_kept(tmp_path, kind, options, message):
@@ -82,6 +82,24 @@ def test_another_runs_checkpoint_is_refused_and_kept(tmp_path, kind, options, me
     with pytest.raises(ValueError, match=message):
         run(kind, checkpoint=tmp_path / "run.pt", **options)
     assert (tmp_path / "run.pt").read_bytes() == before
+
+
+def test_a_callbacks_stop_is_a_pause(tmp_path):
+    run("tensors", checkpoint=tmp_path / "run.pt", callback=lambda history: len(history) == 3)
+    assert_close(run("tensors", checkpoint=tmp_path / "run.pt"), run("tensors"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("change", ["objective", "weight_prior", "optimizer", "model"])
+def test_a_changed_set_up_is_refused_before_anything_is_loaded(tmp_path, change):
+    data, mll = regression_data(), elbo()
+    fit(mll, data, epochs=1, optimizer=torch.optim.Adam(mll.parameters()), checkpoint=tmp_path / "run.pt")
+    prior = "optimal" if change == "weight_prior" else "identity"
+    mll = elbo(DEKL(network(), weight_prior=prior), num_data=61 if change == "objective" else 60)
+    mll.likelihood.requires_grad_(change != "model")
+    optimizer, before = torch.optim.Adam(mll.parameters(), 0.1 if change == "optimizer" else 1e-3), state(mll)
+    with pytest.raises(ValueError, match=f"other {change}"):
+        fit(mll, data, epochs=2, optimizer=optimizer, checkpoint=tmp_path / "run.pt")
+    assert_close(state(mll), before)
 
 
 def test_a_missing_folder_is_reported_before_training(tmp_path):

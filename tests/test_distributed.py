@@ -5,7 +5,6 @@ import io
 import multiprocessing
 import os
 import re
-import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from datetime import timedelta
@@ -16,10 +15,10 @@ import torch.distributed as dist
 from gpytorch.likelihoods import SoftmaxLikelihood
 from gpytorch.means import ConstantMean
 from gpytorch.mlls import VariationalELBO
-from helpers import elbo, gaussian, network, regression_data, scramble
+from helpers import LOOPBACK, elbo, gaussian, network, regression_data, scramble
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from examples import sharded_training
 from gpytorch_dekl import DEKL, Ensemble, ExactLogEvidence, fit, log_evidence
@@ -30,7 +29,7 @@ TIMEOUT = 60
 
 
 def join(store, rank):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store.as_uri(), timedelta(seconds=TIMEOUT), world_size=2, rank=rank)
 
@@ -66,7 +65,7 @@ def with_trunk(ensemble):
 
 
 def whole_and_sharded(rank, kind="stacked"):
-    """Return five learners in one process, and the same split four to one. The ranks' random states then differ."""
+    """Return five learners in one process, and the same split four to one."""
     whole = with_trunk(learners(kind, 5))
     data = regression_data()
     torch.manual_seed(100 + rank)
@@ -124,6 +123,7 @@ def fit_with_random_parts(rank):
     torch.manual_seed(100 + rank)
     modules = [nn.Sequential(nn.Linear(3, 9), nn.Dropout(), nn.Linear(9, 1)) for _ in range(1 + rank)]
     model = DEKL(ShardedEnsemble(Ensemble(modules).double()), num_outputs=2)
+    torch.manual_seed(rank)
     mll = VariationalELBO(SoftmaxLikelihood(num_classes=2, mixing_weights=False), model, num_data=60)
     loader = DataLoader(TensorDataset(x, y > 0), batch_size=16, shuffle=True)
     history = fit(mll, loader, epochs=99, lr=0.05, callback=lambda history: rank == 1 and len(history) == 10)
@@ -139,9 +139,15 @@ def test_fit_keeps_differently_seeded_ranks_in_step(on_ranks):
 
 def check_disagreements(rank):
     _, mll, (x, y) = whole_and_sharded(rank)
-    before, order = copy.deepcopy(mll.state_dict()), torch.randperm(60)
+    torch.manual_seed(rank)
+    before, order, own = copy.deepcopy(mll.state_dict()), torch.randperm(60), network()
+    padded = DataLoader(odd := TensorDataset(x[:7], y[:7]), sampler=DistributedSampler(odd))
     calls = {
         "on x": lambda: mll.model(x[order]),
+        "on the loss": lambda: (rank * mll.model(x).mean).sum().backward(),
+        "on the model's weights": lambda: log_evidence(DEKL(own), (x, y), noise=1, group=dist.group.WORLD),
+        "repeats or drops": lambda: log_evidence(DEKL(own), padded, noise=1, group=dist.group.WORLD),
+        "share parameters": lambda: ShardedEnsemble(Ensemble([nn.Sequential(own), nn.Sequential(own)])),
         "on data": lambda: fit(mll, (x, y + rank), epochs=1),
         "on epochs": lambda: fit(mll, (x, y), epochs=1 + rank),
         "on x.*shuffle": lambda: fit(mll, DataLoader(TensorDataset(x, y), 20, sampler=order.tolist())),
@@ -191,14 +197,9 @@ def fit_minibatches_of_own_rows(rank):
     with pytest.raises(ValueError, match="num_data=130 but the data has 200"):
         fit(elbo(num_data=130), rows, group=dist.group.WORLD)
     fit(mll, rows, epochs=10, batch_size=32, lr=0.02, group=dist.group.WORLD)
-    dataset = TensorDataset(x, y)
-    fit(
-        mll,
-        DataLoader(dataset, 32, sampler=torch.utils.data.DistributedSampler(dataset)),
-        epochs=10,
-        lr=0.02,
-        group=dist.group.WORLD,
-    )
+    sampler = DistributedSampler(dataset := TensorDataset(x, y))
+    fit(mll, DataLoader(dataset, 32, sampler=sampler), epochs=10, lr=0.02, group=dist.group.WORLD)
+    assert sampler.epoch == 9
     return (mll.model(x).mean - y).std().item()
 
 

@@ -204,6 +204,35 @@ def test_sample_weights():
     assert classes.predict_proba(X)[:, 1].mean() == pytest.approx(0.8, abs=0.07)
 
 
+def test_a_row_of_almost_no_weight_does_not_set_the_scale():
+    X, y = table()
+    model = regressor().fit(X, np.r_[1e6, y[1:]], sample_weight=np.r_[1e-16, np.ones(119)])
+    assert model.score(*table(seed=1)) > 0.95
+
+
+def test_a_column_of_rounding_errors_is_constant():
+    X, y = table()
+    noisy, exact = (np.c_[X, np.resize(values, len(X))] for values in ([0.3, 0.1 + 0.2], [0.3]))
+    predictions = (regressor().fit(table, y).predict(table.astype(np.float32)) for table in (noisy, exact))
+    np.testing.assert_allclose(*predictions, atol=1e-3)
+
+
+def test_copies_and_missing_labels_are_reported():
+    X, y = table(10)
+    with pytest.warns(match="100% of the rows have an exact copy.*sample_weight"):
+        regressor(num_steps=1).fit(np.r_[X, X], np.r_[y, y])
+    with pytest.raises(ValueError, match="None at row 1"):
+        classifier().fit(X[:3], ["a", None, "b"])
+
+
+def test_more_targets_than_a_learner_has_features():
+    X, y = table(60)
+    Y = y[:, None] + X[:, 1:] * np.linspace(-1, 1, 9)
+    model = regressor().fit(X, Y)
+    assert model.model_.num_features == 512 + 6 * 2 * 16
+    assert model.score(X, Y) > 0.95
+
+
 def test_pipelines_and_searches():
     X, y = table()
     X[0, 1] = np.nan
@@ -225,6 +254,8 @@ def test_pipelines_and_searches():
         (pd.array([1, None, 2], dtype="Int64"), "NaN in column 'b', first at row 1"),
         ([1, 2, np.inf], "infinity in column 'b', first at row 2"),
         (pd.to_datetime(["2020-01-01"] * 3), "'b' of X holds dates"),
+        (pd.to_datetime(["2020-01-01"] * 3, utc=True), "'b' of X holds dates"),
+        (pd.array([1, pd.NA, 2], dtype=object), "NaN in column 'b', first at row 1"),
     ],
 )
 def test_bad_columns_are_named(make, column, message):
@@ -236,7 +267,8 @@ def test_bad_columns_are_named(make, column, message):
     ("options", "arguments", "message"),
     [
         ({}, {"X": [[1, "x", 1], [2, "y", 1]]}, "Column 1 of X holds text"),
-        ({}, {"y": [1, np.nan]}, "NaN"),
+        ({}, {"y": [[1, 1], [1, np.nan]]}, "y holds NaN in column 1, first at row 1"),
+        ({}, {"y": pd.Series(pd.to_timedelta([1, None]))}, "of y holds dates or durations"),
         ({}, {"sample_weight": [1, -1]}, "Negative"),
         ({"num_steps": 0}, {}, "num_steps must be at least 1"),
         ({"hidden_sizes": 8}, {}, "hidden_sizes must be a sequence"),

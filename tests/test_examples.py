@@ -5,7 +5,8 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from helpers import needs_data
+import torch.distributed as dist
+from helpers import LOOPBACK, needs_data
 from nbclient import NotebookClient
 
 from examples import quickstart
@@ -32,11 +33,27 @@ def test_quickstart_is_calibrated_and_near_the_linear_baseline(capsys):
     assert ours[0] < 1.1 * linear[0]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
-def test_code_blocks_run(page):
+def run_code_blocks(page):
     names = {}
     for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL):
         exec(block, names)
+    return names
+
+
+@pytest.mark.parametrize("page", ["estimators", "decisions", "scaling"])
+def test_code_blocks_pass_their_own_assertions(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        assert "torch" in run_code_blocks(f"docs/{page}.md")
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
+def test_first_examples_learn(page):
+    names = run_code_blocks(page)
     assert (names["prediction"].mean - names["x_test"][:, 0].sin()).square().mean().sqrt() < 0.15
 
 

@@ -80,6 +80,15 @@ def test_a_gradient_to_a_loaders_rows_is_refused():
         log_evidence(DEKL(network()), DataLoader(TensorDataset(x.requires_grad_(), y), 30), noise=0.1).backward()
 
 
+def test_a_learned_noise_adds_no_work_of_the_size_of_the_data():
+    data, noise = regression_data(3000), torch.tensor([0.1], dtype=torch.float64, requires_grad=True)
+    value = log_evidence(DEKL(network()), data, noise=noise, chunk_size=1000)
+    with torch.profiler.profile() as profile:
+        value.backward()
+    assert noise.grad != 0
+    assert not [event for event in profile.events() if event.name == "aten::slice_backward"]
+
+
 def test_a_change_between_the_passes_is_refused():
     model = DEKL(nn.Sequential(nn.Linear(3, 2), nn.Dropout()).double(), num_features=2)
     value = log_evidence(model, regression_data(), noise=0.1, chunk_size=10)

@@ -43,7 +43,9 @@ def prepare(task: str, source: str, path: Path, num_rows: int) -> Callable[[], o
     log_evidence(model, (torch.ones(2, WIDTH), torch.ones(2)), noise=0.1, chunk_size=1).backward()  # Loads the code.
     if task == "`condition`":
         return lambda: model.condition(data, noise=0.1, chunk_size=CHUNK_SIZE).num_features
-    return lambda: log_evidence(model, data, noise=0.1, chunk_size=CHUNK_SIZE).backward()
+    return lambda: log_evidence(
+        model, data, noise=torch.tensor(0.1, requires_grad=True), chunk_size=CHUNK_SIZE
+    ).backward()
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -10,10 +10,17 @@ from torch import Tensor, nn
 
 from ..models import DEKL, merge
 from ._folds import Folds
-from ._members import NUM_LEARNERS, NUM_MEMBERS, Settings, latent_means, member_network, train_members
+from ._members import (
+    MAX_FEATURES_PER_LEARNER,
+    NUM_LEARNERS,
+    NUM_MEMBERS,
+    Settings,
+    latent_means,
+    member_network,
+    train_members,
+)
 from ._scaling import InputScaler, RawFeatures
 
-_MAX_FEATURES_PER_LEARNER = 16
 _NUM_LIKELIHOOD_SAMPLES = 2
 
 
@@ -46,7 +53,7 @@ def build_classifier(in_features: int, num_classes: int, hidden_sizes: Sequence[
 
 
 def _build_members(in_features: int, num_classes: int, hidden_sizes: Sequence[int]) -> DEKL:
-    width = min(num_classes, _MAX_FEATURES_PER_LEARNER)
+    width = min(num_classes, MAX_FEATURES_PER_LEARNER)
     network = member_network(in_features, hidden_sizes, width)
     return DEKL(network, num_features=NUM_LEARNERS * width, num_outputs=num_classes, batch_shape=(NUM_MEMBERS,))
 

@@ -1,5 +1,6 @@
 """Regression for choosing experiments: few rows, often no noise, and a known search space."""
 
+from collections.abc import Sequence
 from typing import cast
 
 import torch
@@ -17,7 +18,9 @@ _SHARE = 0.5
 _RADIUS_STDDEV = 2.0
 
 
-def fit_explorer(x: Tensor, y: Tensor, bounds: Tensor, num_steps: int | None) -> tuple[DEKL, Tensor]:
+def fit_explorer(
+    x: Tensor, y: Tensor, bounds: Tensor, hidden_sizes: Sequence[int] | None, num_steps: int | None
+) -> tuple[DEKL, Tensor]:
     """Return the posterior and the noise variances ``(T,)`` of float64 rows ``(N, D)`` and ``(N, T)``, in their units.
 
     Unlike the regressor's, this Fourier block joins as a prior and sees the rows afterwards. It then corrects the
@@ -25,7 +28,7 @@ def fit_explorer(x: Tensor, y: Tensor, bounds: Tensor, num_steps: int | None) ->
     """
     if num_steps is None:
         num_steps = min(60 + len(x), Settings.for_rows(len(x)).num_steps)
-    settings = Settings.for_rows(len(x), num_steps=num_steps)
+    settings = Settings.for_rows(len(x), hidden_sizes=hidden_sizes, num_steps=num_steps)
     scaler, (y_mean, y_scale) = InputScaler.within(bounds), moments(y)
     inputs, targets = scaler(x), (y - y_mean) / y_scale
     rows = torch.arange(max(2, len(x)), device=x.device) % len(x)  # A fold needs two rows.

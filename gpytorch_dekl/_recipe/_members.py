@@ -19,6 +19,8 @@ from ..training import fit
 from ._muon import StackedMuon
 
 NUM_MEMBERS, NUM_LEARNERS = 6, 2
+# Keeps the merged q, which is T by F by F, linear in the number of outputs T.
+MAX_FEATURES_PER_LEARNER = 16
 _WEIGHT_DECAY, _AVERAGE_DECAY, _WARM_UP = 0.01, 0.97, 0.3
 _NUM_CHECKS = 30
 _MAX_COSINES = 128

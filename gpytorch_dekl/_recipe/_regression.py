@@ -13,7 +13,16 @@ from ..models import DEKL, fit_fourier, merge
 from ..models._functions import FeaturesAndMean
 from ._calibration import HeldOut, calibrate, noise_variance
 from ._folds import Folds
-from ._members import CHUNK_SIZE, NUM_LEARNERS, NUM_MEMBERS, Settings, latent_means, member_network, train_members
+from ._members import (
+    CHUNK_SIZE,
+    MAX_FEATURES_PER_LEARNER,
+    NUM_LEARNERS,
+    NUM_MEMBERS,
+    Settings,
+    latent_means,
+    member_network,
+    train_members,
+)
 from ._scaling import InputScaler, RawFeatures, moments
 
 # The Fourier block follows the members' noise only in part, because that is not calibrated yet.
@@ -68,7 +77,7 @@ class RegressionMoments(nn.Module):
 
 def fit_regressor(x: Tensor, y: Tensor, weight: Tensor, settings: Settings) -> tuple[DEKL, NoiseModel]:
     """Fit float64 inputs ``(N, D)`` and targets ``(N, T)``, in any units, with positive row weights ``(N,)``."""
-    scaler, (y_mean, y_scale) = InputScaler.of(x), moments(y)
+    scaler, (y_mean, y_scale) = InputScaler.of(x), moments(y, weight)
     x, y = scaler(x), (y - y_mean) / y_scale
     folds = Folds.draw(weight, NUM_MEMBERS)
     members = fit_members(x, y, folds, settings)
@@ -92,11 +101,13 @@ def build_regressor(in_features: int, num_targets: int, hidden_sizes: Sequence[i
 
 def _build_members(in_features: int, num_targets: int, hidden_sizes: Sequence[int]) -> DEKL:
     """Return a batch ``(T, K)`` of models with the outputs f and g. A member's targets share its learners."""
-    network = member_network(in_features, hidden_sizes, 2 * num_targets)
-    num_features = NUM_LEARNERS * 2 * num_targets
-    # Each output starts as the average of one feature of every learner.
-    mean = torch.eye(2 * num_targets, dtype=torch.float32).repeat(1, NUM_LEARNERS) / NUM_LEARNERS
-    mean = mean.view(num_targets, 1, 2, num_features).expand(-1, NUM_MEMBERS, -1, -1)
+    width = min(2 * num_targets, MAX_FEATURES_PER_LEARNER)
+    network = member_network(in_features, hidden_sizes, width)
+    # Each output starts as the average of one feature of every learner, or of a random blend if there are too few.
+    mean = torch.eye(width) if width == 2 * num_targets else torch.randn(2 * num_targets, width) / width**0.5
+    mean = (
+        mean.float().repeat(1, NUM_LEARNERS).view(num_targets, 1, 2, -1).expand(-1, NUM_MEMBERS, -1, -1) / NUM_LEARNERS
+    )
     return DEKL._from_weights(network, FullRank(mean, 0.02 * torch.ones_like(mean).diag_embed()), num_outputs=2)
 
 

@@ -10,10 +10,17 @@ _LINEAR_RANGE = 3.0
 _NORMAL_DECILE_RANGE = 2.563
 
 
-def moments(values: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the mean and standard deviation of each column. A constant column gets its own value and 1."""
-    constant = values.amax(0) == values.amin(0)  # Rounding can give a constant column a nonzero deviation.
-    return torch.where(constant, values[0], values.mean(0)), values.std(0, correction=0).masked_fill(constant, 1)
+def moments(values: Tensor, weight: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Return the weighted mean and standard deviation of each column. A constant column gets its own value and 1."""
+    share = values.new_ones(len(values)) if weight is None else weight
+    share, constant = share / share.sum(), _are_close(*values.aminmax(dim=0))
+    mean = torch.where(constant, values[0], share @ values)
+    return mean, (share @ (values - mean).square()).sqrt().masked_fill(constant, 1)
+
+
+def _are_close(low: Tensor, high: Tensor) -> Tensor:
+    """Whether two values differ only by rounding, as 0.3 and 0.1 + 0.2 do."""
+    return high - low <= 8 * torch.finfo(high.dtype).eps * high.abs()
 
 
 class InputScaler(nn.Module):
@@ -37,8 +44,9 @@ class InputScaler(nn.Module):
         """Return the scaler for these rows."""
         scaler = cls(x.size(-1)).to(x.device)
         low, scaler.median, high = (x.kthvalue(1 + round(share * (len(x) - 1)), 0).values for share in (0.1, 0.5, 0.9))
-        scaler.spread = torch.where(high > low, (high - low) / _NORMAL_DECILE_RANGE, moments(x)[1])
-        scaler.mean, scaler.stddev = moments(scaler(x))
+        scaler.spread = torch.where(_are_close(low, high), moments(x)[1], (high - low) / _NORMAL_DECILE_RANGE)
+        scaler.mean, stddev = moments(scaler(x))
+        scaler.stddev = stddev.masked_fill(_are_close(*x.aminmax(dim=0)), 1)
         return scaler
 
     @classmethod

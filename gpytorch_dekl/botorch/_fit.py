@@ -1,5 +1,7 @@
 """From observations to a surrogate."""
 
+from collections.abc import Sequence
+
 import torch
 from gpytorch.constraints import Positive
 from gpytorch.likelihoods import GaussianLikelihood, MultitaskGaussianLikelihood
@@ -10,8 +12,14 @@ from ._observations import check_observations
 from ._surrogate import DEKLSurrogate
 
 
+@torch.inference_mode(False)
 def fit_surrogate(
-    train_X: Tensor, train_Y: Tensor, *, bounds: Tensor | None = None, num_steps: int | None = None
+    train_X: Tensor,
+    train_Y: Tensor,
+    *,
+    bounds: Tensor | None = None,
+    hidden_sizes: Sequence[int] | None = None,
+    num_steps: int | None = None,
 ) -> DEKLSurrogate:
     """Fit a surrogate to observations in any units, with a learned noise level for each output.
 
@@ -22,6 +30,7 @@ def fit_surrogate(
         train_X: The points, ``(n, d)``.
         train_Y: Their outcomes, ``(n, m)``.
         bounds: The lower and upper ends of the search space, ``(2, d)``. The default is the range of the points.
+        hidden_sizes: The widths of each learner's hidden layers. The default follows n.
         num_steps: The learners' training steps. The default follows n.
 
     Returns:
@@ -38,7 +47,7 @@ def fit_surrogate(
         raise ValueError(
             f"fit_surrogate takes one data set, (n, d) and (n, m); got {tuple(x.shape)} and {tuple(y.shape)}."
         )
-    model, noise = fit_explorer(x, y, _check_bounds(bounds, x), num_steps)
+    model, noise = fit_explorer(x, y, _check_bounds(bounds, x), hidden_sizes, num_steps)
     # The stock floor of 1e-4 would be in the outcome's own units.
     constraint = Positive(transform=torch.exp, inv_transform=torch.log)
     if len(noise) == 1:

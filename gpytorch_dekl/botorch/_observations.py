@@ -6,6 +6,12 @@ from torch import Tensor
 from .._data import check_inputs, check_rows
 
 
+def check_points(X: Tensor) -> Tensor:
+    """Return finite points. Integers, as of a discrete design, become float64."""
+    X = check_inputs(X)
+    return X if X.is_floating_point() else X.double()
+
+
 def check_observations(X: Tensor, Y: Tensor, num_outputs: int | None = None) -> tuple[Tensor, Tensor]:
     """Require finite points ``(..., n, d)`` and outcomes ``(..., n, m)``. ``None`` allows any m."""
     for name, value, columns in (("X", X, "d"), ("Y", Y, "m")):
@@ -14,13 +20,17 @@ def check_observations(X: Tensor, Y: Tensor, num_outputs: int | None = None) -> 
                 f"{name} must have shape (..., n, {columns}), got {tuple(value.shape)}. "
                 f"For a single column, pass {name}.unsqueeze(-1)."
             )
-    X = check_inputs(X)
+    if isinstance(X, Tensor) and isinstance(Y, Tensor) and not X.is_floating_point():
+        Y = Y.double()
+    X = check_points(X)
     if num_outputs is None and isinstance(Y, Tensor):
         num_outputs = Y.size(-1)
     if isinstance(Y, Tensor) and Y.shape[-2:] != (X.size(-2), num_outputs):
         raise ValueError(
             f"X has {X.size(-2)} rows, so Y must have shape (..., {X.size(-2)}, {num_outputs}); got {tuple(Y.shape)}."
         )
+    if isinstance(Y, Tensor) and Y.isnan().any():
+        raise ValueError(f"Y holds nan at row {Y.isnan().nonzero()[0, -2].item()}. Leave such observations out.")
     return X, check_rows(X, Y, num_targets=num_outputs, allow_nan=False).y
 
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 from botorch.acquisition.objective import PosteriorTransform
@@ -15,7 +15,6 @@ from linear_operator.operators import DiagLinearOperator
 from torch import Tensor, nn
 
 from .._checks import broadcast_batch_shapes
-from .._data import check_inputs
 from .._distributions import FeatureNormal, join_outputs
 from .._modes import evaluating
 from .._operators import FeatureCovariance
@@ -23,7 +22,7 @@ from .._weights import Update
 from ..likelihoods import constant_noise
 from ..models import DEKL
 from ..models._functions import FeaturesAndMean
-from ._observations import check_noise, check_observations
+from ._observations import check_noise, check_observations, check_points
 
 # This part of each variance is independent between points, so that repeated points have a Cholesky factor.
 _NUGGET = 1e-10
@@ -60,6 +59,7 @@ class DEKLSurrogate(Model, FantasizeMixin):
         self.model, self.likelihood = model, likelihood
         constant_noise(likelihood, self.num_outputs)
         self.fantasies = nn.ModuleList()
+        self._has_relatives = False
         # BoTorch asks whether these attributes exist.
         if input_transform is not None:
             self.input_transform = input_transform
@@ -106,7 +106,8 @@ class DEKLSurrogate(Model, FantasizeMixin):
                 which are in the transformed outcomes, as everywhere in BoTorch.
             posterior_transform: Applied last.
         """
-        x = self.transform_inputs(check_inputs(X))
+        X = check_points(X)
+        x = self.transform_inputs(X)
         mean, root = self._predict(x)
         noise = _NUGGET * root.square().sum(-1) + torch.finfo(X.dtype).tiny
         if isinstance(observation_noise, Tensor) or observation_noise:
@@ -133,13 +134,15 @@ class DEKLSurrogate(Model, FantasizeMixin):
         """Return a surrogate that has also seen these points, in closed form. It shares this one's learners.
 
         The cost does not depend on the points seen so far. Batches of observations, and those that carry gradients,
-        are fantasies: they are kept as differentiable corrections beside ``model``.
+        are fantasies: they and all later ones are kept as differentiable corrections beside ``model``, each of which
+        adds to the cost. So detach real observations.
 
         Args:
             X: ``(..., n, d)``, untransformed.
             Y: ``(..., n, m)``, untransformed. It may have more batch dimensions than X.
             noise: Their variances ``(..., n, m)``, in the transformed outcomes. The default is the likelihood's.
         """
+        self._has_relatives = True
         result = copy.copy(self)
         result._modules = {**self._modules, "fantasies": nn.ModuleList(self.fantasies).train(self.training)}
         if isinstance(X, Tensor) and X.dim() > 1 and X.size(-2) == 0 == Y.numel():
@@ -152,11 +155,24 @@ class DEKLSurrogate(Model, FantasizeMixin):
         x, y = check_observations(x, y, self.num_outputs)  # A logarithm may have made NaN.
         broadcast_batch_shapes(X=x.shape[:-2], Y=y.shape[:-2], model=self.batch_shape)
         noise = self._noise(noise, y.shape, allow_zero=False)
-        if self.fantasies or max(x.dim(), y.dim(), noise.dim()) > 2 or x.requires_grad or y.requires_grad:
+        has_gradient = torch.is_grad_enabled() and (x.requires_grad or y.requires_grad or noise.requires_grad)
+        if self.fantasies or has_gradient or max(x.dim(), y.dim(), noise.dim()) > 2:
             result.fantasies.append(_Fantasy(Update.observe(*self._predict(x), y.mT.double(), noise)))
         else:
-            result.model = self.model.condition(x, y.to(x.dtype), noise=noise.mT)
+            result.model = self.model.condition(x, y, noise=noise.mT)
         return result
+
+    def subset_output(self, idcs: list[int]) -> Model:
+        """Not available: the outputs share their learners."""
+        raise NotImplementedError("Pass output_indices= to posterior, or fit a surrogate to those columns alone.")
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        if self._has_relatives:  # They share the learners, and their own q would no longer fit them.
+            self._modules.update(
+                copy.deepcopy({name: each for name, each in self._modules.items() if name != "fantasies"})
+            )
+            self._has_relatives = False
+        super()._load_from_state_dict(*args, **kwargs)
 
     def _predict(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the float64 mean ``(..., m, q)`` and covariance root ``(..., m, q, F)`` at transformed inputs."""

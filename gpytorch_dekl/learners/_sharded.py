@@ -10,11 +10,21 @@ from torch import Tensor, nn
 from .. import _collectives
 from .._collectives import Group
 from .._data import fingerprint
-from .._random import seeded
+from .._random import RandomState, seeded
 from ._ensemble import Ensemble
+from ._exchanges import GatherFeatures, SumGradients, require_close
 from ._mlp import MLPEnsemble
 
 State = dict[str, Any]
+
+_OTHER_ROWS = (
+    "The ranks disagree on x. A ShardedEnsemble needs the same rows in the same order on every rank, so use no "
+    "DistributedSampler, and seed any shuffle alike."
+)
+_OTHER_LOSS = (
+    "The ranks disagree on the loss. Give them the same targets, random state and optimiser, and the same weights "
+    "outside the ShardedEnsemble."
+)
 
 
 class ShardedEnsemble(nn.Module):
@@ -24,12 +34,14 @@ class ShardedEnsemble(nn.Module):
     Gradients equal one process's, also those to a trunk in front of it. Building it, calling it and ``state_dict()``
     are collective: every rank must take part. The state dict is that of one unsharded ensemble.
 
+    Building it gives every rank the first one's random state, so that what is built or sampled next is the same on all.
+
     Args:
         local_ensemble: This rank's :class:`~gpytorch_dekl.MLPEnsemble` or :class:`~gpytorch_dekl.Ensemble`. Ranks may
             hold different numbers of learners. Seed each rank differently before you build it.
         group: The ranks. The default is all.
-        check_inputs: Whether each call confirms that the ranks have the same rows. That sends 24 bytes and waits for
-            the device.
+        check_inputs: Whether each pass confirms that the ranks have the same rows and the same loss. That sends 24
+            bytes each way, and waits for the device.
 
     Shape:
         - Input: ``(..., N, D)``.
@@ -46,6 +58,9 @@ class ShardedEnsemble(nn.Module):
             )
         if isinstance(local_ensemble, MLPEnsemble) and list(local_ensemble.activations.parameters()):
             raise ValueError("The learners share their activation's parameters, so they cannot be split. Use Ensemble.")
+        held = [parameter for each in getattr(local_ensemble, "learners", ()) for parameter in each.parameters()]
+        if len(set(held)) < len(held):
+            raise ValueError("The learners share parameters, which each rank would train apart. Put a trunk in front.")
         if not dist.is_initialized():
             raise RuntimeError("ShardedEnsemble needs torch.distributed.init_process_group(). Launch with torchrun.")
         _collectives.check_group(group)
@@ -60,8 +75,9 @@ class ShardedEnsemble(nn.Module):
         self._widths, self._first = [count * width for count in counts], sum(counts[: _collectives.rank(self.group)])
         self.num_learners, self.out_features = sum(counts), sum(self._widths)
         weights = _collectives.gather(fingerprint(*local_ensemble.parameters()), self.group)
-        if weights[0] and len(set(weights)) < len(weights):
+        if list(local_ensemble.parameters()) and len(set(weights)) < len(weights):
             warnings.warn("Two ranks hold identical learners. Seed each rank differently to build them.", stacklevel=2)
+        share_random_state(next(local_ensemble.parameters(), torch.empty(0)).device, self.group)
         self._register_state_dict_hook(_save_whole)
         self._register_load_state_dict_pre_hook(_load_own_part, with_module=True)
 
@@ -73,25 +89,14 @@ class ShardedEnsemble(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """Run this rank's learners, and gather the others' features."""
         if self.check_inputs:
-            self._require_same_rows(x)
+            require_close(x, self.group, _OTHER_ROWS)
         # The ranks' random streams stay in step, however many dropout masks each one's learners draw.
         with seeded(int(torch.randint(2**62, (), device="cpu")) + self._first, x.device):
-            features = self.local(_SumGradients.apply(x, self.group) if x.requires_grad else x)
-        if torch.is_grad_enabled() and x.requires_grad and not features.requires_grad:
-            raise RuntimeError("This rank's learners pass no gradient to their input, which the other ranks wait for.")
-        return _GatherFeatures.apply(features, self._widths, self.group)
-
-    @torch.no_grad()
-    def _require_same_rows(self, x: Tensor) -> None:
-        ramp = torch.linspace(1, 2, x.numel(), dtype=torch.float64, device=x.device)
-        values = x.double().flatten().nan_to_num(0, 0, 0)
-        summary = torch.stack([values.new_tensor(x.numel()), ramp @ values, values.abs().sum()])
-        sizes, checksums, scales = _collectives.stack(summary, self.group).unbind(-1)
-        if (sizes != sizes[0]).any() or checksums.max() - checksums.min() > 1e-6 * scales.max():
-            raise ValueError(
-                "The ranks disagree on x. A ShardedEnsemble needs the same rows in the same order on every rank, so "
-                "use no DistributedSampler, and seed any shuffle alike."
-            )
+            features = self.local(SumGradients.apply(x, self.group) if x.requires_grad else x)
+        features = GatherFeatures.apply(features, self._widths, self.group)
+        if self.check_inputs and features.requires_grad:
+            features.register_hook(lambda gradient: require_close(gradient, self.group, _OTHER_LOSS))
+        return features
 
     def _join(self, own: State) -> State:
         """Turn values under the local ensemble's names into those of the whole ensemble."""
@@ -147,6 +152,12 @@ def own_state(module: nn.Module, state: State) -> State:
     return state
 
 
+def share_random_state(device: torch.device, group: Group) -> None:
+    """Give every rank the first one's default random states."""
+    own = RandomState.capture(device)
+    own._replace(states=_collectives.gather(own.states, group)[0]).restore()
+
+
 def _save_whole(ensemble: ShardedEnsemble, state: State, prefix: str, *_: Any) -> None:
     state.update({prefix + name: value for name, value in ensemble._join(_pop(state, f"{prefix}local.")).items()})
 
@@ -179,32 +190,3 @@ class _Handle:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Handle":
         return self
-
-
-class _GatherFeatures(torch.autograd.Function):
-    """Every rank computes the same loss, so the gradient is a slice. Torch's own gather would sum the ranks' copies."""
-
-    @staticmethod
-    def forward(ctx: Any, features: Tensor, widths: list[int], group: Group) -> Tensor:
-        ctx.own = sum(widths[: _collectives.rank(group)]), features.size(-1)
-        padded = _collectives.stack(nn.functional.pad(features, (0, max(widths) - features.size(-1))), group)
-        return torch.cat([part[..., :width] for part, width in zip(padded, widths, strict=True)], dim=-1)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient.narrow(-1, *ctx.own), None, None
-
-
-class _SumGradients(torch.autograd.Function):
-    """The input feeds every rank's learners, so its gradient is the sum of theirs."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
-        ctx.group = group
-        return x.view_as(x)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _collectives.total([gradient], ctx.group)[0], None

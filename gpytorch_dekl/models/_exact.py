@@ -37,7 +37,7 @@ def log_evidence(
         noise: The noise variance: as for :meth:`DEKL.condition`. With a DataLoader it cannot vary by row.
         chunk_size: The most rows that the network sees at once. For memory-mapped arrays the default is 4,096.
         group: The ranks that each hold some of the rows, and the same model. Every rank gets the evidence of all the
-            rows, and its whole gradient in the model's parameters and in a noise that does not vary by row.
+            rows, and its whole gradient in the model's parameters and in the noise.
 
     Returns:
         A float64 tensor with the model's batch shape.

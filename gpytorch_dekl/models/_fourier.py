@@ -17,6 +17,7 @@ _MIN_NOISE = 1e-6
 _PRIOR_STDDEV, _PRIOR_LOG_NOISE = 1.5, -4.0
 
 
+@torch.inference_mode(False)
 def fit_fourier(x: Tensor, y: Tensor, *, num_features: int = 512, weights: Tensor | None = None) -> tuple[DEKL, Tensor]:
     """Return the exact posterior over :class:`FourierFeatures` whose scales maximise the evidence.
 
@@ -40,6 +41,8 @@ def fit_fourier(x: Tensor, y: Tensor, *, num_features: int = 512, weights: Tenso
         True
     """
     x = check_inputs(x)
+    if not x.is_floating_point():
+        raise TypeError(f"x is {x.dtype}. Standardise it, in a floating-point dtype.")
     if x.dim() != 2:
         raise ValueError(f"fit_fourier takes one data set, so x must be (N, D); got {tuple(x.shape)}.")
     num_outputs = y.size(-1) if isinstance(y, Tensor) and y.dim() > 1 and y.size(-1) > 1 else None
@@ -49,8 +52,7 @@ def fit_fourier(x: Tensor, y: Tensor, *, num_features: int = 512, weights: Tenso
     targets = y.double().reshape(len(x), -1)
     # The cubic cost of the subset stays a small part of the linear cost of training.
     subset = torch.randperm(len(x), device=x.device)[: min(250 + len(x) // 30, 1000)]
-    # A row that was entered twice would pass for proof that there is no noise.
-    rows = torch.cat([x.double(), targets, precision[:, None]], dim=-1)[subset].detach().unique(dim=0)
+    rows = _drop_copies(torch.cat([x.double(), targets, precision[:, None]], dim=-1)[subset].detach(), x.size(-1))
     lengthscale, outputscale, noise = _maximize_evidence(*rows.split([x.size(-1), targets.size(-1), 1], dim=-1))
     network = FourierFeatures(
         x.size(-1),
@@ -63,6 +65,13 @@ def fit_fourier(x: Tensor, y: Tensor, *, num_features: int = 512, weights: Tenso
     model = DEKL(network, num_outputs=num_outputs).to(x).eval()
     model = model.condition(x, y, noise=(noise / precision[:, None]).view(y.shape), from_prior=True)
     return model, noise.squeeze(0).to(x.dtype)
+
+
+def _drop_copies(rows: Tensor, in_features: int) -> Tensor:
+    """Keep one of the rows at a point where all are equal: they would pass for proof that there is no noise."""
+    distinct, counts = rows.unique(dim=0, return_counts=True)
+    _, point, variants = distinct[:, :in_features].unique(dim=0, return_inverse=True, return_counts=True)
+    return distinct.repeat_interleave(torch.where(variants[point] > 1, counts, 1), dim=0)
 
 
 def _maximize_evidence(x: Tensor, y: Tensor, precision: Tensor) -> tuple[Tensor, Tensor, Tensor]:

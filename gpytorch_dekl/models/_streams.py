@@ -1,19 +1,31 @@
 """Data for exact inference, one checked chunk at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import torch
 from gpytorch import settings
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from .. import _collectives
 from .._checks import broadcast_batch_shapes, check_count
 from .._collectives import Group
-from .._data import EMPTY_LOADER, Data, Rows, check_inputs, check_rows, is_on_disk, unpack, with_noise
+from .._data import (
+    EMPTY_LOADER,
+    Data,
+    Rows,
+    check_inputs,
+    check_rows,
+    fingerprint,
+    is_on_disk,
+    row_sampler,
+    unpack,
+    with_noise,
+)
 from .._modes import batch_norms
 from .._weights import FullRank, Observations
 from ..learners._sharded import sharded_ensembles
@@ -28,7 +40,6 @@ class Stream:
 
     Attributes:
         num_rows: How many rows the latest pass saw on this rank.
-        noise_varies: Whether they came with a noise variance each.
     """
 
     strategy: DEKLVariationalStrategy
@@ -37,12 +48,12 @@ class Stream:
     chunk_size: int | None
     group: Group
     num_rows: int = 0
-    noise_varies: bool = False
 
     def __post_init__(self) -> None:
-        _collectives.check_group(self.group)
-        if self.group is not None and sharded_ensembles(self.strategy.model):
-            raise ValueError("A ShardedEnsemble needs the same rows on every rank, so leave out group=.")
+        if isinstance(self.noise, list | tuple | np.ndarray):
+            self.noise = torch.tensor(self.noise, dtype=torch.float64)
+        if self.group is not None:
+            self._check_ranks()
         self.from_loader = isinstance(self.data, DataLoader)
         self.from_disk = is_on_disk(self.data)
         if self.chunk_size is not None:
@@ -54,7 +65,8 @@ class Stream:
             if layer.training or not layer.track_running_stats:
                 raise ValueError(
                     f"{type(layer).__name__} in training mode, or without running statistics, would make the result "
-                    "depend on the chunks. Call model.eval() first, or pass (x, y) with chunk_size=None."
+                    "depend on the chunks. Pass (x, y) with chunk_size=None, or use eval mode: call model.eval(), or "
+                    "for fit, freeze the learners that hold it."
                 )
 
     def summarize(self, weights: FullRank) -> Observations:
@@ -89,12 +101,28 @@ class Stream:
         """Make one pass over the data."""
         self.num_rows, device = 0, self.strategy._variational_distribution.device
         for batch in self.data if self.from_loader else [self.data]:
-            rows = self._check(*unpack(batch))
+            rows, constant_noise = self._check(*unpack(batch))
             self.num_rows += rows.num_rows
             for chunk in rows.chunks(self.chunk_size):
+                chunk = chunk if constant_noise is None else chunk._replace(noise=constant_noise)
                 yield chunk.to(device) if self.from_loader or self.from_disk else chunk
 
-    def _check(self, x: Tensor, y: Tensor) -> Rows:
+    def _check_ranks(self) -> None:
+        _collectives.check_group(self.group)
+        model, sampler = self.strategy.model, row_sampler(self.data)
+        if sharded_ensembles(model):
+            raise ValueError("A ShardedEnsemble needs the same rows on every rank, so leave out group=.")
+        if isinstance(sampler, DistributedSampler) and sampler.total_size != len(cast(Sized, sampler.dataset)):
+            raise ValueError(
+                "This DistributedSampler repeats or drops rows to even out the ranks, so the result would not be "
+                "exact. Give each rank Subset(dataset, range(rank, len(dataset), world_size))."
+            )
+        _collectives.require_same(
+            self.group, **{"the model's weights": fingerprint(*model.parameters(), *model.buffers())}
+        )
+
+    def _check(self, x: Tensor, y: Tensor) -> tuple[Rows, Tensor | None]:
+        """Return the rows, and the noise of one row if all share it. A slice of N copies has a gradient of size N."""
         batch_shape, num_outputs = torch.Size(self.strategy._variational_distribution.batch_shape), None
         if isinstance(self.strategy, MultiOutputStrategy):
             batch_shape, num_outputs = batch_shape[:-1], batch_shape[-1]
@@ -108,11 +136,19 @@ class Stream:
             raise ValueError(
                 "No gradient can reach a DataLoader's rows. Pass (x, y), or move their source into the model."
             )
-        rows = with_noise(rows, self.noise, batch_shape=batch_shape)
-        assert rows.noise is not None
-        self.noise_varies = rows.num_rows > 1 and rows.noise.stride(rows.row_dim) != 0
-        return rows
+        if not self.from_loader and _has_an_entry_per_row(self.noise, rows, batch_shape):
+            if self.group is not None and torch.is_grad_enabled() and self.noise.requires_grad:
+                raise ValueError("With group=, a noise that varies by row can have no gradient. Detach it.")
+            return with_noise(rows, self.noise, batch_shape=batch_shape), None
+        return rows, with_noise(next(rows.chunks(1)), self.noise, batch_shape=batch_shape).noise
 
 
 def _varies_by_row(noise: Any, row_dim: int) -> bool:
     return isinstance(noise, Tensor) and noise.dim() >= -row_dim and noise.size(row_dim) > 1
+
+
+def _has_an_entry_per_row(noise: Any, rows: Rows, batch_shape: torch.Size) -> bool:
+    """Read the shape as :func:`with_noise` does, which also refuses a wrong one."""
+    probe = noise.detach().clone(memory_format=torch.contiguous_format) if isinstance(noise, Tensor) else noise
+    expanded = with_noise(rows, probe, batch_shape=batch_shape).noise
+    return rows.num_rows > 1 and expanded is not None and expanded.stride(rows.row_dim) != 0

@@ -14,7 +14,7 @@ from ._streams import Stream
 
 def streamed_evidence(stream: Stream) -> Tensor:
     """Return log p(y), for each output. Its backward pass reads the data again."""
-    data = () if stream.from_loader or stream.from_disk else stream.data
+    data = () if stream.from_loader else stream.data
     parameters = [parameter for parameter in stream.strategy.model.parameters() if parameter.requires_grad]
     return _TwoPasses.apply(stream, len(parameters), *parameters, stream.noise, *data)
 
@@ -54,10 +54,10 @@ class _TwoPasses(torch.autograd.Function):
         stream = replace(ctx.stream, noise=noise, data=tuple(data) or ctx.stream.data)
         sums = dict(zip(inputs, _second_pass(ctx, stream, inputs, gradient), strict=True))
 
-        # Each rank has its own rows, and with them any noise that varies by row.
-        shared = list(ctx.inputs[:count]) + ([noise] if needed[count] and not stream.noise_varies else [])
-        shared = [value for value in shared if sums[value] is not None]
-        sums.update(zip(shared, _collectives.total([sums[value] for value in shared], stream.group), strict=True))
+        if stream.group is not None:  # The rows are each rank's own, and all else is shared.
+            shared = [*ctx.inputs[:count], *([noise] if needed[count] else [])]
+            own = [torch.zeros_like(value) if sums[value] is None else sums[value] for value in shared]
+            sums.update(zip(shared, _collectives.total(own, stream.group), strict=True))
         found = iter(sums.values())
         return None, None, *(next(found) if need else None for need in needed)
 
@@ -74,12 +74,16 @@ def _second_pass(ctx: Any, stream: Stream, inputs: list[Tensor], gradient: Tenso
             if term.requires_grad:
                 # The checks of the data are part of every chunk's graph.
                 parts = torch.autograd.grad(term, inputs, gradient, retain_graph=True, allow_unused=True)
-                sums = [part if old is None else old + part for old, part in zip(sums, parts, strict=True)]
+                sums = [
+                    old if part is None else part if old is None else old + part
+                    for old, part in zip(sums, parts, strict=True)
+                ]
             del observations, term
     if not torch.allclose(squares, ctx.squares, rtol=1e-4, atol=0):
         raise RuntimeError(
             "The second pass over the data gave other features or targets than the first, so it has no valid gradient. "
             "Keep the model's mode until backward(), and use a DataLoader that repeats its rows. With dropout it must "
-            "also repeat their order, which one with a generator of its own does not."
+            "also repeat their order, which one with a generator of its own does not. Layers that change their own "
+            "state as they run, such as spectral_norm, need eval mode."
         )
     return sums

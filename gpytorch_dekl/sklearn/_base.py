@@ -18,7 +18,7 @@ from .. import _serialization
 from .._random import exclusively_seeded
 from .._recipe import Settings
 from ..models import DEKL
-from ._inputs import check_table, check_weights
+from ._inputs import check_features, check_weights, warn_of_copies
 
 Self = TypeVar("Self", bound="Estimator")
 RandomState = int | np.random.RandomState | None
@@ -109,7 +109,9 @@ class Estimator(BaseEstimator, ABC):
     ) -> tuple[Tensor, Tensor, Tensor, Settings]:
         """Return the rows that have weight, their weights, and the settings for that many."""
         weights = check_weights(sample_weight, len(X))
-        x, targets, weight = (torch.tensor(part[weights > 0], device=self.device) for part in (X, y, weights))
+        X, y, weights = (part[weights > 0] for part in (X, y, weights))
+        warn_of_copies(X, y)
+        x, targets, weight = (torch.tensor(part, device=self.device) for part in (X, y, weights))
         options = {name: getattr(self, name) for name in ("hidden_sizes", "num_steps", "lr", "progress")}
         settings = Settings.for_rows(len(x), **options)
         self.hidden_sizes_ = settings.hidden_sizes
@@ -118,7 +120,7 @@ class Estimator(BaseEstimator, ABC):
     def _chunks(self, X: Any) -> Iterator[Tensor]:
         """Check the rows of a prediction, and return them in pieces on the model's device."""
         check_is_fitted(self)
-        return self._split(check_table(self, X, reset=False))
+        return self._split(check_features(self, X))
 
     def _split(self, X: np.ndarray) -> Iterator[Tensor]:
         size = min(_MAX_CHUNK_ROWS, max(1, _CHUNK_NUMEL // (self.model_.num_features * (self.model_.num_outputs or 1))))

@@ -42,7 +42,7 @@ class DEKLClassifier(ClassifierMixin, Estimator):
             sample_weight: Each row's relative importance. A row of weight 0 is left out.
         """
         with self._fitting() as draft:
-            X, y = check_table(draft, X, y, reset=True, ensure_min_samples=2)
+            X, y = check_table(draft, X, y, reset=True)
             check_classification_targets(y)
             draft.classes_, labels = np.unique(y, return_inverse=True)
             if len(draft.classes_) < 2:

@@ -1,25 +1,38 @@
 """Tables, checked column by column so that an error can name the one at fault."""
 
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, is_regressor
 from sklearn.utils import check_array
 from sklearn.utils.validation import validate_data
 
+_MAX_SHARE_OF_COPIES = 1 / 3
+_MISSING = "Drop such rows, or put sklearn.impute.SimpleImputer before this step in a Pipeline."
 
-def check_table(estimator: BaseEstimator, X: Any, y: Any = "no_validation", *, reset: bool, **options: Any) -> Any:
-    """Return X as a finite float64 array, with y if it is given. ``reset`` records the columns, or else checks them."""
-    _refuse_other_types(X)
-    checked = validate_data(estimator, X, y, reset=reset, dtype=np.float64, ensure_all_finite=False, **options)
-    values = checked[0] if isinstance(checked, tuple) else checked
-    if not np.isfinite(values).all():
-        row, column = np.argwhere(~np.isfinite(values))[0]
-        raise ValueError(
-            f"X holds {'NaN' if np.isnan(values[row, column]) else 'infinity'} in column {_name(X, column)}, first at "
-            f"row {row}. Drop such rows, or put sklearn.impute.SimpleImputer before this step in a Pipeline."
-        )
-    return checked
+
+def check_features(estimator: BaseEstimator, X: Any) -> np.ndarray:
+    """Return X as a finite float64 array with the fitted columns."""
+    _refuse_other_types("X", X)
+    return _require_finite("X", validate_data(estimator, X, reset=False, dtype=np.float64, ensure_all_finite=False), X)
+
+
+def check_table(estimator: BaseEstimator, X: Any, y: Any, *, reset: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Return X as a finite float64 array, and labels ``(N,)`` or targets ``(N, T)``. ``reset`` records the columns."""
+    _refuse_other_types("X", X)
+    is_numeric = is_regressor(estimator)
+    if y is not None and is_numeric:
+        _refuse_other_types("y", y)
+        targets = check_array(y, ensure_2d=False, dtype=np.float64, ensure_all_finite=False, input_name="y")
+        y = _require_finite("y", targets.reshape(len(targets), -1), y)
+    elif y is not None and (labels := np.asarray(y)).dtype.kind == "O":
+        for row in np.flatnonzero([_is_missing(label) for label in labels.flat])[:1]:
+            raise ValueError(f"y holds NaN or None at row {row}. Drop such rows.")
+    options = {"dtype": np.float64, "ensure_all_finite": False, "ensure_min_samples": 2 if reset else 1}
+    values, y = validate_data(estimator, X, y, reset=reset, multi_output=is_numeric, **options)
+    return _require_finite("X", values, X), y
 
 
 def check_weights(sample_weight: Any, num_rows: int) -> np.ndarray:
@@ -36,33 +49,60 @@ def check_weights(sample_weight: Any, num_rows: int) -> np.ndarray:
     return weights
 
 
-def _refuse_other_types(X: Any) -> None:
-    if hasattr(X, "iloc") and X.ndim == 2:
-        columns = (
-            (place, X.iloc[:, place].to_numpy()) for place, dtype in enumerate(X.dtypes) if dtype.kind not in "fiub"
+def warn_of_copies(X: np.ndarray, y: np.ndarray) -> None:
+    """Warn if held-out rows will often have a twin in training. Only the user knows if new rows will, too."""
+    _, counts = np.unique(np.column_stack([X, y]), axis=0, return_counts=True)
+    if (share := counts[counts > 1].sum() / len(X)) > _MAX_SHARE_OF_COPIES:
+        warnings.warn(
+            f"{share:.0%} of the rows have an exact copy, so the model may be overconfident on unseen rows. If the "
+            "copies come from resampling or a join, keep one of each and pass the counts as sample_weight.",
+            stacklevel=4,
         )
-    else:
-        table = np.asarray(X) if isinstance(X, list | tuple) else X
-        is_suspect = isinstance(table, np.ndarray) and table.ndim == 2 and table.dtype.kind in "OSUMm"
-        columns = ((place, table[:, place]) for place in range(table.shape[1] if is_suspect else 0))
-    for place, column in columns:
+
+
+def _require_finite(name: str, values: np.ndarray, table: Any) -> np.ndarray:
+    if not np.isfinite(values).all():
+        row, place = np.argwhere(~np.isfinite(values))[0]
+        problem = "NaN" if np.isnan(values[row, place]) else "infinity"
+        remedy = _MISSING if name == "X" else "Drop such rows."
+        raise ValueError(f"{name} holds {problem} in column {_column(table, place)}, first at row {row}. {remedy}")
+    return values
+
+
+def _refuse_other_types(name: str, table: Any) -> None:
+    for place, column in _suspect_columns(table):
+        where = f"Column {_column(table, place)} of {name}"
         if column.dtype.kind in "Mm":  # They would pass as counts of nanoseconds, with NaT as a huge negative one.
-            raise ValueError(f"Column {_name(X, place)} of X holds dates or durations. Convert them to numbers first.")
-        for value in column:
-            if isinstance(value, str | bytes) and not _is_number(value):
+            raise ValueError(f"{where} holds dates or durations. Convert them to numbers first.")
+        for row, value in enumerate(column):
+            if _is_missing(value):
+                raise ValueError(f"{name} holds NaN in column {_column(table, place)}, first at row {row}. {_MISSING}")
+            try:
+                float(value)
+            except ValueError:
                 raise ValueError(
-                    f"Column {_name(X, place)} of X holds text, such as {str(value)!r}. Encode it first, with "
+                    f"{where} holds text, such as {str(value)!r}. Encode it first, with "
                     "sklearn.preprocessing.OneHotEncoder(sparse_output=False) in a ColumnTransformer, or drop it."
-                )
+                ) from None
+            except TypeError as error:
+                raise TypeError(f"{where} must be converted to numbers first: {error}") from None
 
 
-def _is_number(text: str | bytes) -> bool:
-    try:
-        float(text)
-    except ValueError:
-        return False
-    return True
+def _suspect_columns(table: Any) -> Iterator[tuple[int, Any]]:
+    """Yield the columns whose dtype is not a number's."""
+    if hasattr(table, "iloc"):
+        columns = [table] if table.ndim == 1 else [table.iloc[:, place] for place in range(table.shape[1])]
+    else:
+        array = np.asarray(table) if isinstance(table, list | tuple) else table
+        columns = list(np.atleast_2d(array.T)) if isinstance(array, np.ndarray) and array.ndim in (1, 2) else []
+    yield from ((place, column) for place, column in enumerate(columns) if column.dtype.kind not in "fiubc")
 
 
-def _name(X: Any, place: int) -> str:
-    return repr(X.columns[place]) if hasattr(X, "columns") else str(place)
+def _is_missing(value: Any) -> bool:
+    return (
+        value is None or type(value).__name__ in ("NAType", "NaTType") or (isinstance(value, float) and value != value)
+    )
+
+
+def _column(table: Any, place: int) -> str:
+    return repr(table.columns[place]) if hasattr(table, "columns") else str(place)

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from scipy.stats import norm
 from sklearn.base import MultiOutputMixin, RegressorMixin
-from sklearn.utils import check_array
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
@@ -59,7 +58,7 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
             sample_weight: Each row's relative importance. A row of weight 0 is left out.
         """
         with self._fitting() as draft:
-            rows = draft._check_rows(X, y, reset=True, ensure_min_samples=2)
+            rows = check_table(draft, X, y, reset=True)
             draft.model_, draft._noise = fit_regressor(*draft._training_rows(*rows, sample_weight))
         return self
 
@@ -67,7 +66,7 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
     def update(self, X: Any, y: Any) -> "DEKLRegressor":
         """Add new rows to the posterior in closed form. The learners and the noise model stay as they are."""
         check_is_fitted(self)
-        X, y = self._check_rows(X, y, reset=False)
+        X, y = check_table(self, X, y, reset=False)
         if y.shape[1] != (num_targets := self.model_.num_outputs or 1):
             raise ValueError(f"The regressor was fitted to {num_targets} target(s), but y has {y.shape[1]}.")
         noise = self._tensor(self._marginals(self._split(X))[2])
@@ -129,10 +128,6 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
 
     def _build(self, num_outputs: int) -> None:
         self.model_, self._noise = build_regressor(self.n_features_in_, num_outputs, self.hidden_sizes_)
-
-    def _check_rows(self, X: Any, y: Any, **options: Any) -> tuple[np.ndarray, np.ndarray]:
-        X, y = check_table(self, X, y, multi_output=True, y_numeric=True, **options)
-        return X, check_array(y, ensure_2d=False, dtype=np.float64, input_name="y").reshape(len(X), -1)
 
     @torch.no_grad()
     def _marginals(self, chunks: Iterator[Tensor]) -> np.ndarray:

@@ -1,16 +1,16 @@
 """Checked minibatches, from tensors or from a DataLoader."""
 
 from collections.abc import Iterable, Iterator, Sequence, Sized
-from typing import Any
+from typing import Any, cast
 
 import torch
 from gpytorch.likelihoods import DirichletClassificationLikelihood
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
 
 from .. import _collectives
 from .._collectives import Group
-from .._data import EMPTY_LOADER, Data, Rows, check_inputs, fingerprint, is_on_disk, unpack
+from .._data import EMPTY_LOADER, Data, Rows, check_inputs, fingerprint, is_on_disk, row_sampler, unpack
 from ._objective import AllRows, Objective
 from ._targets import TargetRules
 
@@ -28,6 +28,9 @@ class Batches(Iterable[Any]):
 
     weight = 1.0
     generators: Sequence[torch.Generator] = ()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Announce the next epoch."""
 
 
 class TensorBatches(Batches):
@@ -60,6 +63,11 @@ class LoaderBatches(Batches):
     def __init__(self, loader: DataLoader, objective: Objective, rules: TargetRules, *, training: bool) -> None:
         self.loader, self.objective, self.rules, self.training = loader, objective, rules, training
         self.generators = _own_generators(loader)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Tell a ``DistributedSampler``, which would repeat its first order for ever."""
+        if isinstance(sampler := row_sampler(self.loader), DistributedSampler):
+            sampler.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[Rows]:
         num_rows = 0
@@ -134,10 +142,15 @@ def _loader_batches(objective: Objective, rules: TargetRules, loader: DataLoader
     if objective.is_exact:
         raise TypeError("An ExactGP trains on all its rows at once. Pass (x, y) rather than a DataLoader.")
     if group is not None:
-        _collectives.require_same(group, the_number_of_batches=_num_batches(loader))
-        if isinstance(loader.sampler, Sized) and _num_batches(loader):
-            # A DistributedSampler pads the ranks to equal lengths.
-            _check_num_data(objective, sum(_collectives.gather(len(loader.sampler), group)) - group.size() + 1)
+        if _num_batches(loader) is None:
+            raise TypeError(
+                "With group=, the DataLoader needs a length, so that no rank waits for another's last batch."
+            )
+        _collectives.require_same(group, **{"the number of batches": len(loader)})
+        if isinstance(sampler := row_sampler(loader), DistributedSampler):
+            _check_num_data(objective, len(cast(Sized, sampler.dataset)))
+        elif isinstance(sampler, RandomSampler | SequentialSampler) and loader.batch_sampler is not None:
+            _check_num_data(objective, sum(_collectives.gather(len(sampler), group)))
     return LoaderBatches(loader, objective, rules, training=True)
 
 
@@ -158,12 +171,13 @@ def _tensor_batches(objective: Objective, rules: TargetRules, data: Data, batch_
 
 
 def _num_batches(loader: DataLoader) -> int | None:
-    return None if isinstance(loader.dataset, torch.utils.data.IterableDataset) else len(loader)
+    return (
+        None if isinstance(loader.dataset, IterableDataset) and not isinstance(loader.dataset, Sized) else len(loader)
+    )
 
 
 def _own_generators(loader: DataLoader) -> list[torch.Generator]:
-    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
-    return [each for each in (loader.generator, getattr(sampler, "generator", None)) if each is not None]
+    return [each for each in (loader.generator, getattr(row_sampler(loader), "generator", None)) if each is not None]
 
 
 def _first_inputs(objective: Objective, data: Data) -> Tensor:

@@ -21,13 +21,23 @@ class Checkpoint:
     Args:
         path: The file, which the first rank writes and every rank reads.
         run: The run.
-        settings: What must be the same in order to resume. ``None`` matches anything.
+        settings: What must be the same in order to resume.
         every: The number of epochs between writes.
     """
 
     def __init__(self, path: _serialization.FilePath, run: Run, settings: dict[str, Any], *, every: int) -> None:
         self.path, self.run, self.mll, self.every = Path(path), run, run.objective.mll, every
-        self.settings = {**settings, "optimizer": [type(optimizer).__name__ for optimizer in run.optimizers]}
+        self.settings: dict[str, Any] = settings | {
+            "optimizer": [
+                (type(each).__name__, _serialization.plain(each.defaults.get("lr"))) for each in run.optimizers
+            ],
+            "modules": sorted({type(each).__name__ for each in self.mll.modules()} - {"ShardedEnsemble"}),
+            "objective": [str(getattr(self.mll, name, None)) for name in ("num_data", "beta")],
+            "weight_prior": [each.weight_prior for each in self.mll.modules() if hasattr(each, "weight_prior")],
+            "model": {
+                name: (value.shape, str(value.dtype)) for name, value in sorted(self._pack_snapshot(run.good).items())
+            },
+        }
         if _collectives.rank(run.ranks.group) == 0:
             _serialization.check_folder(self.path)
         names = {parameter: name for name, parameter in self.mll.named_parameters()}
@@ -44,7 +54,7 @@ class Checkpoint:
         run, group = self.run, self.run.ranks.group
         content = {
             "settings": self.settings,
-            "stopped": run.stopped,
+            "out_of_patience": run.out_of_patience,
             "state": self.mll.state_dict(),
             "good": self._pack_snapshot(run.good),
             "best": run.best and (self._pack_snapshot(run.best.snapshot), run.best.epoch, run.best.loss),
@@ -63,7 +73,7 @@ class Checkpoint:
         _collectives.require_same(group, checkpoint_epochs=content and len(content["losses"][0]))
         if content is None:
             return
-        self._check(content)
+        self._check(content["settings"])
         self.mll.load_state_dict(content["state"])
         run.good.load(own_state(self.mll, content["good"]))
         for optimizer, names, packed in zip(run.optimizers, self._names, content["optimizers"], strict=True):
@@ -80,16 +90,13 @@ class Checkpoint:
         for generator, state in zip(self._generators, states, strict=False):
             if state.shape == generator.get_state().shape:  # Another kind of device has another kind of state.
                 generator.set_state(state)
-        run.stopped = content["stopped"]
+        run.out_of_patience = content["out_of_patience"]
 
-    def _check(self, content: dict[str, Any]) -> None:
-        ours, theirs = (
-            {**settings, "model": {name: getattr(value, "shape", None) for name, value in state.items()}}
-            for settings, state in ((self.settings, self.mll.state_dict()), (content["settings"], content["state"]))
-        )
-        for name, value in ours.items():
-            if None not in (value, theirs[name]) and value != theirs[name]:
-                detail = "" if name in ("model", "data") else f" ({theirs[name]}, not {value})"
+    def _check(self, saved: dict[str, Any]) -> None:
+        for name, value in self.settings.items():
+            # Rows that were split over another number of ranks cannot be compared.
+            if value != saved[name] and (name != "data" or len(value) == len(saved[name])):
+                detail = "" if name in ("model", "data") else f" ({saved[name]}, not {value})"
                 raise ValueError(
                     f"{self.path} is from a run with other {name}{detail}. Delete it, or choose a new path."
                 )

@@ -97,23 +97,23 @@ def fit(
     optimizers, ranks = resolve_optimizers(mll, optimizer, lr), Ranks(objective, group)
 
     _keep_freed_memory()
-    with ranks.same_randomness(generator):
-        batches, held_out = make_batches(
-            objective, data, validation, batch_size=batch_size, generator=generator, group=group
-        )
-        settings: dict[str, Any] = {"batch_size": plain(batch_size), "lr": plain(lr), "patience": plain(patience or 0)}
-        settings |= {"use of validation": validation is not None, "use of a generator": generator is not None}
-        if checkpoint is not None or ranks.group is not None:
-            settings["data"] = (describe(data), describe(validation)) if group is None else None
-        _collectives.require_same(ranks.group, epochs=epochs, checkpoints=checkpoint and checkpoint_every, **settings)
-        run = Run(objective, ranks, optimizers, batches, held_out, patience)
-        saver = None if checkpoint is None else Checkpoint(checkpoint, run, settings, every=checkpoint_every)
-        if saver is not None:
-            saver.resume()
-        try:
-            _train(run, epochs, callback, saver, progress if _collectives.rank(ranks.group) == 0 else False)
-        finally:
-            run.finish()
+    ranks.share_randomness(generator)
+    batches, held_out = make_batches(
+        objective, data, validation, batch_size=batch_size, generator=generator, group=group
+    )
+    settings: dict[str, Any] = {"batch_size": plain(batch_size), "lr": plain(lr), "patience": plain(patience or 0)}
+    settings |= {"use of validation": validation is not None, "use of a generator": generator is not None}
+    if checkpoint is not None or (ranks.group is not None and group is None):
+        settings["data"] = _collectives.gather((describe(data), describe(validation)), group)
+    _collectives.require_same(ranks.group, epochs=epochs, checkpoints=checkpoint and checkpoint_every, **settings)
+    run = Run(objective, ranks, optimizers, batches, held_out, patience)
+    saver = None if checkpoint is None else Checkpoint(checkpoint, run, settings, every=checkpoint_every)
+    if saver is not None:
+        saver.resume()
+    try:
+        _train(run, epochs, callback, saver, progress if _collectives.rank(ranks.group) == 0 else False)
+    finally:
+        run.finish()
     return run.history
 
 
@@ -124,15 +124,15 @@ def _train(
     saver: Checkpoint | None,
     progress: bool | None,
 ) -> None:
-    with _progress_bar(range(len(run.history), 0 if run.stopped else epochs), progress) as bar:
+    with _progress_bar(range(len(run.history), 0 if run.out_of_patience else epochs), progress) as bar:
         for epoch in bar:
             run.epoch()
             if not bar.disable:
                 bar.set_postfix(run.latest, refresh=False)
-            run.stopped |= run.ranks.any(bool(callback is not None and callback(run.history)))
-            if saver is not None and (run.stopped or epoch + 1 == epochs or (epoch + 1) % saver.every == 0):
+            stop = run.ranks.any(bool(callback is not None and callback(run.history))) or run.out_of_patience
+            if saver is not None and (stop or epoch + 1 == epochs or (epoch + 1) % saver.every == 0):
                 saver.save()
-            if run.stopped:
+            if stop:
                 break
 
 

@@ -1,7 +1,6 @@
 """What a fit does so that several processes train one model."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from .. import _collectives
 from .._collectives import Group
 from .._data import Rows
-from .._random import RandomState
-from ..learners._sharded import sharded_ensembles
+from ..learners._sharded import sharded_ensembles, share_random_state
 from ._objective import Objective
 
 
@@ -34,23 +32,13 @@ class Ranks:
         self.group, self.row_group, self._objective = next(iter(groups), None), row_group, objective
         self._own = {tensor for each in ensembles for tensor in (*each.parameters(), *each.buffers())}
 
-    @contextmanager
-    def same_randomness(self, generator: torch.Generator | None) -> Iterator[None]:
+    def share_randomness(self, generator: torch.Generator | None) -> None:
         """With sharded learners, give every rank the first one's shuffles, likelihood samples and trunk dropout."""
-        if self.group is None or self.row_group is not None:
-            yield
-            return
-        own = RandomState.capture(self._objective.device)
-        shuffles = None if generator is None else generator.get_state()
-        states, shuffles = _collectives.gather((own.states, shuffles), self.group)[0]
-        if generator is not None and shuffles is not None:
-            generator.set_state(shuffles)
-        own._replace(states=states).restore()
-        try:
-            yield
-        finally:
-            if _collectives.rank(self.group) > 0:
-                own.restore()
+        if self.group is not None and self.row_group is None:
+            share_random_state(self._objective.device, self.group)
+            shuffles = _collectives.gather(None if generator is None else generator.get_state(), self.group)[0]
+            if generator is not None and shuffles is not None:
+                generator.set_state(shuffles)
 
     @torch.no_grad()
     def share_state(self, *, must_agree: bool) -> None:
@@ -78,8 +66,7 @@ class Ranks:
         """Return the objective's loss, whose backward pass averages the gradients if the rows are split."""
         if self.row_group is None or self._objective.is_evidence:
             return self._objective.loss
-        module = _Loss(self._objective)
-        return DistributedDataParallel(module, process_group=self.row_group, find_unused_parameters=True)
+        return DistributedDataParallel(_Loss(self._objective), process_group=self.row_group)
 
     def mean(self, value: Tensor, num_rows: int) -> Tensor:
         """Turn a mean over this rank's rows into the mean over all rows."""
@@ -101,4 +88,6 @@ class _Loss(nn.Module):
         self.mll, self.objective = objective.mll, objective
 
     def forward(self, rows: Rows) -> Tensor:
-        return self.objective.loss(rows)
+        # It waits for every parameter's gradient, also for that of a layer which this step skips.
+        touch = sum(parameter.sum() for parameter in self.mll.parameters() if parameter.requires_grad)
+        return self.objective.loss(rows) + 0 * touch

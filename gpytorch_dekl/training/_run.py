@@ -30,7 +30,7 @@ class Run:
         self.batches, self.held_out = batches, held_out
         self.history = History()
         self.latest: dict[str, float] = {}
-        self.stopped = False
+        self.out_of_patience = False
         ranks.share_state(must_agree=False)
         self.best = None
         if held_out is not None:
@@ -56,7 +56,7 @@ class Run:
         self.latest["loss"] = train_loss.mean().item()
         if self.best is not None and validation_loss is not None:
             self.latest["validation"] = validation_loss.mean().item()
-            self.stopped = self.best.update(len(self.history) - 1, validation_loss)
+            self.out_of_patience = self.best.update(len(self.history) - 1, validation_loss)
             self.history.best_epoch = self.best.epoch.cpu()
 
     def finish(self) -> None:
@@ -70,6 +70,7 @@ class Run:
 
     def _train(self, losses: list[Tensor]) -> Tensor:
         self.objective.mll.train()
+        self.batches.set_epoch(len(self.history))
         sizes, gradient = [], None
         for rows in self.batches:
             for optimizer in self.optimizers:
