@@ -41,8 +41,8 @@ class Continuous:
         return X, self.function(X)[:, None]
 
     def choose(self, acquisition: LogExpectedImprovement) -> tuple[Tensor, Tensor]:
-        options = {"options": {"maxiter": 30}, "retry_on_optimization_warning": False}
-        X, _ = optimize_acqf(acquisition, self.bounds, q=1, num_restarts=4, raw_samples=512, **options)
+        options = {"options": {"maxiter": 20}, "retry_on_optimization_warning": False}
+        X, _ = optimize_acqf(acquisition, self.bounds, q=1, num_restarts=4, raw_samples=256, **options)
         return X, self.function(X)[:, None]
 
 
