@@ -77,7 +77,9 @@ def exact_gp(x: Tensor, y: Tensor, test_x: Tensor, steps: int | None) -> Moments
     from botorch.optim.fit import fit_gpytorch_mll_scipy
     from botorch.settings import validate_input_scaling
 
-    kernel = gpytorch.kernels.ScaleKernel(gpytorch.kernels.MaternKernel(ard_num_dims=x.size(-1)))
+    # A line search that tries a tiny length scale would lose the kernel's Cholesky factor.
+    matern = gpytorch.kernels.MaternKernel(ard_num_dims=x.size(-1), lengthscale_constraint=GreaterThan(0.01))
+    kernel = gpytorch.kernels.ScaleKernel(matern)
     kernel.base_kernel.lengthscale = math.sqrt(x.size(-1))
     parts = {"covar_module": kernel, "likelihood": _likelihood(), "outcome_transform": None}
     with validate_input_scaling(False):
