@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from gpytorch import settings
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
@@ -22,6 +23,14 @@ class FeatureNormal(MultivariateNormal):
         """The marginal variances, kept above zero so that their square root has a gradient."""
         variance = self.lazy_covariance_matrix.diagonal()
         return variance.clamp_min(torch.finfo(variance.dtype).eps ** 2).expand(self.batch_shape + self.loc.shape[-1:])
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        """Use the root even with GPyTorch's fast computations off, as importing BoTorch leaves them. It is exact."""
+        covariance = self.lazy_covariance_matrix
+        if not isinstance(covariance, FeatureCovariance | NoisyFeatureCovariance | IndependentOutputsCovariance):
+            return super().log_prob(value)
+        with settings.fast_computations.log_prob(True):
+            return super().log_prob(value)
 
     def __getitem__(self, index: Any) -> MultivariateNormal:
         """Index as GPyTorch does, but keep the root when a tensor or a list picks rows."""

@@ -12,6 +12,8 @@ from linear_operator.operators import BlockDiagLinearOperator, BlockInterleavedL
 from torch import Tensor
 from torch.distributions import Normal
 
+from ._distributions import FeatureNormal
+
 __all__ = ["HeteroscedasticGaussianLikelihood"]
 
 _INDEPENDENT_OUTPUTS = (BlockInterleavedLinearOperator, BlockDiagLinearOperator)
@@ -76,7 +78,7 @@ class HeteroscedasticGaussianLikelihood(Likelihood):
             latent = joint.base_linear_op[..., 0, :, :]
         else:
             latent = function_dist[..., 0].lazy_covariance_matrix
-        return MultivariateNormal(function_dist.mean[..., 0], latent + DiagLinearOperator(noise))
+        return FeatureNormal(function_dist.mean[..., 0], latent + DiagLinearOperator(noise))
 
     def expected_noise(self, function_dist: MultitaskMultivariateNormal) -> Tensor:
         """Return the noise variance at each row, the expectation of exp g, as ``(..., N)``."""

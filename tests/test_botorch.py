@@ -139,6 +139,17 @@ def test_thompson_sampling_over_many_candidates_builds_no_square_matrix():
     assert largest.numel < 3000 * 100
 
 
+@pytest.mark.parametrize("m", [None, 2])
+def test_botorchs_global_settings_do_not_make_a_density_dense(m):
+    model, X = DEKL(network(2), num_outputs=m), points(500)
+    likelihood = likelihoods.MultitaskGaussianLikelihood(m).double() if m else gaussian(NOISE)
+    prediction = likelihood(model(X))
+    with LargestTensor() as largest:
+        value = prediction.log_prob(prediction.mean)
+    assert largest.numel < 500 * 100
+    assert_close(value, -0.5 * (2 * torch.pi * prediction.covariance_matrix).logdet())
+
+
 def sampler():
     return SobolQMCNormalSampler(torch.Size([16]), seed=0)
 

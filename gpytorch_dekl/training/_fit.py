@@ -146,7 +146,8 @@ def _keep_freed_memory() -> None:
 
 def _progress_bar(epochs: range, progress: bool | None) -> tqdm:
     if progress is None:
-        progress = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+        progress = hasattr(shell, "kernel") or (sys.stderr is not None and sys.stderr.isatty())
     if not progress:
         return tqdm(epochs, disable=True)
     from tqdm import auto  # Late, because it warns in a notebook that has no widgets.
