@@ -32,7 +32,7 @@ def own_table(runs: pd.DataFrame) -> pd.DataFrame:
         digits = 6 if own["rmse"].mean() < 0.001 else 4 if own["rmse"].mean() < 0.1 else 3
         rows.append(
             {
-                "Data set": dataset.title(),
+                "Data set": dataset.capitalize(),
                 "Splits": len(own),
                 "rmse": f"{own['rmse'].mean():.{digits}f} ± {own['rmse'].sem():.{digits}f}",
                 "Paper's RMSE": f"{paper['rmse']:.2f}",
@@ -47,7 +47,7 @@ def own_table(runs: pd.DataFrame) -> pd.DataFrame:
 def peer_table(means: pd.DataFrame, metric: str) -> pd.DataFrame:
     """Return a column per method. The best RMSE or NLL of a row is bold."""
     values = means[metric].unstack()
-    values = values[[method for method in METHODS if method in values]].rename(index=str.title)
+    values = values[[method for method in METHODS if method in values]].rename(index=str.capitalize)
     text = values.map(FORMATS[metric].format).mask(values.isna(), "")
     if metric in ("rmse", "nll"):
         text = text.mask(values.eq(values.min(axis=1), axis=0), "**" + text + "**")
@@ -65,7 +65,7 @@ def report(runs: pd.DataFrame, folder: Path) -> None:
         for (_, method), row in own.iterrows():
             place = list(METHODS).index(method)
             ax.plot(row["seconds"], row["nll"], f"C{place}{'*osD^v'[place]}", ms=8 if place else 15, label=method)
-        ax.set(title=dataset.title(), xlabel="Seconds", ylabel="Test NLL", xlim=0)
+        ax.set(title=dataset.capitalize(), xlabel="Seconds", ylabel="Test NLL", xlim=0)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=len(METHODS))
     save_figure(figure, folder / "nll_against_time.png")
 

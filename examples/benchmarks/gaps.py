@@ -85,7 +85,7 @@ def main(argv: list[str] | None = None) -> None:
         studies = {"Middle third": middle_thirds(dataset), "50 rows": fifty_rows(dataset, args.repeats)}
         for study, splits in studies.items():
             for (split, data), method in ((split, method) for split in enumerate(splits) for method in METHODS):
-                record(results, data, args.steps, study=study, data=dataset.title(), method=method, split=split)
+                record(results, data, args.steps, study=study, data=dataset.capitalize(), method=method, split=split)
     if args.datasets:
         groups = pd.DataFrame(results.find()).groupby(["study", "data", "method"])
         table = {metric: groups[metric].mean().map(FORMATS[metric].format) for metric in ("rmse", "nll", "coverage")}

@@ -20,7 +20,7 @@ def score_table(runs: pd.DataFrame, metric: str) -> pd.DataFrame:
     """Return our scores above the paper's. Bold marks one that is worse by more than the paper's deviation."""
     rows = []
     for dataset, own_runs in runs.groupby("dataset"):
-        ours, theirs = {"Data set": dataset.title(), "Source": "ours"}, {"Data set": "", "Source": "paper"}
+        ours, theirs = {"Data set": dataset.capitalize(), "Source": "ours"}, {"Data set": "", "Source": "paper"}
         for method in METHODS:
             mean, deviation = PUBLISHED.loc[(dataset, method), [metric, f"{metric}_sd"]]
             theirs[method] = f"{mean:.2f} ± {deviation:.2f}"
@@ -35,7 +35,7 @@ def score_table(runs: pd.DataFrame, metric: str) -> pd.DataFrame:
 
 def wide_start_table(runs: pd.DataFrame) -> pd.DataFrame:
     """Return the scores of the runs whose Σ started at I."""
-    scores = runs.assign(dataset=runs["dataset"].str.title()).groupby(["dataset", "method"])[["rmse", "nll"]]
+    scores = runs.assign(dataset=runs["dataset"].str.capitalize()).groupby(["dataset", "method"])[["rmse", "nll"]]
     table = scores.agg(lambda values: f"{values.mean():.3f} ± {values.std():.3f}")
     return table.reset_index(names=["Data set", "Method"])
 
@@ -50,7 +50,7 @@ def protocol_table(runs: pd.DataFrame) -> pd.DataFrame:
         chosen = runs[(runs["dataset"] == dataset) & runs["method"].isin(group["method"])]
         rows.append(
             {
-                "Data set": dataset.title(),
+                "Data set": dataset.capitalize(),
                 "Methods": "all" if len(group) == len(METHODS) else ", ".join(group["method"]),
                 "Splits": splits,
                 "Epoch limit": max_epochs,
@@ -77,11 +77,11 @@ def report_correlations(runs: pd.DataFrame, folder: Path) -> None:
     axes = figure.subplots(len(names), len(ENSEMBLES), squeeze=False)
     for (dataset, method), matrix in matrices.items():
         ax = plot_correlation(matrix, ax=axes[names.index(dataset), ENSEMBLES.index(method)])
-        ax.set(title=f"{dataset.title()}, {method}", xlabel="", ylabel="", xticks=[], yticks=[])
+        ax.set(title=f"{dataset.capitalize()}, {method}", xlabel="", ylabel="", xticks=[], yticks=[])
     save_figure(figure, folder / "correlations.png")
     between = ~torch.eye(5, dtype=torch.bool)
     means = pd.Series(
-        {(name.title(), method): f"{matrix[between].mean():.2f}" for (name, method), matrix in matrices.items()}
+        {(name.capitalize(), method): f"{matrix[between].mean():.2f}" for (name, method), matrix in matrices.items()}
     )
     save_table(means.unstack().reset_index(names="Data set"), folder / "correlations.md")
 
@@ -98,7 +98,7 @@ def report_learners(runs: pd.DataFrame, fewer: pd.DataFrame, folder: Path) -> No
             for method, style in zip(means, ("C3o-", "C2s:", "C0^--", "C1v-", "C4d-"), strict=False):
                 ax.plot(means[method], style, label=method, markersize=4)
             ax.set(ylabel=metric.upper(), xticks=means.index)
-        axes[0].set(title=dataset.title())
+        axes[0].set(title=dataset.capitalize())
         axes[1].set(xlabel="Learners")
     columns[0, 0].legend()
     save_figure(figure, folder / "learners.png")
