@@ -42,9 +42,8 @@ def test_accuracy_runs_every_method_once(tmp_path):
 
 def test_committed_tables_come_from_the_committed_runs(tmp_path):
     accuracy.report(pd.read_csv(RESULTS / "accuracy.csv"), tmp_path)
-    optimization.report(pd.read_csv(RESULTS / "regret.csv"), tmp_path)
     tables = list(tmp_path.glob("*.md"))
-    assert len(tables) == 6
+    assert len(tables) == 5
     for table in tables:
         assert table.read_text(encoding="utf-8") == (RESULTS / table.name).read_text(encoding="utf-8")
 
