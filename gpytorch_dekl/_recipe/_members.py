@@ -15,6 +15,7 @@ from torch.optim import AdamW, Optimizer, swa_utils
 from .._checks import check_count, check_positive, check_shape
 from ..learners import MLPEnsemble, PeriodicFeatures
 from ..models import DEKL
+from ..models._streams import CHUNK_SIZE
 from ..training import fit
 from ._muon import StackedMuon
 
@@ -24,7 +25,6 @@ MAX_FEATURES_PER_LEARNER = 16
 _WEIGHT_DECAY, _AVERAGE_DECAY, _WARM_UP = 0.01, 0.97, 0.3
 _NUM_CHECKS = 30
 _MAX_COSINES = 128
-CHUNK_SIZE = 4096
 
 
 @dataclass

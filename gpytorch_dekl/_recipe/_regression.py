@@ -11,10 +11,10 @@ from ..learners import FourierFeatures
 from ..likelihoods import HeteroscedasticGaussianLikelihood
 from ..models import DEKL, fit_fourier, merge
 from ..models._functions import FeaturesAndMean
+from ..models._streams import CHUNK_SIZE
 from ._calibration import HeldOut, calibrate, noise_variance
 from ._folds import Folds
 from ._members import (
-    CHUNK_SIZE,
     MAX_FEATURES_PER_LEARNER,
     NUM_LEARNERS,
     NUM_MEMBERS,
