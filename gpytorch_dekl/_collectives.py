@@ -59,9 +59,8 @@ def stack(tensor: Tensor, group: Group) -> Tensor:
     return result
 
 
-def from_first_rank(tensor: Tensor, group: Group) -> Tensor:
+def from_first_rank(tensor: Tensor, group: "ProcessGroup") -> Tensor:
     """Return the first rank's tensor."""
     result = tensor.detach().clone(memory_format=torch.contiguous_format)
-    if group is not None:
-        dist.broadcast(result, dist.get_global_rank(group, 0), group=group)
+    dist.broadcast(result, dist.get_global_rank(group, 0), group=group)
     return result

@@ -58,10 +58,10 @@ class Estimator(BaseEstimator, ABC):
         options = {name: _serialization.plain(value) for name, value in self.get_params().items() if name != "device"}
         if not isinstance(self.random_state, Integral):
             options["random_state"] = None
-        arrays = {name: _pack(value) for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        fitted = {name: value for name, value in vars(self).items() if name.endswith("_")}
         content = {
             "options": options,
-            "arrays": {name: array for name, array in arrays.items() if name.endswith("_")},
+            "arrays": {name: _pack(value) for name, value in fitted.items() if isinstance(value, np.ndarray)},
             "in_features": self.n_features_in_,
             "num_outputs": self.model_.num_outputs or 1,
             "hidden_sizes": _serialization.plain(self.hidden_sizes_),
