@@ -24,7 +24,7 @@ from gpytorch_dekl.distributed import ShardedEnsemble
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--learners", type=int, default=8, help="learners over all processes")
-    parser.add_argument("--width", type=int, default=512, help="width of each learner's two hidden layers")
+    parser.add_argument("--width", type=int, default=1024, help="width of each learner's two hidden layers")
     parser.add_argument("--epochs", type=int, default=8, help="epochs of ten steps")
     parser.add_argument("--checkpoint", help="a file to resume from")
     args = parser.parse_args(argv)

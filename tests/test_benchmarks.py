@@ -15,9 +15,11 @@ from examples.benchmarks import (
     fit_cost,
     gaps,
     many_learners,
+    measure,
     online,
     optimization,
     peers,
+    sharding,
     speed,
     streaming,
 )
@@ -46,6 +48,15 @@ def test_committed_tables_come_from_the_committed_runs(tmp_path):
     assert len(tables) == 5
     for table in tables:
         assert table.read_text(encoding="utf-8") == (RESULTS / table.name).read_text(encoding="utf-8")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it would measure the GPU")
+def test_memory_is_the_peak_of_live_tensors():
+    def two_at_a_time():
+        for _ in range(3):
+            torch.ones(10**6, dtype=torch.float32).exp()
+
+    assert measure.tensor_megabytes(two_at_a_time) == pytest.approx(8, abs=0.01)
 
 
 def test_gap_curves(tmp_path):
@@ -85,10 +96,9 @@ def test_searches_share_their_start_and_never_lose_ground(tmp_path, problem):
         (online, "--rows 20 --rounds 1", 1),
         (fit_cost, "--rows 200 --steps 2", 2),
         (streaming, "--rows 5000", 3),
+        (sharding, "--widths 8 --rounds 1 --epochs 2", 1),
         pytest.param(many_learners, "--learners 2 --epochs 1", 2, marks=needs_data("uci_kin8nm.txt")),
-        pytest.param(
-            speed, "--epochs 1 --rounds 1 --rows 130 --no-memory", 8, marks=[needs_data("uci_kin8nm.txt"), needs_peers]
-        ),
+        pytest.param(speed, "--epochs 1 --rounds 1 --rows 130", 8, marks=[needs_data("uci_kin8nm.txt"), needs_peers]),
     ],
 )
 def test_timings_fill_their_tables(tmp_path, script, arguments, num_rows):

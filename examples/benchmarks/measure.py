@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +26,18 @@ def seconds(function: Callable[[], object]) -> float:
     function()
     synchronize()
     return time.perf_counter() - start
+
+
+def tensor_megabytes(function: Callable[[], object]) -> float:
+    """Return the most that a call adds to the memory of live tensors, on the GPU if one is in use."""
+    if torch.cuda.is_initialized():
+        before = _peak_bytes(reset=True)
+        function()
+        return (_peak_bytes() - before) / 1e6
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        function()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]")) / 1e6
 
 
 def isolated(prepare: Callable[..., Callable[[], object]], *arguments: object) -> Cost:

@@ -69,6 +69,8 @@ PROBLEMS = {
     "Branin": lambda: Continuous(test_functions.Branin(negate=True)),
     "Hartmann-6": lambda: Continuous(test_functions.Hartmann(negate=True)),
     "Levy-20": lambda: Continuous(test_functions.Levy(dim=20, negate=True)),
+    # In its usual box, Levy's optimum is near the centre. Here it is a fifth of the way in from a corner.
+    "Levy-20, off centre": lambda: Continuous(test_functions.Levy(20, negate=True, bounds=[(-3, 17), (-15, 5)] * 10)),
     "Styblinski-Tang-20": lambda: Continuous(test_functions.StyblinskiTang(dim=20, negate=True)),
     "Concrete": Mixtures,
 }

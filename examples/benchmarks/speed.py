@@ -11,7 +11,7 @@ from gpytorch.likelihoods import GaussianLikelihood
 from gpytorch.mlls import VariationalELBO
 from torch import Tensor, nn
 
-from examples.benchmarks.measure import isolated, seconds
+from examples.benchmarks.measure import seconds, tensor_megabytes
 from examples.benchmarks.peers import vbll_network
 from examples.datasets import uci_split
 from examples.results_file import make_parser, save_table
@@ -109,16 +109,6 @@ CONTESTANTS = {
 }
 
 
-def load(device: str, num_rows: int | None) -> tuple[Tensor, Tensor]:
-    return tuple(part[:num_rows].to(device) for part in uci_split("kin8nm")[:2])
-
-
-def first_epoch(name: str, device: str, num_rows: int | None) -> Callable[[], object]:
-    """Return a new contestant's first epoch, after a tiny run has loaded its code."""
-    CONTESTANTS[name](*load(device, 2)).train(epochs=1)
-    return partial(CONTESTANTS[name](*load(device, num_rows)).train, epochs=1)
-
-
 @torch.no_grad()
 def predict_all(contestant: Contestant, x: Tensor) -> None:
     for rows in x.split(PREDICTION_CHUNK):
@@ -131,11 +121,10 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--epochs", type=int, default=2, help="epochs per timing")
     parser.add_argument("--rounds", type=int, default=5, help="timings of each contestant")
     parser.add_argument("--rows", type=int, help="use only this many rows")
-    parser.add_argument("--no-memory", action="store_true", help="leave out peak memory, which takes a process each")
     args = parser.parse_args(argv)
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    x, y = load(args.device, args.rows)
+    x, y = (part[: args.rows].to(args.device) for part in uci_split("kin8nm")[:2])
     contestants = {name: build(x, y) for name, build in CONTESTANTS.items()}
     calls = [
         call
@@ -147,15 +136,16 @@ def main(argv: list[str] | None = None) -> None:
     medians = [statistics.median(column) for column in zip(*times[1:], strict=True)]
     steps, rows = args.epochs * -(-len(y) // BATCH_SIZE), []
     for (name, each), training, prediction in zip(contestants.items(), medians[::2], medians[1::2], strict=True):
-        row = {
-            "Model": name,
-            "Step per model, ms": f"{1000 * training / steps / each.num_models:.2f}",
-            "Speed-up": f"{medians[0] * each.num_models / training:.1f}×",
-            "Thousand predictions a second": f"{len(y) * each.num_models / prediction / 1000:,.0f}",
-        }
-        if not args.no_memory:
-            row["Added MB in training"] = f"{isolated(first_epoch, name, args.device, args.rows).megabytes:.0f}"
-        rows.append(row)
+        fresh = CONTESTANTS[name](x[: 4 * BATCH_SIZE], y[: 4 * BATCH_SIZE])
+        rows.append(
+            {
+                "Model": name,
+                "Step per model, ms": f"{1000 * training / steps / each.num_models:.2f}",
+                "Speed-up": f"{medians[0] * each.num_models / training:.1f}×",
+                "Thousand predictions a second": f"{len(y) * each.num_models / prediction / 1000:,.0f}",
+                "Peak MB in training": f"{tensor_megabytes(partial(fresh.train, epochs=1)):.1f}",
+            }
+        )
     print(torch.cuda.get_device_name(x.device) if x.is_cuda else "CPU, one thread")
     save_table(pd.DataFrame(rows), args.output / "speed.md")
 
