@@ -2,7 +2,7 @@
 
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -19,7 +19,8 @@ EMPTY_LOADER = "The DataLoader gave 0 rows; at least 1 is needed."
 class Rows(NamedTuple):
     """Inputs ``(..., N, D)``, targets ``(..., N)`` or ``(..., N, T)``, and noise variances laid out like the targets.
 
-    ``row_dim`` is the dimension of the targets that counts rows.
+    ``row_dim`` is the dimension of the targets that counts rows. A noise that all rows share has size 1 there, because
+    each slice of N copies would have a gradient of size N.
     """
 
     x: Tensor
@@ -32,10 +33,14 @@ class Rows(NamedTuple):
         """N."""
         return self.x.size(-2)
 
+    @property
+    def noise_varies(self) -> bool:
+        """Whether each row has a noise of its own."""
+        return self.noise is not None and self.noise.size(self.row_dim) > 1
+
     def take(self, index: Tensor) -> "Rows":
         """Gather the given rows."""
-        noise = None if self.noise is None else self.noise.index_select(self.row_dim, index)
-        return Rows(self.x.index_select(-2, index), self.y.index_select(self.row_dim, index), noise, self.row_dim)
+        return self._select(Tensor.index_select, index)
 
     def chunks(self, size: int | None) -> Iterator["Rows"]:
         """Yield consecutive runs of at most ``size`` rows, or all rows at once for ``None``."""
@@ -43,9 +48,7 @@ class Rows(NamedTuple):
             yield self
         else:
             for start in range(0, self.num_rows, size):
-                span = start, min(size, self.num_rows - start)
-                noise = None if self.noise is None else self.noise.narrow(self.row_dim, *span)
-                yield Rows(self.x.narrow(-2, *span), self.y.narrow(self.row_dim, *span), noise, self.row_dim)
+                yield self._select(Tensor.narrow, start, min(size, self.num_rows - start))
 
     def to(self, device: torch.device) -> "Rows":
         """Move to a device. A copy to a GPU does not wait for its earlier work."""
@@ -53,6 +56,10 @@ class Rows(NamedTuple):
             part if part is None else part.to(device, non_blocking=device.type != "cpu") for part in self[:3]
         )
         return Rows(cast(Tensor, x), cast(Tensor, y), noise, self.row_dim)
+
+    def _select(self, method: Callable[..., Tensor], *where: object) -> "Rows":
+        noise = method(self.noise, self.row_dim, *where) if self.noise_varies else self.noise
+        return Rows(method(self.x, -2, *where), method(self.y, self.row_dim, *where), noise, self.row_dim)
 
 
 def unpack(data: Any, *, allow_noise: bool = False) -> list[Tensor]:
@@ -87,13 +94,14 @@ def fingerprint(*tensors: Tensor) -> str:
     return f"{sum(tensor.numel() for tensor in tensors)}:{checksum:08x}"
 
 
-def check_inputs(x: Tensor) -> Tensor:
-    """Return finite, non-empty inputs as ``(..., N, D)``."""
+def check_inputs(x: Tensor, *, max_rows: int | None = None) -> Tensor:
+    """Return finite, non-empty inputs as ``(..., N, D)``, or only the first ``max_rows`` of them."""
     _check_tensor("x", x)
     if x.dim() == 1:
         x = x.unsqueeze(-1)
     if x.numel() == 0:
         raise ValueError(f"x has shape {tuple(x.shape)}, so it holds 0 rows of data; at least 1 is needed.")
+    x = x if max_rows is None else x[..., :max_rows, :]
     _check_finite("x", x, row_dim=-2)
     return x
 
@@ -141,9 +149,7 @@ def with_noise(rows: Rows, noise: Tensor | float, *, batch_shape: torch.Size) ->
             noise = torch.as_tensor(noise, dtype=torch.float64)
         except (TypeError, ValueError, RuntimeError):
             raise TypeError(f"noise must be a variance, as a number or a tensor; got {type(noise).__name__}.") from None
-    valid = noise.isfinite() & (noise > 0)
-    if not valid.all():
-        raise ValueError(f"noise is a variance, so it must be positive and finite; got {noise[~valid][0].item()}.")
+    check_variances(noise)
 
     received, event_shape = tuple(noise.shape), rows.y.shape[rows.row_dim :]
     if rows.row_dim == -1 and received[-2:] == (rows.num_rows, 1) and batch_shape[-1:] != (rows.num_rows,):
@@ -156,13 +162,18 @@ def with_noise(rows: Rows, noise: Tensor | float, *, batch_shape: torch.Size) ->
         noise = noise.unsqueeze(-1)
     noise_batch_shape = noise.shape[: rows.row_dim]
     broadcast_batch_shapes(noise=noise_batch_shape, y=rows.y.shape[: rows.row_dim], model=batch_shape)
-    try:
-        noise = noise.to(rows.y.device).expand(noise_batch_shape + event_shape)
-    except RuntimeError:
+    noise = noise.to(rows.y.device)[(None,) * (len(event_shape) - noise.dim())]
+    if any(size not in (1, own) for size, own in zip(noise.shape[rows.row_dim :], event_shape, strict=True)):
         raise ValueError(
             f"noise must be a scalar or hold one variance per target, {tuple(event_shape)}; got shape {received}."
-        ) from None
+        )
     return rows._replace(noise=noise)
+
+
+def check_variances(noise: Tensor, *, allow_zero: bool = False) -> None:
+    """Require finite noise variances above zero."""
+    if not (valid := noise.isfinite() & (noise >= 0 if allow_zero else noise > 0)).all():
+        raise ValueError(f"noise is a variance, so it must be positive and finite; got {noise[~valid][0].item()}.")
 
 
 def _check_tensor(name: str, value: object) -> None:

@@ -10,6 +10,7 @@ from gpytorch.likelihoods import GaussianLikelihood
 from gpytorch.mlls import VariationalELBO
 from gpytorch.variational import CholeskyVariationalDistribution
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from examples import datasets
 from gpytorch_dekl import DEKL, DEKLVariationalStrategy, MLPEnsemble
@@ -121,3 +122,13 @@ class LargestTensor(TorchFunctionMode):
         if isinstance(result, torch.Tensor):
             self.numel = max(self.numel, result.untyped_storage().nbytes() // result.element_size())
         return result
+
+
+class Reads(TorchDispatchMode):
+    """Counts the operations that bring a tensor's value to Python, each of which would wait for a GPU."""
+
+    count = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.count += any(name in str(function) for name in ("local_scalar", "nonzero", "equal", "check_errors"))
+        return function(*args, **(kwargs or {}))

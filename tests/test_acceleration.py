@@ -5,10 +5,9 @@ from functools import partial
 import pytest
 import torch
 from gpytorch.variational import MeanFieldVariationalDistribution
-from helpers import LargestTensor, elbo, network, regression_data, scramble
+from helpers import LargestTensor, Reads, elbo, network, regression_data, scramble
 from torch import nn
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpytorch_dekl import DEKL, Ensemble, LowRankVariationalDistribution, MLPEnsemble, fit, log_evidence
 
@@ -54,16 +53,6 @@ def test_fit_under_autocast_learns_as_without(kind, device):
         with torch.autocast(device.type, torch.bfloat16, enabled):
             losses.append(fit(mll, data, validation=data, epochs=20, batch_size=30, lr=0.02).validation_loss)
     assert_close(*losses, atol=0.01, rtol=0)
-
-
-class Reads(TorchDispatchMode):
-    """Counts the operations that bring a tensor's value to Python, each of which would wait for a GPU."""
-
-    count = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.count += any(name in str(function) for name in ("local_scalar", "nonzero", "equal", "check_errors"))
-        return function(*args, **(kwargs or {}))
 
 
 def test_the_number_of_reads_does_not_depend_on_the_number_of_steps():

@@ -233,6 +233,15 @@ def test_loading_a_state_leaves_conditioned_relatives_alone():
     assert_same(surrogate.posterior(X), other.posterior(X))
 
 
+def test_a_state_brings_its_own_fantasies():
+    (surrogate, _, X), other = twins(), twins()[0]
+    fantasy = surrogate.condition_on_observations(X[:2] + 0.5, outcomes(points(3, 2)))
+    for source in (fantasy.condition_on_observations(X[2:3] + 0.5, outcomes(X[:1])), fantasy, surrogate):
+        other.load_state_dict(source.state_dict())
+        assert other.batch_shape == source.batch_shape
+        assert_same(other.posterior(X), source.posterior(X))
+
+
 @pytest.mark.parametrize("case", ["repeated", "constant", "single"])
 def test_degenerate_data_gives_a_usable_surrogate(case):
     X = {"repeated": points(2).repeat(5, 1), "constant": points(8), "single": points(1)}[case]

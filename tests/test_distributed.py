@@ -15,7 +15,7 @@ import torch.distributed as dist
 from gpytorch.likelihoods import SoftmaxLikelihood
 from gpytorch.means import ConstantMean
 from gpytorch.mlls import VariationalELBO
-from helpers import LOOPBACK, elbo, gaussian, network, regression_data, scramble
+from helpers import LOOPBACK, Reads, elbo, gaussian, network, regression_data, scramble
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
@@ -166,6 +166,21 @@ def check_disagreements(rank):
 
 def test_ranks_that_disagree_all_get_an_error_and_lose_nothing(on_ranks):
     on_ranks(check_disagreements)
+
+
+def count_reads(rank):
+    _, mll, data = whole_and_sharded(rank)
+    counts = []
+    for batch_size in (30, 3):
+        with Reads() as reads:
+            fit(mll, data, epochs=2, batch_size=batch_size, generator=torch.Generator())
+        counts.append(reads.count)
+    return counts
+
+
+def test_sharded_steps_read_no_more_than_a_seed_from_the_cpu(on_ranks):
+    few, many = on_ranks(count_reads)[0]
+    assert many - few == 2 * (20 - 2)
 
 
 def own_rows(rank, *tensors):

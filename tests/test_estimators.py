@@ -79,7 +79,8 @@ def test_every_form_of_prediction_agrees_with_the_gpytorch_model(fitted):
     assert type(fitted.model_) is DEKL
     with torch.no_grad():
         latent = fitted.model_(torch.tensor(X))
-    np.testing.assert_allclose((mean, model_std), (latent.mean, latent.stddev), rtol=1e-7)
+    np.testing.assert_allclose((mean, model_std), torch.stack([latent.mean, latent.stddev]), rtol=1e-7)
+    np.testing.assert_array_equal(fitted.predict(X), mean)
     np.testing.assert_allclose(std, np.hypot(model_std, noise_std))
     np.testing.assert_allclose(fitted.predict_interval(X, level=0.8), norm.interval(0.8, mean, std))
 
@@ -124,7 +125,7 @@ def test_exported_module_takes_any_number_of_rows(fitted, tmp_path):
     for num_rows in (1, 2, 300):
         X = table(num_rows)[0]
         mean, std = fitted.predict(X, return_std=True)
-        np.testing.assert_allclose(exported(torch.tensor(X)), (mean, std**2), rtol=1e-7)
+        np.testing.assert_allclose(torch.stack(exported(torch.tensor(X))), (mean, std**2), rtol=1e-7)
     assert not any(isinstance(module, gpytorch.models.GP) for module in fitted.to_module().modules())
 
 

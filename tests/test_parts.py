@@ -21,12 +21,12 @@ from gpytorch_dekl import (
 from gpytorch_dekl._recipe._folds import Folds
 from gpytorch_dekl._recipe._muon import orthogonalize
 from gpytorch_dekl._recipe._regression import _fit_fourier
-from gpytorch_dekl.training._free_energy import free_energy, is_plain_gaussian_elbo
+from gpytorch_dekl.models._free_energy import free_energy, is_plain_gaussian_elbo
 
 
 @pytest.mark.parametrize(("batch_shape", "x_batch"), [((), ()), ((), (4,)), ((2,), ()), ((2,), (5, 1))])
 def test_periodic_features_are_the_columns_and_their_cosines(batch_shape, x_batch):
-    periodic, x = PeriodicFeatures(3, 2, scale=[0.1, 5], batch_shape=batch_shape), torch.randn(*x_batch, 7, 3)
+    periodic, x = PeriodicFeatures(3, 2, scale=5, batch_shape=batch_shape), torch.randn(*x_batch, 7, 3)
     waves = [
         torch.cos(2 * math.pi * x * periodic.frequency[..., [k], :] + periodic.phase[..., [k], :]) for k in range(2)
     ]
@@ -57,7 +57,7 @@ def test_leave_one_out_predictions_match_refits():
     torch.manual_seed(1)
     model, mean, variance = _fit_fourier(x, y[:, None], weight)
     torch.manual_seed(1)
-    noise = fit_fourier(x, y, weights=weight)[1] * weight.mean() / weight
+    noise = fit_fourier(x, y, precision=weight)[1] * weight.mean() / weight
     _, expected_mean, expected_variance = dense_gp(gram(model.feature_network(x)), y[:-1], noise[:-1])
     torch.testing.assert_close((mean[0, -1], variance[0, -1]), (expected_mean[0], expected_variance[0, 0]))
 
@@ -90,7 +90,7 @@ def test_merged_model_has_the_moments_of_the_mixture(num_outputs, weights, devic
     mean = torch.einsum("k,tkn->tn", shares, means)
     second = torch.einsum("k,tknm->tnm", shares, covariances + means[..., None] * means[..., None, :])
 
-    merged = merge(models, weights=weights)
+    merged = merge(models, shares=weights)
     found_mean, found_covariance = moments_by_output(merged, x)
     torch.testing.assert_close(found_mean[:, 0], mean)
     torch.testing.assert_close(found_covariance[:, 0], second - mean[..., None] * mean[..., None, :])
@@ -99,7 +99,7 @@ def test_merged_model_has_the_moments_of_the_mixture(num_outputs, weights, devic
 
 def test_shares_may_differ_by_output():
     models, x = [scramble(DEKL(network(), num_outputs=2)) for _ in range(2)], regression_data(5)[0]
-    merged = merge(models, weights=torch.eye(2))(x)
+    merged = merge(models, shares=torch.eye(2))(x)
     for t, model in enumerate(models):
         torch.testing.assert_close(merged.mean[:, t], model(x).mean[:, t])
         torch.testing.assert_close(merged.variance[:, t], model(x).variance[:, t])
@@ -116,8 +116,8 @@ class OwnForward(DEKL):
         (lambda: merge([]), "at least one"),
         (lambda: merge([network()]), "MLPEnsemble"),
         (lambda: merge([DEKL(network()), DEKL(network(), num_outputs=2)]), "same num_outputs"),
-        (lambda: merge(DEKL(network(batch_shape=[3])), weights=[1, 2]), "3 members"),
-        (lambda: merge(DEKL(network(batch_shape=[2])), weights=[1, -1]), "not negative"),
+        (lambda: merge(DEKL(network(batch_shape=[3])), shares=[1, 2]), "3 members"),
+        (lambda: merge(DEKL(network(batch_shape=[2])), shares=[1, -1]), "not negative"),
         (lambda: merge(OwnForward(network())), "its own forward"),
         (lambda: merge(DEKL(network()).condition(*regression_data(batch_shape=[2]), noise=1)), "larger batch"),
         (lambda: FourierFeatures(3, 5), "even"),

@@ -61,9 +61,9 @@ def _build_members(in_features: int, num_classes: int, hidden_sizes: Sequence[in
 @torch.no_grad()
 def _assemble(scaler: InputScaler, members: DEKL) -> DEKL:
     # The softmax ignores a shift of all logits, so members that differ by one do not disagree.
-    mean = members.double().variational_strategy._posterior_weights().mean
+    mean = members.double()._weights().mean
     mean -= mean.mean(-2, keepdim=True)
     merged = merge(members)
     network = RawFeatures(scaler, merged.feature_network, mean.new_ones(()))
-    weights = merged.variational_strategy._posterior_weights().full_rank()
+    weights = merged._weights().full_rank()
     return DEKL._from_weights(network, weights, num_outputs=members.num_outputs).eval()

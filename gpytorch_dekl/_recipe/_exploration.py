@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from .._weights import FullRank
-from ..models import DEKL, fit_fourier
+from ..models import DEKL
+from ..models._fourier import fit_features
 from ._folds import Folds
 from ._members import NUM_MEMBERS, Settings
 from ._regression import assemble, fit_members
@@ -35,15 +36,18 @@ def fit_explorer(
     folds = Folds.draw(x.new_ones(len(rows)), NUM_MEMBERS)
     members = fit_members(inputs[rows], targets[rows], folds, settings)
 
-    fourier, noise = fit_fourier(inputs, targets)
-    network = _WithRadius(fourier.feature_network)
-    prior = FullRank.standard(network.out_features, like=x)
-    shape = (*noise.shape, -1)
-    prior = FullRank(prior.mean.expand(shape), (prior.scale_tril / _SHARE**0.5).expand(*shape, -1))
-    fourier = DEKL._from_weights(network, prior, num_outputs=fourier.num_outputs)
-    model = assemble(scaler, members, fourier, torch.full_like(y_mean, _SHARE), y_mean, y_scale)
+    features, noise = fit_features(inputs, targets, x.new_ones(len(x)))
+    prior = _widened_prior(_WithRadius(features), num_outputs=y.size(-1) if y.size(-1) > 1 else None, like=x)
+    model = assemble(scaler, members, prior, torch.full_like(y_mean, _SHARE), y_mean, y_scale)
     noise = noise * y_scale.square()
     return model.condition(x, y, noise=noise.expand_as(y)), noise
+
+
+def _widened_prior(network: "_WithRadius", *, num_outputs: int | None, like: Tensor) -> DEKL:
+    """Return the model whose share of the mixture has the covariance of the network's own prior."""
+    standard, shape = FullRank.standard(network.out_features, like=like), (num_outputs, -1) if num_outputs else (-1,)
+    weights = FullRank(standard.mean.expand(shape), (standard.scale_tril / _SHARE**0.5).expand(*shape, -1))
+    return DEKL._from_weights(network, weights, num_outputs=num_outputs)
 
 
 class _WithRadius(nn.Module):

@@ -69,7 +69,7 @@ def member_network(in_features: int, hidden_sizes: Sequence[int], features_per_l
 @torch.no_grad()
 def latent_means(model: DEKL, x: Tensor) -> Tensor:
     """Return ``model(x).mean`` for a model with several outputs, in bounded memory."""
-    weights = model.variational_strategy._posterior_weights().mean
+    weights = model._weights().mean
     return torch.cat([model.feature_network(rows) @ weights.mT for rows in x.split(CHUNK_SIZE, dim=-2)], dim=-2)
 
 

@@ -6,7 +6,7 @@ import torch
 from gpytorch.means import ConstantMean
 from torch import Tensor, nn
 
-from .._weights import FullRank
+from .._weights import FullRank, PointMass
 from ..learners import FourierFeatures
 from ..likelihoods import HeteroscedasticGaussianLikelihood
 from ..models import DEKL, fit_fourier, merge
@@ -38,7 +38,7 @@ class NoiseModel(nn.Module):
 
     def __init__(self, members: DEKL, curve: Tensor, y_scale: Tensor) -> None:
         super().__init__()
-        log_noise = members.variational_strategy._posterior_weights().mean.detach()[:, :, 1]
+        log_noise = members._weights().mean.detach()[:, :, 1]
         self.register_buffer("weight", log_noise.flatten(1).double() / (NUM_MEMBERS * y_scale.max()))
         self.register_buffer("curve", curve)
         self.register_buffer("y_scale", y_scale.clone())
@@ -59,7 +59,7 @@ class RegressionMoments(nn.Module):
     def __init__(self, model: DEKL, noise: NoiseModel) -> None:
         super().__init__()
         self.linear_model, self.noise = FeaturesAndMean(model), noise
-        weights = model.variational_strategy._posterior_weights().full_rank()
+        weights = model._weights().full_rank()
         self.register_buffer("mean", weights.mean.detach().view(-1, model.num_features))
         self.register_buffer("scale_tril", weights.scale_tril.detach())
 
@@ -73,6 +73,11 @@ class RegressionMoments(nn.Module):
         features, offset = self.linear_model(x)
         mean, root = FullRank(self.mean, self.scale_tril).predict(features.unsqueeze(0))
         return mean + offset, root, self.noise(features).mT
+
+    def mean_only(self, x: Tensor) -> Tensor:
+        """Return the mean ``(T, N)``, in O(F) a row rather than O(F²)."""
+        features, offset = self.linear_model(x)
+        return PointMass(self.mean).predict(features.unsqueeze(0))[0] + offset
 
 
 def fit_regressor(x: Tensor, y: Tensor, weight: Tensor, settings: Settings) -> tuple[DEKL, NoiseModel]:
@@ -127,7 +132,7 @@ def fit_members(x: Tensor, y: Tensor, folds: Folds, settings: Settings) -> DEKL:
 @torch.no_grad()
 def _fit_fourier(x: Tensor, y: Tensor, weight: Tensor) -> tuple[DEKL, Tensor, Tensor]:
     """Return the Fourier model, and its leave-one-out means and variances ``(T, N)``."""
-    model, noise = fit_fourier(x, y, weights=weight)
+    model, noise = fit_fourier(x, y, precision=weight)
     predictions = map(model, x.split(CHUNK_SIZE))
     pieces = [torch.stack([prediction.mean, prediction.variance]) for prediction in predictions]
     mean, variance = torch.cat(pieces, dim=1).view(2, *y.shape)
@@ -138,12 +143,12 @@ def _fit_fourier(x: Tensor, y: Tensor, weight: Tensor) -> tuple[DEKL, Tensor, Te
 @torch.no_grad()
 def assemble(scaler: InputScaler, members: DEKL, fourier: DEKL, share: Tensor, y_mean: Tensor, y_scale: Tensor) -> DEKL:
     """Merge the members' f with the Fourier model, which has ``share`` ``(T,)``, in float64 and the user's units."""
-    both, num_outputs = members.double().variational_strategy._posterior_weights(), fourier.num_outputs
+    both, num_outputs = members.double()._weights(), fourier.num_outputs
     f = FullRank(*(part[:, :, 0].movedim(0, 1).squeeze(1) for part in (both.mean, both.full_rank().scale_tril)))
     shares = torch.cat([((1 - share) / NUM_MEMBERS).expand(NUM_MEMBERS, -1), share[None]]).squeeze(-1)
-    merged = merge([DEKL._from_weights(members.feature_network, f, num_outputs=num_outputs), fourier], weights=shares)
+    merged = merge([DEKL._from_weights(members.feature_network, f, num_outputs=num_outputs), fourier], shares=shares)
 
-    scale, standard = y_scale.max(), merged.variational_strategy._posterior_weights().full_rank()
+    scale, standard = y_scale.max(), merged._weights().full_rank()
     rest = (y_scale / scale).squeeze(0)[..., None]
     mean_module = ConstantMean(batch_shape=rest.shape[:-1]).to(y_mean)
     mean_module.constant = y_mean.squeeze(0)

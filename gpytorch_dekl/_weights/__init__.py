@@ -1,7 +1,7 @@
 """The algebra of a Gaussian over feature weights, in plain torch. Equation numbers are the DEKL paper's."""
 
 from .conditioning import Observations, unwhiten
-from .gaussians import FullRank, Gaussian, LowRankPlusDiagonal, PointMass
+from .gaussians import FullRank, Gaussian, LowRankPlusDiagonal, PointMass, draw
 from .mixtures import mix
 from .ridge import Ridge, lower_root
 from .updates import Update
@@ -14,6 +14,7 @@ __all__ = [
     "PointMass",
     "Ridge",
     "Update",
+    "draw",
     "lower_root",
     "mix",
     "unwhiten",

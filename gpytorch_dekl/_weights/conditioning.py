@@ -65,8 +65,7 @@ class Observations(NamedTuple):
 
     def expected_log_prob(self, whitened: FullRank) -> Tensor:
         """Return Eq. 8 for u. At the fixed exact posterior, its gradient is that of log p(y)."""
-        mean, root = whitened.predict(self.design)
-        return -0.5 * ((self.residuals - mean).square().sum(-1) + root.square().sum((-2, -1)) + self.normaliser)
+        return -0.5 * (whitened.expected_squared_error(self.design, self.residuals) + self.normaliser)
 
 
 def unwhiten(weights: FullRank, whitened: FullRank) -> FullRank:

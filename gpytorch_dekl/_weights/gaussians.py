@@ -11,6 +11,13 @@ from .._modes import without_autocast
 from .ridge import Ridge, lower_root
 
 
+def draw(mean: Tensor, root: Tensor, num_samples: int) -> Tensor:
+    """Return ``(num_samples, ..., F)`` from N(mean, RRᵀ), for any root R ``(..., F, K)``."""
+    noise = torch.randn(*mean.shape[:-1], root.size(-1), num_samples, dtype=root.dtype, device=root.device)
+    with without_autocast(root.device):
+        return mean + (root @ noise).movedim(-1, 0)
+
+
 @dataclass(eq=False)
 class Gaussian(ABC):
     """A Gaussian with mean ``(..., F)``. Subclasses supply what depends on the structure of Σ."""
@@ -25,12 +32,14 @@ class Gaussian(ABC):
         with without_autocast(features.device):
             return (features @ self.mean.unsqueeze(-1)).squeeze(-1), self._project(features)
 
+    def expected_squared_error(self, features: Tensor, targets: Tensor) -> Tensor:
+        """The expectation of ‖y - Φa‖², which is the part of Eq. 8 that depends on q."""
+        mean, root = self.predict(features)
+        return (mean - targets).square().sum(-1) + root.square().sum((-2, -1))
+
     def sample(self, num_samples: int) -> Tensor:
         """Draw weights, ``(num_samples, ..., F)``."""
-        root = self._root()
-        noise = torch.randn(*self.mean.shape[:-1], root.size(-1), num_samples, dtype=root.dtype, device=root.device)
-        with without_autocast(root.device):
-            return self.mean + (root @ noise).movedim(-1, 0)
+        return draw(self.mean, self._root(), num_samples)
 
     def kl_identity(self) -> Tensor:
         """KL to N(0, I): Eq. 11, which for whitened weights is also Eq. 7."""

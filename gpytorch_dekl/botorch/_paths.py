@@ -9,6 +9,7 @@ from botorch.sampling.pathwise.utils import get_input_transform, get_output_tran
 from torch import Tensor
 
 from .._modes import evaluating
+from .._weights import draw
 from ..models._functions import FeaturesAndMean
 from ._surrogate import DEKLSurrogate
 
@@ -45,13 +46,10 @@ class _Paths(SamplePath):
 @DrawMatheronPaths.register(DEKLSurrogate)
 @torch.no_grad()
 def _draw_paths(surrogate: DEKLSurrogate, *, sample_shape: torch.Size, **_: Any) -> SamplePath:
-    weights, num_samples = surrogate.model.variational_strategy._posterior_weights(), torch.Size(sample_shape).numel()
-    if surrogate.fantasies:
-        mean, root = surrogate._project(
-            torch.eye(weights.mean.size(-1), dtype=torch.float64, device=weights.mean.device)
-        )
-        noise = mean.new_empty(*mean.shape[:-1], root.size(-1), num_samples).normal_()
-        draws = mean + (root @ noise).movedim(-1, 0)
+    weights, num_samples = surrogate.model._weights(), torch.Size(sample_shape).numel()
+    if surrogate._fantasies.updates:
+        identity = torch.eye(weights.mean.size(-1), dtype=torch.float64, device=weights.mean.device)
+        draws = draw(*surrogate._project(identity), num_samples)
     else:
         draws = weights.sample(num_samples)
     return _Paths(surrogate, draws.reshape(*sample_shape, *surrogate.batch_shape, surrogate.num_outputs, -1))

@@ -1,8 +1,8 @@
 """The surrogate model."""
 
 import copy
-from collections.abc import Sequence
-from typing import Any, cast
+import inspect
+from typing import Any
 
 import torch
 from botorch.acquisition.objective import PosteriorTransform
@@ -12,20 +12,22 @@ from botorch.models.transforms.outcome import OutcomeTransform
 from botorch.posteriors import GPyTorchPosterior, Posterior
 from gpytorch.likelihoods import Likelihood
 from linear_operator.operators import DiagLinearOperator
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._checks import broadcast_batch_shapes
 from .._distributions import FeatureNormal, join_outputs
 from .._modes import evaluating
 from .._operators import FeatureCovariance
 from .._weights import Update
-from ..likelihoods import constant_noise
 from ..models import DEKL
 from ..models._functions import FeaturesAndMean
+from ..models._noise import constant_noise
+from ._fantasies import Fantasies
 from ._observations import check_noise, check_observations, check_points
 
 # This part of each variance is independent between points, so that repeated points have a Cholesky factor.
 _NUGGET = 1e-10
+_TRANSFORMS_TAKE_X = "X" in inspect.signature(PosteriorTransform.forward).parameters  # Not yet in BoTorch 0.16.
 
 
 class DEKLSurrogate(Model, FantasizeMixin):
@@ -58,7 +60,7 @@ class DEKLSurrogate(Model, FantasizeMixin):
         FeaturesAndMean(model)  # Refuses a subclass that it could not follow.
         self.model, self.likelihood = model, likelihood
         constant_noise(likelihood, self.num_outputs)
-        self.fantasies = nn.ModuleList()
+        self._fantasies = Fantasies()
         self._has_relatives = False
         # BoTorch asks whether these attributes exist.
         if input_transform is not None:
@@ -76,7 +78,7 @@ class DEKLSurrogate(Model, FantasizeMixin):
     def batch_shape(self) -> torch.Size:
         """The batch shape of the model and of any fantasies."""
         shape = self.model.variational_strategy._variational_distribution.batch_shape
-        shapes = (update.step.shape[:-3] for update in self._updates())
+        shapes = (update.step.shape[:-3] for update in self._fantasies.updates)
         return torch.broadcast_shapes(shape if self.model.num_outputs is None else shape[:-1], *shapes)
 
     def train(self, mode: bool = True) -> "DEKLSurrogate":
@@ -128,7 +130,9 @@ class DEKLSurrogate(Model, FantasizeMixin):
         posterior = _as_posterior(*(part.to(X.dtype) for part in (mean, root, noise)))
         if transform is not None:
             posterior = transform.untransform_posterior(posterior, X=x)
-        return posterior if posterior_transform is None else posterior_transform(posterior=posterior, X=X)
+        if posterior_transform is None:
+            return posterior
+        return posterior_transform(posterior, X=X) if _TRANSFORMS_TAKE_X else posterior_transform(posterior)
 
     def condition_on_observations(self, X: Tensor, Y: Tensor, noise: Tensor | None = None) -> "DEKLSurrogate":
         """Return a surrogate that has also seen these points, in closed form. It shares this one's learners.
@@ -144,7 +148,7 @@ class DEKLSurrogate(Model, FantasizeMixin):
         """
         self._has_relatives = True
         result = copy.copy(self)
-        result._modules = {**self._modules, "fantasies": nn.ModuleList(self.fantasies).train(self.training)}
+        result._modules = dict(self._modules)
         if isinstance(X, Tensor) and X.dim() > 1 and X.size(-2) == 0 == Y.numel():
             return result
         X, Y = check_observations(X, Y, self.num_outputs)
@@ -156,8 +160,9 @@ class DEKLSurrogate(Model, FantasizeMixin):
         broadcast_batch_shapes(X=x.shape[:-2], Y=y.shape[:-2], model=self.batch_shape)
         noise = self._noise(noise, y.shape, allow_zero=False)
         has_gradient = torch.is_grad_enabled() and (x.requires_grad or y.requires_grad or noise.requires_grad)
-        if self.fantasies or has_gradient or max(x.dim(), y.dim(), noise.dim()) > 2:
-            result.fantasies.append(_Fantasy(Update.observe(*self._predict(x), y.mT.double(), noise)))
+        if self._fantasies.updates or has_gradient or max(x.dim(), y.dim(), noise.dim()) > 2:
+            update = Update.observe(*self._predict(x), y.mT.double(), noise)
+            result._fantasies = Fantasies([*self._fantasies.updates, update])
         else:
             result.model = self.model.condition(x, y, noise=noise.mT)
         return result
@@ -166,13 +171,12 @@ class DEKLSurrogate(Model, FantasizeMixin):
         """Not available: the outputs share their learners."""
         raise NotImplementedError("Pass output_indices= to posterior, or fit a surrogate to those columns alone.")
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        self._fantasies = Fantasies.from_state(state, f"{prefix}_fantasies.").to(next(self.model.parameters()).device)
         if self._has_relatives:  # They share the learners, and their own q would no longer fit them.
-            self._modules.update(
-                copy.deepcopy({name: each for name, each in self._modules.items() if name != "fantasies"})
-            )
+            self._modules.update(copy.deepcopy(self._modules))
             self._has_relatives = False
-        super()._load_from_state_dict(*args, **kwargs)
+        super()._load_from_state_dict(state, prefix, *args, **kwargs)
 
     def _predict(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the float64 mean ``(..., m, q)`` and covariance root ``(..., m, q, F)`` at transformed inputs."""
@@ -185,7 +189,7 @@ class DEKLSurrogate(Model, FantasizeMixin):
     def _project(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Return the mean and covariance root of Φa, in the shapes of :meth:`_predict`."""
         with torch.no_grad():
-            weights = self.model.variational_strategy._posterior_weights()
+            weights = self.model._weights()
             weights = type(weights)(*(part.detach().double() for part in vars(weights).values()))
         if self.model.num_outputs is None:
             mean, root = weights.predict(features)
@@ -196,25 +200,13 @@ class DEKLSurrogate(Model, FantasizeMixin):
             mean, root = mean.unflatten(1, rows).movedim(0, -2), root.unflatten(1, rows).movedim(0, -3)
         else:
             mean, root = weights.predict(features.unsqueeze(-3))
-        for update in self._updates():
+        for update in self._fantasies.updates:
             mean, root = update.apply(mean, root)
         return mean, root
 
     def _noise(self, given: Tensor | bool | None, outcome_shape: torch.Size, *, allow_zero: bool) -> Tensor:
         noise = given if isinstance(given, Tensor) else constant_noise(self.likelihood, self.num_outputs).detach()
         return check_noise(noise, outcome_shape, allow_zero=allow_zero)
-
-    def _updates(self) -> list[Update]:
-        return [Update(*fantasy.buffers()) for fantasy in cast(Sequence[nn.Module], self.fantasies)]
-
-
-class _Fantasy(nn.Module):
-    """An update as buffers, so that it moves and is saved with the surrogate."""
-
-    def __init__(self, update: Update) -> None:
-        super().__init__()
-        for name, value in update._asdict().items():
-            self.register_buffer(name, value)
 
 
 def _as_posterior(mean: Tensor, root: Tensor, noise: Tensor) -> Posterior:

@@ -17,7 +17,7 @@ class PeriodicFeatures(nn.Module):
     Args:
         in_features: The input width D. The columns should be standardised.
         num_frequencies: The number of cosines K for each column.
-        scale: The standard deviation of the initial frequencies w: one number, or one for each of the K.
+        scale: The standard deviation of the initial frequencies w.
         batch_shape: Holds one independent set of frequencies per entry.
         device: The device of the weights.
         dtype: The dtype of the weights.
@@ -41,7 +41,7 @@ class PeriodicFeatures(nn.Module):
         in_features: int,
         num_frequencies: int = 4,
         *,
-        scale: float | Sequence[float] = 0.3,
+        scale: float = 0.3,
         batch_shape: Sequence[int] | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -52,7 +52,7 @@ class PeriodicFeatures(nn.Module):
         self.in_features, self.out_features = in_features, in_features * (1 + num_frequencies)
         self.batch_shape = check_shape("batch_shape", batch_shape)
         noise = torch.randn(*self.batch_shape, num_frequencies, in_features, device=device, dtype=dtype)
-        self.frequency = nn.Parameter(noise * check_positive("scale", scale, num_frequencies).to(noise).view(-1, 1))
+        self.frequency = nn.Parameter(noise * check_positive("scale", scale, 1).item())
         self.phase = nn.Parameter(2 * math.pi * torch.rand_like(noise))
 
     def forward(self, x: Tensor) -> Tensor:

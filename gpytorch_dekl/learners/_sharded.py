@@ -41,7 +41,8 @@ class ShardedEnsemble(nn.Module):
             hold different numbers of learners. Seed each rank differently before you build it.
         group: The ranks. The default is all.
         check_inputs: Whether each pass confirms that the ranks have the same rows and the same loss. That sends 24
-            bytes each way, and waits for the device.
+            bytes each way, and waits for the device. On tensors, :func:`~gpytorch_dekl.fit` compares the ranks once an
+            epoch instead.
 
     Shape:
         - Input: ``(..., N, D)``.

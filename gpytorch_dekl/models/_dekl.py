@@ -16,7 +16,7 @@ from .._checks import check_count, run_network
 from .._collectives import Group
 from .._distributions import FeatureNormal
 from .._modes import evaluating
-from .._weights import FullRank
+from .._weights import FullRank, Gaussian
 from ..kernels import DEKLKernel
 from ..variational._strategy import DEKLVariationalStrategy, MultiOutputStrategy, WeightPrior
 from ._exact import posterior
@@ -132,7 +132,7 @@ class DEKL(ApproximateGP):
             30.0
         """
         strategy = self.variational_strategy
-        weights = strategy._prior_weights() if from_prior else strategy._posterior_weights().full_rank()
+        weights = strategy._prior_weights() if from_prior else self._weights().full_rank()
         data: Any = x if y is None and isinstance(x, DataLoader) else (x, y)
         with evaluating(self):
             weights = posterior(Stream(strategy, data, noise, chunk_size, group), weights)
@@ -158,7 +158,7 @@ class DEKL(ApproximateGP):
             torch.Size([3, 100])
         """
         check_count("num_samples", num_samples)
-        return SampledFunctions(self, self.variational_strategy._posterior_weights().sample(num_samples))
+        return SampledFunctions(self, self._weights().sample(num_samples))
 
     @staticmethod
     def _from_weights(network: nn.Module, weights: FullRank, **options: Any) -> "DEKL":
@@ -168,6 +168,9 @@ class DEKL(ApproximateGP):
         options |= {"batch_shape": batch_shape, "variational_family": MeanFieldVariationalDistribution}
         model = DEKL(network, num_features=weights.mean.size(-1), **options)
         return model._with_weights(weights)
+
+    def _weights(self) -> Gaussian:
+        return self.variational_strategy._posterior_weights()
 
     def _has_stock_forward(self) -> bool:
         return type(self).forward is DEKL.forward and "forward" not in vars(self)

@@ -14,8 +14,8 @@ from .._collectives import Group
 from .._data import Data
 from .._modes import evaluating
 from .._weights import FullRank, unwhiten
-from ..likelihoods import constant_noise
 from ..variational._strategy import DEKLVariationalStrategy, MultiOutputStrategy
+from ._noise import constant_noise
 from ._streams import CHUNK_SIZE, Stream
 from ._two_passes import streamed_evidence
 

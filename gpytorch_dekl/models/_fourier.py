@@ -18,7 +18,9 @@ _PRIOR_STDDEV, _PRIOR_LOG_NOISE = 1.5, -4.0
 
 
 @torch.inference_mode(False)
-def fit_fourier(x: Tensor, y: Tensor, *, num_features: int = 512, weights: Tensor | None = None) -> tuple[DEKL, Tensor]:
+def fit_fourier(
+    x: Tensor, y: Tensor, *, num_features: int = 512, precision: Tensor | None = None
+) -> tuple[DEKL, Tensor]:
     """Return the exact posterior over :class:`FourierFeatures` whose scales maximise the evidence.
 
     Its variance grows with the distance from the data. :func:`merge` it with a trained model to give that model the
@@ -28,7 +30,7 @@ def fit_fourier(x: Tensor, y: Tensor, *, num_features: int = 512, weights: Tenso
         x: Standardised inputs, ``(N, D)``.
         y: Standardised targets, ``(N,)`` or ``(N, T)``. Several targets share the kernel.
         num_features: The number of Fourier features.
-        weights: Positive weights ``(N,)``. A row's noise is divided by its weight, relative to their mean.
+        precision: Positive numbers ``(N,)``. They are scaled to average 1, and each divides its row's noise.
 
     Returns:
         The model, and its noise variance: a scalar, or ``(T,)``.
@@ -47,13 +49,20 @@ def fit_fourier(x: Tensor, y: Tensor, *, num_features: int = 512, weights: Tenso
         raise ValueError(f"fit_fourier takes one data set, so x must be (N, D); got {tuple(x.shape)}.")
     num_outputs = y.size(-1) if isinstance(y, Tensor) and y.dim() > 1 and y.size(-1) > 1 else None
     y = check_rows(x, y, num_targets=num_outputs, allow_nan=False).y
-    precision = (x.new_ones(1) if weights is None else check_positive("weights", weights, len(x))).expand(len(x))
-    precision = (precision / precision.mean()).to(x.device, torch.float64)
-    targets = y.double().reshape(len(x), -1)
+    precision = x.new_ones(1) if precision is None else check_positive("precision", precision, len(x))
+    precision = (precision / precision.mean()).to(x.device, torch.float64).expand(len(x))
+    network, noise = fit_features(x, y.reshape(len(x), -1), precision, num_features)
+    model = DEKL(network, num_outputs=num_outputs).to(x).eval()
+    model = model.condition(x, y, noise=(noise / precision[:, None]).view(y.shape), from_prior=True)
+    return model, noise.squeeze(0).to(x.dtype)
+
+
+def fit_features(x: Tensor, y: Tensor, precision: Tensor, num_features: int = 512) -> tuple[FourierFeatures, Tensor]:
+    """Return the features and the noise variances ``(T,)`` for checked rows with targets ``(N, T)``."""
     # The cubic cost of the subset stays a small part of the linear cost of training.
     subset = torch.randperm(len(x), device=x.device)[: min(250 + len(x) // 30, 1000)]
-    rows = _drop_copies(torch.cat([x.double(), targets, precision[:, None]], dim=-1)[subset].detach(), x.size(-1))
-    lengthscale, outputscale, noise = _maximize_evidence(*rows.split([x.size(-1), targets.size(-1), 1], dim=-1))
+    rows = _drop_copies(torch.cat([x.double(), y.double(), precision[:, None]], dim=-1)[subset].detach(), x.size(-1))
+    lengthscale, outputscale, noise = _maximize_evidence(*rows.split([x.size(-1), y.size(-1), 1], dim=-1))
     network = FourierFeatures(
         x.size(-1),
         num_features,
@@ -62,9 +71,7 @@ def fit_fourier(x: Tensor, y: Tensor, *, num_features: int = 512, weights: Tenso
         device=x.device,
         dtype=x.dtype,
     )
-    model = DEKL(network, num_outputs=num_outputs).to(x).eval()
-    model = model.condition(x, y, noise=(noise / precision[:, None]).view(y.shape), from_prior=True)
-    return model, noise.squeeze(0).to(x.dtype)
+    return network, noise
 
 
 def _drop_copies(rows: Tensor, in_features: int) -> Tensor:

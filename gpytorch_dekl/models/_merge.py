@@ -14,7 +14,7 @@ from ._functions import FeaturesAndMean
 
 
 @torch.no_grad()
-def merge(models: DEKL | Sequence[DEKL], *, weights: Tensor | Sequence[float] | None = None) -> DEKL:
+def merge(models: DEKL | Sequence[DEKL], *, shares: Tensor | Sequence[float] | None = None) -> DEKL:
     """Return one model with the mean and the joint covariance of a mixture of fitted models.
 
     Its features are those of all the members, and its covariance holds their disagreement beside their own
@@ -22,8 +22,8 @@ def merge(models: DEKL | Sequence[DEKL], *, weights: Tensor | Sequence[float] | 
 
     Args:
         models: Models with the same inputs and ``num_outputs``. One in batch mode counts as all its members.
-        weights: Each member's share: ``(K,)``, or ``(K, T)`` for shares that differ by output. They are scaled to sum
-            to 1. The default is equal shares.
+        shares: Each member's part of the mixture: ``(K,)``, or ``(K, T)`` if they differ by output. They are scaled to
+            sum to 1. The default is equal shares.
 
     Example:
         >>> folds = DEKL(MLPEnsemble(8, batch_shape=[3]))
@@ -36,7 +36,7 @@ def merge(models: DEKL | Sequence[DEKL], *, weights: Tensor | Sequence[float] | 
     if len(outputs := {model.num_outputs for model in models}) > 1:
         raise ValueError(f"The models must have the same num_outputs, got {outputs}.")
     members = [member for model in models for member in _members(model)]
-    posterior = mix(members, _shares(weights, len(members), members[0].mean))
+    posterior = mix(members, _check_shares(shares, len(members), members[0].mean))
     network = _Joined(models, posterior.mean.size(-1))
     return DEKL._from_weights(network, posterior, num_outputs=models[0].num_outputs).train(models[0].training)
 
@@ -60,7 +60,7 @@ class _Joined(nn.Module):
 
 
 def _members(model: DEKL) -> Iterator[FullRank]:
-    weights = model.variational_strategy._posterior_weights().full_rank()
+    weights = model._weights().full_rank()
     mean, scale_tril = weights.mean, weights.scale_tril
     member_shape = mean.shape[-1:] if model.num_outputs is None else mean.shape[-2:]
     if mean.shape != model.covar_module.batch_shape + member_shape:
@@ -75,11 +75,10 @@ def _members(model: DEKL) -> Iterator[FullRank]:
     return map(FullRank, mean.reshape(shape), scale_tril.reshape(*shape, mean.size(-1)))
 
 
-def _shares(weights: Tensor | Sequence[float] | None, num_members: int, mean: Tensor) -> Tensor:
-    shares = torch.ones(num_members) if weights is None else weights
-    shares = torch.as_tensor(shares, dtype=torch.float64, device=mean.device)
+def _check_shares(given: Tensor | Sequence[float] | None, num_members: int, mean: Tensor) -> Tensor:
+    shares = torch.as_tensor([1] * num_members if given is None else given, dtype=torch.float64, device=mean.device)
     if shares.shape not in ((num_members,), (num_members, *mean.shape[:-1])):
-        raise ValueError(f"weights needs one row for each of the {num_members} members, got {tuple(shares.shape)}.")
+        raise ValueError(f"shares needs one row for each of the {num_members} members, got {tuple(shares.shape)}.")
     if not (shares.isfinite().all() and (shares >= 0).all() and (shares.sum(0) > 0).all()):
-        raise ValueError(f"weights must be finite, not negative, and not all zero; got {shares.tolist()}.")
+        raise ValueError(f"shares must be finite, not negative, and not all zero; got {shares.tolist()}.")
     return shares / shares.sum(0)

@@ -101,10 +101,9 @@ class Stream:
         """Make one pass over the data."""
         self.num_rows, device = 0, self.strategy._variational_distribution.device
         for batch in self.data if self.from_loader else [self.data]:
-            rows, constant_noise = self._check(*unpack(batch))
+            rows = self._check(*unpack(batch))
             self.num_rows += rows.num_rows
             for chunk in rows.chunks(self.chunk_size):
-                chunk = chunk if constant_noise is None else chunk._replace(noise=constant_noise)
                 yield chunk.to(device) if self.from_loader or self.from_disk else chunk
 
     def _check_ranks(self) -> None:
@@ -121,34 +120,26 @@ class Stream:
             self.group, **{"the model's weights": fingerprint(*model.parameters(), *model.buffers())}
         )
 
-    def _check(self, x: Tensor, y: Tensor) -> tuple[Rows, Tensor | None]:
-        """Return the rows, and the noise of one row if all share it. A slice of N copies has a gradient of size N."""
+    def _check(self, x: Tensor, y: Tensor) -> Rows:
         batch_shape, num_outputs = torch.Size(self.strategy._variational_distribution.batch_shape), None
         if isinstance(self.strategy, MultiOutputStrategy):
             batch_shape, num_outputs = batch_shape[:-1], batch_shape[-1]
         allow_nan = settings.observation_nan_policy.value() != "ignore"
         rows = check_rows(check_inputs(x), y, num_targets=num_outputs, allow_nan=allow_nan)
         broadcast_batch_shapes(y=rows.y.shape[: rows.row_dim], model=batch_shape)
-        if self.from_loader and _varies_by_row(self.noise, rows.row_dim):
-            shape = tuple(self.noise.shape)
+        if self.from_loader:
+            self._check_loader_rows(rows)
+            return rows._replace(noise=with_noise(next(rows.chunks(1)), self.noise, batch_shape=batch_shape).noise)
+        rows = with_noise(rows, self.noise, batch_shape=batch_shape)
+        if self.group is not None and rows.noise_varies and torch.is_grad_enabled() and self.noise.requires_grad:
+            raise ValueError("With group=, a noise that varies by row can have no gradient. Detach it.")
+        return rows
+
+    def _check_loader_rows(self, rows: Rows) -> None:
+        shape = tuple(getattr(self.noise, "shape", ()))
+        if len(shape) >= -rows.row_dim and shape[rows.row_dim] > 1:
             raise ValueError(f"noise of shape {shape} cannot follow a DataLoader's rows. Pass (x, y) instead.")
-        if self.from_loader and (x.requires_grad or y.requires_grad):
+        if rows.x.requires_grad or rows.y.requires_grad:
             raise ValueError(
                 "No gradient can reach a DataLoader's rows. Pass (x, y), or move their source into the model."
             )
-        if not self.from_loader and _has_an_entry_per_row(self.noise, rows, batch_shape):
-            if self.group is not None and torch.is_grad_enabled() and self.noise.requires_grad:
-                raise ValueError("With group=, a noise that varies by row can have no gradient. Detach it.")
-            return with_noise(rows, self.noise, batch_shape=batch_shape), None
-        return rows, with_noise(next(rows.chunks(1)), self.noise, batch_shape=batch_shape).noise
-
-
-def _varies_by_row(noise: Any, row_dim: int) -> bool:
-    return isinstance(noise, Tensor) and noise.dim() >= -row_dim and noise.size(row_dim) > 1
-
-
-def _has_an_entry_per_row(noise: Any, rows: Rows, batch_shape: torch.Size) -> bool:
-    """Read the shape as :func:`with_noise` does, which also refuses a wrong one."""
-    probe = noise.detach().clone(memory_format=torch.contiguous_format) if isinstance(noise, Tensor) else noise
-    expanded = with_noise(rows, probe, batch_shape=batch_shape).noise
-    return rows.num_rows > 1 and expanded is not None and expanded.stride(rows.row_dim) != 0

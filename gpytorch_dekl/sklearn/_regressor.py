@@ -86,8 +86,10 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         if return_cov:
             mean, root, noise = self._joint(X)
             return _targets_last(mean), _targets_last(root @ root.mT + noise.diag_embed())
-        mean, variance, noise = self._marginals(self._chunks(X))
-        return (mean, np.sqrt(variance + noise)) if return_std else mean
+        if return_std:
+            mean, variance, noise = self._marginals(self._chunks(X))
+            return mean, np.sqrt(variance + noise)
+        return self._means(self._chunks(X))
 
     def predict_interval(self, X: Any, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
         """Return the lower and upper ends of the central interval that holds y with probability ``level``."""
@@ -128,6 +130,11 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
 
     def _build(self, num_outputs: int) -> None:
         self.model_, self._noise = build_regressor(self.n_features_in_, num_outputs, self.hidden_sizes_)
+
+    @torch.no_grad()
+    def _means(self, chunks: Iterator[Tensor]) -> np.ndarray:
+        pieces = map(RegressionMoments(self.model_, self._noise).mean_only, chunks)
+        return _targets_last(torch.cat(list(pieces), dim=-1))
 
     @torch.no_grad()
     def _marginals(self, chunks: Iterator[Tensor]) -> np.ndarray:

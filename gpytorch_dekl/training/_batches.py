@@ -183,7 +183,7 @@ def _own_generators(loader: DataLoader) -> list[torch.Generator]:
 def _first_inputs(objective: Objective, data: Data) -> Tensor:
     """Return one checked row of x, on the device where the model will meet it."""
     for batch in data if isinstance(data, DataLoader) else [data]:
-        x = check_inputs(unpack(batch, allow_noise=True)[0])[..., :1, :]
+        x = check_inputs(unpack(batch, allow_noise=True)[0], max_rows=1)
         return x.to(objective.device) if isinstance(data, DataLoader) or is_on_disk(data) else x
     raise ValueError(EMPTY_LOADER)
 

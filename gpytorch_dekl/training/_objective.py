@@ -16,7 +16,7 @@ from .._collectives import Group
 from .._data import Data, Rows
 from ..baselines import DeepEnsemble
 from ..models import ExactLogEvidence
-from ._free_energy import free_energy, is_plain_gaussian_elbo
+from ..models._free_energy import free_energy, is_plain_gaussian_elbo
 
 
 class AllRows(NamedTuple):
@@ -87,7 +87,8 @@ class Objective:
             yield
             return
         noise_model = self.likelihood.noise_covar
-        whole, noise_model.noise = noise_model.noise, rows.noise.to(rows.y.dtype)
+        noise = rows.noise.to(rows.y.dtype).expand(rows.noise.shape[: rows.row_dim] + rows.y.shape[rows.row_dim :])
+        whole, noise_model.noise = noise_model.noise, noise
         try:
             yield
         finally:

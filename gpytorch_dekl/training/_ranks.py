@@ -1,6 +1,7 @@
 """What a fit does so that several processes train one model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +31,7 @@ class Ranks:
         if row_group is not None and objective.is_exact:
             raise TypeError("An ExactGP cannot split its rows over ranks. Use DEKL with ExactLogEvidence.")
         self.group, self.row_group, self._objective = next(iter(groups), None), row_group, objective
+        self._ensembles = ensembles
         self._own = {tensor for each in ensembles for tensor in (*each.parameters(), *each.buffers())}
 
     def share_randomness(self, generator: torch.Generator | None) -> None:
@@ -61,6 +63,18 @@ class Ranks:
             raise ValueError(
                 f"The ranks disagree on {names[0]} after an epoch. Give them the same optimiser and targets."
             )
+
+    @contextmanager
+    def trusting(self, same_rows: bool) -> Iterator[None]:
+        """If the ranks are known to have the same rows, spare each step the checks that wait for the device."""
+        checking = [each for each in self._ensembles if same_rows and each.check_inputs]
+        for each in checking:
+            each.check_inputs = False
+        try:
+            yield
+        finally:
+            for each in checking:
+                each.check_inputs = True
 
     def loss_function(self) -> Callable[[Rows], Tensor]:
         """Return the objective's loss, whose backward pass averages the gradients if the rows are split."""

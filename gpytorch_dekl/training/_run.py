@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._modes import evaluating
-from ._batches import Batches
+from ._batches import Batches, TensorBatches
 from ._history import History
 from ._objective import Objective
 from ._ranks import Ranks
@@ -46,7 +46,9 @@ class Run:
         self._unproven.save()
         losses: list[Tensor] = []
         try:
-            train_loss = self._train(losses)
+            # Tensors were compared before the first epoch, and the ranks' weights are compared after each.
+            with self.ranks.trusting(isinstance(self.batches, TensorBatches)):
+                train_loss = self._train(losses)
             validation_loss = self._validate()
         except BaseException as error:
             self._recover(error, losses)

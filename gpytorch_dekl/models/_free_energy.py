@@ -15,9 +15,9 @@ from torch import Tensor
 
 from ..kernels import DEKLKernel
 from ..likelihoods import HeteroscedasticGaussianLikelihood
-from ..models import DEKL
 from ..variational._families import read_weights
 from ..variational._strategy import DEKLVariationalStrategy, MultiOutputStrategy
+from ._dekl import DEKL
 
 
 def is_plain_gaussian_elbo(mll: MarginalLogLikelihood) -> bool:
@@ -54,9 +54,7 @@ def free_energy(mll: VariationalELBO, x: Tensor, y: Tensor) -> Tensor:
         moments = (*mean.unbind(-2), *root.square().sum(-1).unbind(-2), 0.0)
         return kl.sum(-1) - likelihood._expected_log_prob(y, *moments).mean(-1)
 
-    mean, root = weights.predict(features)
     if type(model.mean_module) is not ZeroMean:
-        mean = mean + model.mean_module(x)
-    noise = likelihood.noise.squeeze(-1)
-    squared_error = ((mean - y).square().sum(-1) + root.square().sum((-2, -1))) / y.size(-1)
+        y = y - model.mean_module(x)
+    noise, squared_error = likelihood.noise.squeeze(-1), weights.expected_squared_error(features, y) / y.size(-1)
     return 0.5 * (squared_error / noise + (2 * math.pi * noise).log()) + kl
