@@ -20,7 +20,7 @@ from botorch.sampling.pathwise.posterior_samplers import get_matheron_path_model
 from gpytorch import likelihoods
 from gpytorch.means import ZeroMean
 from gpytorch.mlls import ExactMarginalLogLikelihood
-from helpers import LargestTensor, dense_gp, gaussian, gram, network
+from helpers import LargestTensor, dense_gp, gaussian, gram, network, state
 from torch.testing import assert_close
 
 from gpytorch_dekl import DEKL, DEKLKernel, FourierFeatures
@@ -179,6 +179,24 @@ def test_acquisitions_have_correct_gradients_and_are_optimised(name, monkeypatch
     assert value > function(X).min()
 
 
+@pytest.mark.parametrize("name", ["LogEI", "qKG", "Thompson"])
+@pytest.mark.parametrize("kind", ["fitted", "float64", "float32"])
+def test_float32_points_leave_the_posterior_as_it_was(name, kind):
+    X = points(12)
+    if kind == "fitted":
+        surrogate = fit_surrogate(X, 1e6 + outcomes(X), bounds=BOUNDS, num_steps=1)
+    else:
+        X = X.to(getattr(torch, kind))
+        surrogate = DEKLSurrogate(DEKL(network(2, X.dtype)), gaussian(NOISE, X.dtype))
+    before, (_, q, make) = state(surrogate), ACQUISITIONS[name]
+    function = make(surrogate.condition_on_observations(X[:1].float(), outcomes(X[:1]).float()), X)
+    best, value = optimize_acqf(function, BOUNDS.float(), q, num_restarts=1, raw_samples=8, options={"maxiter": 3})
+    assert best.dtype == torch.float32
+    assert value.isfinite()
+    function.float()
+    assert_close(state(surrogate), before, rtol=0, atol=0)
+
+
 def test_the_kernel_trains_in_a_single_task_gp():
     X, test = points(40), points(50)
     gp = SingleTaskGP(X, outcomes(X), covar_module=DEKLKernel(network(2)), input_transform=Normalize(2, bounds=BOUNDS))
@@ -238,6 +256,7 @@ def test_a_state_brings_its_own_fantasies():
     fantasy = surrogate.condition_on_observations(X[:2] + 0.5, outcomes(points(3, 2)))
     for source in (fantasy.condition_on_observations(X[2:3] + 0.5, outcomes(X[:1])), fantasy, surrogate):
         other.load_state_dict(source.state_dict())
+        other.load_state_dict({}, strict=False)
         assert other.batch_shape == source.batch_shape
         assert_same(other.posterior(X), source.posterior(X))
 

@@ -66,3 +66,15 @@ def test_ten_thousand_updates_equal_one_on_collinear_float32_features():
         prediction = result(test)
         torch.testing.assert_close((prediction.mean - mean) / stddev, 0 * mean, atol=1e-4, rtol=0)
         torch.testing.assert_close(prediction.stddev, stddev, rtol=1e-6, atol=0)
+
+
+def test_a_conditioned_state_loads_unrounded_beside_float32_learners():
+    (x, y), fresh = regression_data(dtype=torch.float32), DEKL(network(dtype=torch.float32))
+    saved = DEKL(network(dtype=torch.float32)).condition(x, y, noise=1e-4)
+    fresh.load_state_dict(saved.state_dict())
+    torch.testing.assert_close(fresh(x).variance, saved(x).variance, rtol=0, atol=0)
+    torch.testing.assert_close(fresh.state_dict(), saved.state_dict(), rtol=0, atol=0)
+
+    narrow = DEKL(network(dtype=torch.float32))
+    narrow.load_state_dict(DEKL(network()).state_dict())
+    assert {parameter.dtype for parameter in narrow.parameters()} == {torch.float32}

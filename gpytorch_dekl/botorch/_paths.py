@@ -11,10 +11,11 @@ from torch import Tensor
 from .._modes import evaluating
 from .._weights import draw
 from ..models._functions import FeaturesAndMean
+from ._precision import KeepsPrecision, widen
 from ._surrogate import DEKLSurrogate
 
 
-class _Paths(SamplePath):
+class _Paths(KeepsPrecision, SamplePath):
     """The functions for fixed weights ``(*sample_shape, *batch_shape, [m], F)``.
 
     As with BoTorch's own paths, the batch dimensions of x broadcast with those of the weights.
@@ -34,7 +35,7 @@ class _Paths(SamplePath):
                 raise ValueError(f"The outputs share their points, so pass x.unsqueeze(-3); got {tuple(x.shape)}.")
             x = x.squeeze(-3)
         with evaluating(self.linear_model):
-            features, offset = self.linear_model(x)
+            features, offset = self.linear_model(widen(x, self.linear_model))
         values = self.weights @ features.to(self.weights.dtype).mT
         values = (values if offset is None else values + offset).to(x.dtype)
         return values.squeeze(-2) if self.single else values

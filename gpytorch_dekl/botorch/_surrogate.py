@@ -24,14 +24,17 @@ from ..models._functions import FeaturesAndMean
 from ..models._noise import constant_noise
 from ._fantasies import Fantasies
 from ._observations import check_noise, check_observations, check_points
+from ._precision import KeepsPrecision, widen
 
 # This part of each variance is independent between points, so that repeated points have a Cholesky factor.
 _NUGGET = 1e-10
 _TRANSFORMS_TAKE_X = "X" in inspect.signature(PosteriorTransform.forward).parameters  # Not yet in BoTorch 0.16.
 
 
-class DEKLSurrogate(Model, FantasizeMixin):
+class DEKLSurrogate(KeepsPrecision, Model, FantasizeMixin):
     """A fitted :class:`~gpytorch_dekl.DEKL` as a BoTorch model. It keeps no data.
+
+    ``to(dtype)``, which BoTorch calls by itself, never lowers its precision. Results have the dtype of the points.
 
     Args:
         model: The posterior, in the transformed inputs and outcomes. Its outputs are the surrogate's.
@@ -39,6 +42,10 @@ class DEKLSurrogate(Model, FantasizeMixin):
             points, or a ``MultitaskGaussianLikelihood`` of rank 0.
         input_transform: The fitted transform that the model's inputs went through.
         outcome_transform: The fitted transform that its targets went through.
+
+    Attributes:
+        model: The posterior after all observations but fantasies.
+        likelihood: The likelihood.
 
     Example:
         >>> surrogate = DEKLSurrogate(DEKL(MLPEnsemble(3)), gpytorch.likelihoods.GaussianLikelihood())
@@ -109,7 +116,7 @@ class DEKLSurrogate(Model, FantasizeMixin):
             posterior_transform: Applied last.
         """
         X = check_points(X)
-        x = self.transform_inputs(X)
+        x = self.transform_inputs(widen(X, self.model.covar_module))
         mean, root = self._predict(x)
         noise = _NUGGET * root.square().sum(-1) + torch.finfo(X.dtype).tiny
         if isinstance(observation_noise, Tensor) or observation_noise:
@@ -154,6 +161,7 @@ class DEKLSurrogate(Model, FantasizeMixin):
         X, Y = check_observations(X, Y, self.num_outputs)
         if not isinstance(noise, Tensor | None):
             raise TypeError(f"noise must be a tensor of variances, got {type(noise).__name__}.")
+        X, Y = (widen(part, self.model.covar_module) for part in (X, Y))
         x = self.input_transform.preprocess_transform(X) if hasattr(self, "input_transform") else X
         y = self.outcome_transform(Y, X=x)[0] if hasattr(self, "outcome_transform") else Y
         x, y = check_observations(x, y, self.num_outputs)  # A logarithm may have made NaN.
@@ -172,7 +180,10 @@ class DEKLSurrogate(Model, FantasizeMixin):
         raise NotImplementedError("Pass output_indices= to posterior, or fit a surrogate to those columns alone.")
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        self._fantasies = Fantasies.from_state(state, f"{prefix}_fantasies.").to(next(self.model.parameters()).device)
+        if any(name.startswith(f"{prefix}model.") for name in state):
+            self._fantasies = Fantasies.from_state(state, f"{prefix}_fantasies.").to(
+                next(self.model.parameters()).device
+            )
         if self._has_relatives:  # They share the learners, and their own q would no longer fit them.
             self._modules.update(copy.deepcopy(self._modules))
             self._has_relatives = False

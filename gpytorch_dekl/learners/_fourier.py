@@ -23,6 +23,9 @@ class FourierFeatures(nn.Module):
         device: The device of the frequencies.
         dtype: The dtype of the frequencies.
 
+    Attributes:
+        out_features: F.
+
     Shape:
         - Input: ``(..., N, D)``.
         - Output: ``(..., N, F)``.

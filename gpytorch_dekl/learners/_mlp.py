@@ -26,6 +26,7 @@ class MLPEnsemble(nn.Module):
         dtype: The dtype of the weights.
 
     Attributes:
+        num_learners: H.
         out_features: H·M.
 
     Shape:

@@ -44,6 +44,10 @@ class ShardedEnsemble(nn.Module):
             bytes each way, and waits for the device. On tensors, :func:`~gpytorch_dekl.fit` compares the ranks once an
             epoch instead.
 
+    Attributes:
+        num_learners: The number of learners on all ranks.
+        out_features: F.
+
     Shape:
         - Input: ``(..., N, D)``.
         - Output: ``(..., N, F)``, where F counts the features of all ranks.

@@ -41,6 +41,12 @@ class DEKL(ApproximateGP):
         mean_module: m, which is zero by default. With T outputs, its last batch dimension may be T.
         batch_shape: Holds one q per entry, and broadcasts with the network's batch shape.
 
+    Attributes:
+        num_features: F.
+        num_outputs: T, or ``None``.
+        mean_module: m.
+        covar_module: The :class:`DEKLKernel`.
+
     Shape:
         - Input: ``(..., N, D)``.
         - Output: a ``MultivariateNormal`` with mean ``(..., N)``, or with ``num_outputs`` a
@@ -111,8 +117,8 @@ class DEKL(ApproximateGP):
     ) -> "DEKL":
         """Return a new model whose weights have seen these rows, in closed form (section 2.1).
 
-        The result keeps no data. It shares this model's network and mean, so training or converting either model
-        affects both. Its q is full-rank and in float64, which keeps long chains of updates exact.
+        The result keeps no data. It shares this model's network and mean, so training, converting or loading either
+        model affects both. Its q is full-rank and in float64, which keeps long chains of updates exact.
 
         Args:
             x: Inputs, ``(..., N, D)``. The network sees them in eval mode. Or a DataLoader of pairs, without ``y``.
@@ -122,7 +128,7 @@ class DEKL(ApproximateGP):
                 ``MultitaskGaussianLikelihood``.
             from_prior: Start from the prior, which gives the exact posterior for these rows. By default the present q
                 is updated, which is right for rows that it has not seen.
-            chunk_size: The most rows that the network sees at once.
+            chunk_size: The most rows that the network sees at once. The default is 4,096.
             group: The ranks that each hold some of the rows, and the same model. All get the posterior of all the rows.
 
         Example:
@@ -168,6 +174,12 @@ class DEKL(ApproximateGP):
         options |= {"batch_shape": batch_shape, "variational_family": MeanFieldVariationalDistribution}
         model = DEKL(network, num_features=weights.mean.size(-1), **options)
         return model._with_weights(weights)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        wide = [name for name in state if name.startswith(prefix) and getattr(state[name], "dtype", 0) == torch.float64]
+        if wide and all(name.startswith(f"{prefix}variational_strategy.") for name in wide):
+            self.variational_strategy.double()  # A conditioned q, which float32 would spoil.
+        super()._load_from_state_dict(state, prefix, *args, **kwargs)
 
     def _weights(self) -> Gaussian:
         return self.variational_strategy._posterior_weights()

@@ -59,7 +59,7 @@ class ExactLogEvidence(MarginalLogLikelihood):
     Args:
         likelihood: A ``GaussianLikelihood``, or a ``MultitaskGaussianLikelihood`` of rank 0.
         model: A model with the identity prior and the default, full-rank family.
-        chunk_size: The most rows that the network sees at once.
+        chunk_size: The most rows that the network sees at once. The default is 4,096.
 
     Example:
         >>> x, y = torch.randn(100, 8), torch.randn(100)
