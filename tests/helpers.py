@@ -1,6 +1,7 @@
 """Hand-built GPyTorch models, and dense float64 algebra that shares no code with the package."""
 
 import sys
+from pathlib import Path
 
 import gpytorch
 import pytest
@@ -21,6 +22,14 @@ LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 def needs_data(*names):
     missing = [name for name in names if not (datasets.data_folder() / name).exists()]
     return pytest.mark.skipif(bool(missing), reason=f"{', '.join(missing)} not in the data folder; see docs/data.md")
+
+
+def unpublished(tables):
+    """Return the names of the tables that no page of the manual has, as they are, below their comment."""
+    manual = "".join(page.read_text(encoding="utf-8") + "\n" for page in Path(__file__).parents[1].glob("docs/*.md"))
+    return [
+        path.name for path in tables if f"<!-- {path.name} -->\n\n{path.read_text(encoding='utf-8')}\n" not in manual
+    ]
 
 
 class Exact(gpytorch.models.ExactGP):

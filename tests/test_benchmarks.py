@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from helpers import needs_data
+from helpers import needs_data, unpublished
 
 from examples.benchmarks import (
     accuracy,
@@ -23,6 +23,7 @@ from examples.benchmarks import (
     speed,
     streaming,
 )
+from examples.publish_tables import publish
 
 RESULTS = Path(accuracy.__file__).with_name("results")
 needs_peers = pytest.mark.skipif(not (find_spec("vbll") and find_spec("ngboost")), reason="needs the extra benchmarks")
@@ -44,10 +45,22 @@ def test_accuracy_runs_every_method_once(tmp_path):
 
 def test_committed_tables_come_from_the_committed_runs(tmp_path):
     accuracy.report(pd.read_csv(RESULTS / "accuracy.csv"), tmp_path)
+    optimization.report(pd.read_csv(RESULTS / "regret.csv"), tmp_path)
     tables = list(tmp_path.glob("*.md"))
-    assert len(tables) == 5
-    for table in tables:
-        assert table.read_text(encoding="utf-8") == (RESULTS / table.name).read_text(encoding="utf-8")
+    assert len(tables) == 6
+    assert unpublished(tables) == []
+
+
+def test_publishing_replaces_only_its_own_table(tmp_path):
+    (page := tmp_path / "page.md").write_text("| a |\n\n<!-- b.md -->\n\n| old |\n| old |\n\n| c |\n")
+    (tmp_path / "results").mkdir()
+    for name in "bd":
+        (tmp_path / f"results/{name}.md").write_text("| new |\n")
+    publish(tmp_path / "results/b.md", tmp_path)
+    with pytest.raises(SystemExit, match="No page"):
+        publish(tmp_path / "results/d.md", tmp_path)
+    assert page.read_text() == "| a |\n\n<!-- b.md -->\n\n| new |\n\n| c |\n"
+    assert [path.name for path in (tmp_path / "results").iterdir()] == ["d.md"]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it would measure the GPU")

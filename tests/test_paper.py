@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from helpers import needs_data
+from helpers import needs_data, unpublished
 
 from examples.metrics import regression_scores
 from examples.paper import convnets, cubic, protocol, report, step_function, uci, universality
@@ -71,8 +71,9 @@ def test_committed_tables_come_from_the_committed_runs(tmp_path):
     for name in ("uci.csv", "wide_start.csv"):
         shutil.copy(RESULTS / name, tmp_path)
     run(report, tmp_path)
-    for name in ("rmse.md", "nll.md", "protocol.md", "correlations.md", "wide_start.md"):
-        assert (tmp_path / name).read_text(encoding="utf-8") == (RESULTS / name).read_text(encoding="utf-8")
+    tables = list(tmp_path.glob("*.md"))
+    assert len(tables) == 5
+    assert unpublished(tables) == []
 
 
 def test_cubic(tmp_path):
