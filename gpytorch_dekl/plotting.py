@@ -100,7 +100,7 @@ def plot_correlation(correlation: Tensor, *, ax: Axes | None = None) -> Axes:
             f"correlation must be one (H, H) matrix, got shape {tuple(correlation.shape)}. Index the batch."
         )
     ax = ax or pyplot.gca()
-    ax.imshow(correlation.detach().cpu(), vmin=-1, vmax=1, cmap="RdBu_r")
+    ax.imshow(correlation.detach().cpu().numpy(), vmin=-1, vmax=1, cmap="RdBu_r")
     ax.set(xlabel="Learner", ylabel="Learner")
     if len(correlation) <= 10:
         ax.set(xticks=range(len(correlation)), yticks=range(len(correlation)))
