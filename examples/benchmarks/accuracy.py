@@ -15,7 +15,7 @@ from examples.results_file import ResultsFile, save_figure, save_table
 OURS = "DEKLRegressor"
 # For each large set, the splits that DEKLRegressor runs. Small sets have 20.
 LARGE = {"kin8nm": 5, "naval": 5, "power": 5, "protein": 2}
-FORMATS = {"rmse": "{:.3g}", "nll": "{:.2f}", "coverage": "{:.1%}", "seconds": "{:.0f}"}
+FORMATS = {"rmse": "{:.3g}", "nll": "{:.2f}", "coverage": "{:.1%}", "seconds": "{:.1f}"}
 
 
 def num_splits(dataset: str, method: str) -> int:

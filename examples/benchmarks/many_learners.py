@@ -38,7 +38,7 @@ def prepare(family: str, num_learners: int, epochs: int) -> Callable[[], dict]:
 def main(argv: list[str] | None = None) -> None:
     parser = make_parser(__doc__, "build/benchmarks", device=False)
     parser.add_argument("--learners", nargs="+", type=int, default=[5, 50, 1000], help="numbers of learners")
-    parser.add_argument("--epochs", type=int, default=12, help="epochs of every model")
+    parser.add_argument("--epochs", type=int, default=30, help="epochs of every model")
     args = parser.parse_args(argv)
     results, settings = ResultsFile(args.output / "many_learners.csv"), {"epochs": args.epochs}
     for family, count in ((family, count) for family in FAMILIES for count in args.learners):
