@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -52,6 +53,8 @@ class DEKLSurrogate(KeepsPrecision, Model, FantasizeMixin):
         >>> surrogate.posterior(torch.rand(20, 4, 3)).rsample(torch.Size([8])).shape
         torch.Size([8, 20, 4, 1])
     """
+
+    transform_inputs: Callable[[Tensor], Tensor]  # Inherited from BoTorch, whose types mypy does not read.
 
     def __init__(
         self,
@@ -179,15 +182,14 @@ class DEKLSurrogate(KeepsPrecision, Model, FantasizeMixin):
         """Not available: the outputs share their learners."""
         raise NotImplementedError("Pass output_indices= to posterior, or fit a surrogate to those columns alone.")
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        if any(name.startswith(f"{prefix}model.") for name in state):
-            self._fantasies = Fantasies.from_state(state, f"{prefix}_fantasies.").to(
-                next(self.model.parameters()).device
-            )
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if any(name.startswith(f"{prefix}model.") for name in state_dict):
+            device = next(self.model.parameters()).device
+            self._fantasies = Fantasies.from_state(state_dict, f"{prefix}_fantasies.").to(device)
         if self._has_relatives:  # They share the learners, and their own q would no longer fit them.
             self._modules.update(copy.deepcopy(self._modules))
             self._has_relatives = False
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _predict(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the float64 mean ``(..., m, q)`` and covariance root ``(..., m, q, F)`` at transformed inputs."""
