@@ -63,6 +63,11 @@ def test_publishing_replaces_only_its_own_table(tmp_path):
     assert [path.name for path in (tmp_path / "results").iterdir()] == ["d.md"]
 
 
+def test_subjects_take_turns_and_get_their_own_median():
+    readings = iter([1, 30, 9, 10, 2, 20])
+    assert measure.interleaved_medians(lambda scale: scale * next(readings), (1, -1), rounds=3) == [2, -20]
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it would measure the GPU")
 def test_memory_is_the_peak_of_live_tensors():
     def two_at_a_time():

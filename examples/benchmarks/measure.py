@@ -1,9 +1,10 @@
 """The time and memory of one call."""
 
 import multiprocessing
+import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from itertools import accumulate
 from pathlib import Path
@@ -28,12 +29,19 @@ def seconds(function: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def interleaved_medians(measure: Callable[[Any], float], subjects: Sequence[object], rounds: int) -> list[float]:
+    """Return each subject's median. They take turns, so that a drift in the machine's speed touches all alike."""
+    table = [[measure(subject) for subject in subjects] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*table, strict=True)]
+
+
 def tensor_megabytes(function: Callable[[], object]) -> float:
     """Return the most that a call adds to the memory of live tensors, on the GPU if one is in use."""
     if torch.cuda.is_initialized():
-        before = _peak_bytes(reset=True)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.max_memory_allocated()
         function()
-        return (_peak_bytes() - before) / 1e6
+        return (torch.cuda.max_memory_allocated() - before) / 1e6
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         function()
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
@@ -43,7 +51,7 @@ def tensor_megabytes(function: Callable[[], object]) -> float:
 def isolated(prepare: Callable[..., Callable[[], object]], *arguments: object) -> Cost:
     """In a fresh process on one thread, call what ``prepare`` returns, and measure it.
 
-    The megabytes are what it adds to the peak: of the GPU if one is in use, and else of resident memory, on Linux only.
+    The megabytes are what it adds to the peak of resident memory, on Linux only.
     """
     # A fork server imports the libraries once for all measurements.
     context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
@@ -62,10 +70,6 @@ def _measure(prepare: Callable[..., Callable[[], object]], *arguments: object) -
 
 
 def _peak_bytes(*, reset: bool = False) -> float:
-    if torch.cuda.is_initialized():
-        if reset:
-            torch.cuda.reset_peak_memory_stats()
-        return torch.cuda.max_memory_allocated()
     if sys.platform != "linux":
         return float("nan")
     if reset:

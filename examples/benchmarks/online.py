@@ -1,6 +1,6 @@
 """Time one round of an online search: condition on a new point, then choose the next by Thompson sampling."""
 
-import statistics
+from collections.abc import Iterator
 from functools import partial
 
 import pandas as pd
@@ -12,7 +12,7 @@ from botorch.optim import optimize_acqf
 from botorch.test_functions import Hartmann
 from torch import Tensor
 
-from examples.benchmarks.measure import seconds
+from examples.benchmarks.measure import interleaved_medians, seconds
 from examples.benchmarks.optimization import fit_gp
 from examples.results_file import make_parser, save_table
 from gpytorch_dekl.botorch import fit_surrogate
@@ -20,7 +20,8 @@ from gpytorch_dekl.botorch import fit_surrogate
 FUNCTION = Hartmann(noise_std=0.05, negate=True)
 
 
-def one_round(model: Model, X: Tensor) -> None:
+def one_round(model: Model, new_points: Iterator[Tensor]) -> None:
+    X = next(new_points)[None]
     model = model.condition_on_observations(X, FUNCTION(X)[:, None])
     options = {"options": {"maxiter": 30}, "retry_on_optimization_warning": False}
     optimize_acqf(PathwiseThompsonSampling(model), FUNCTION.bounds, q=1, num_restarts=4, raw_samples=512, **options)
@@ -43,8 +44,8 @@ def main(argv: list[str] | None = None) -> None:
         models = surrogate.condition_on_observations(X[first:count], Y[first:count]), gp
         for model in models:
             model.posterior(X[:1])  # Fills the GP's cache, as an earlier round would have.
-        times = [[seconds(partial(one_round, model, new[None])) for model in models] for new in X[-args.rounds :]]
-        ours, theirs = (statistics.median(column) for column in zip(*times, strict=True))
+        calls = [partial(one_round, model, iter(X[-args.rounds :])) for model in models]
+        ours, theirs = interleaved_medians(seconds, calls, args.rounds)
         cells = {"DEKLSurrogate": f"{ours:.2f} s", "SingleTaskGP": f"{theirs:.2f} s", "Ratio": f"{theirs / ours:.1f}×"}
         rows.append({"observations": f"{count:,}", **cells})
     save_table(pd.DataFrame(rows), args.output / "online.md")

@@ -1,13 +1,14 @@
 """Time the sharded example under torchrun, on one process and on two, as its learners grow."""
 
 import re
-import statistics
 import subprocess
 import sys
+from functools import partial
 
 import pandas as pd
 
 from examples import sharded_training
+from examples.benchmarks.measure import interleaved_medians
 from examples.results_file import make_parser, save_table
 
 
@@ -25,8 +26,7 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     rows = []
     for width in args.widths:
-        times = [[milliseconds(count, width, args.epochs) for count in (1, 2)] for _ in range(args.rounds)]
-        one, two = (statistics.median(column) for column in zip(*times, strict=True))
+        one, two = interleaved_medians(partial(milliseconds, width=width, epochs=args.epochs), (1, 2), args.rounds)
         cells = {"One process, ms": f"{one:.1f}", "Two processes, ms": f"{two:.1f}", "Speed-up": f"{one / two:.2f}×"}
         rows.append({"Hidden layers": f"{width}, {width}", **cells})
     save_table(pd.DataFrame(rows), args.output / "sharding.md")

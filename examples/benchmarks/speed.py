@@ -1,6 +1,5 @@
 """Time a training step and a prediction of DEKL and its peers on Kin8nm. The CPU runs on one thread."""
 
-import statistics
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -11,7 +10,7 @@ from gpytorch.likelihoods import GaussianLikelihood
 from gpytorch.mlls import VariationalELBO
 from torch import Tensor, nn
 
-from examples.benchmarks.measure import seconds, tensor_megabytes
+from examples.benchmarks.measure import interleaved_medians, seconds, tensor_megabytes
 from examples.benchmarks.peers import vbll_network
 from examples.datasets import uci_split
 from examples.results_file import make_parser, save_table
@@ -131,9 +130,9 @@ def main(argv: list[str] | None = None) -> None:
         for each in contestants.values()
         for call in (partial(each.train, epochs=args.epochs), partial(predict_all, each, x))
     ]
-    # Interleaved, so that a drift in the machine's speed touches all alike. The first round warms up.
-    times = [[seconds(call) for call in calls] for _ in range(args.rounds + 1)]
-    medians = [statistics.median(column) for column in zip(*times[1:], strict=True)]
+    for call in calls:  # Warms up.
+        call()
+    medians = interleaved_medians(seconds, calls, args.rounds)
     steps, rows = args.epochs * -(-len(y) // BATCH_SIZE), []
     for (name, each), training, prediction in zip(contestants.items(), medians[::2], medians[1::2], strict=True):
         fresh = CONTESTANTS[name](x[: 4 * BATCH_SIZE], y[: 4 * BATCH_SIZE])
