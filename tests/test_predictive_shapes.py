@@ -151,3 +151,12 @@ def test_a_target_of_two_values_stays_between_them():
     model = regressor().fit(X, y > 0)
     assert model.predict([[-1.5, 0], [1.5, 0]], quantiles=[0.1, 0.9]).tolist() == [[0, 0], [1, 1]]
     assert model.predict(3 * X).max() <= 1 + 1e-12
+
+
+def test_a_target_with_a_mass_may_have_missing_values():
+    random = np.random.default_rng(0)
+    X = random.normal(size=(400, 1))
+    amount = np.maximum(X[:, 0] + 0.5 * random.normal(size=400), 0)
+    y = np.column_stack([np.where(np.arange(400) % 3, amount, np.nan), X[:, 0]])
+    chance_of_zero = regressor().fit(X, y).predict_distribution([[-1.0], [0.0], [1.0]]).cdf(0)[:, 0]
+    assert chance_of_zero == pytest.approx(stats.norm.cdf([2, 0, -2]), abs=0.1)

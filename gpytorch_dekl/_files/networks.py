@@ -10,8 +10,16 @@ from torch import Tensor, nn
 from .._tables import Linearised, Observation
 from .._weights import Gaussian
 from ..kernels import DEKLKernel
-from ..models import DEKL, from_weights, weights_by_output
-from ..variational import family_of, read_weights, strategy_with
+from ..models import DEKL, from_weights, is_stock, weights_by_output
+from ..variational import (
+    LowRankVariationalDistribution,
+    as_family,
+    family_of,
+    layout_of,
+    posterior_weights,
+    read_weights,
+    strategy_with,
+)
 from . import parts, version1
 
 _NETWORK, _FAMILY = "covar_module.feature_network.", "variational_strategy._variational_distribution."
@@ -71,14 +79,15 @@ def stored_model(network: nn.Module, in_features: int, weights: Gaussian, offset
 
 def pack_model(model: DEKL) -> dict[str, Any]:
     """Describe a model whose network is made of the parts that a file can name."""
-    if type(model.mean_module) not in (ZeroMean, ConstantMean):
-        raise TypeError(f"A file cannot hold the {type(model.mean_module).__name__} in this model. Use pickle instead.")
+    _check_describable(model)
+    weights = posterior_weights(model)
+    is_low_rank = type(family_of(model)) is LowRankVariationalDistribution
     network, offset = model.feature_network, getattr(model.mean_module, "constant", None)
     features = parts.pack(network.network if isinstance(network, StoredNetwork) else network)
     return {
         "in_features": next(layer.in_features for layer in network.modules() if hasattr(layer, "in_features")),
         "features": features,
-        "q": parts.pack(family_of(model)),
+        "q": parts.pack(family_of(model) if is_low_rank else as_family(weights.full_rank())),
         "offset": None if offset is None else offset.detach().double().cpu().expand(model.num_outputs or 1).clone(),
     }
 
@@ -103,6 +112,17 @@ def model_of_the_mean(model: DEKL, observation: Observation) -> DEKL:
     linearised.typical_slope /= observation.outcome.warp.step
     chain = nn.Sequential(network.network, linearised)
     return stored_model(chain, network.in_features, linearised.weights(), weights.mean.new_zeros(len(weights.mean)))
+
+
+def _check_describable(model: DEKL) -> None:
+    if not is_stock(model):
+        raise parts.refusal("forward or covar_module of your own")
+    if type(model.mean_module) not in (ZeroMean, ConstantMean):
+        raise parts.refusal(type(model.mean_module).__name__)
+    if model.covar_module.weight_root is not None or model.covar_module.active_dims is not None:
+        raise parts.refusal("kernel's weight_covariance or active_dims")
+    if layout_of(model)[0]:
+        raise parts.refusal("batch of models")
 
 
 def _read_network(state: dict[str, Tensor], out_features: int) -> StoredNetwork:

@@ -32,7 +32,7 @@ from .archive import RefusedError
 
 Part = dict[str, Any]
 
-_ACTIVATIONS: dict[str, type[nn.Module]] = {"gelu": nn.GELU, "relu": nn.ReLU, "silu": nn.SiLU}
+_ACTIVATIONS: dict[str, type[nn.Module]] = {"gelu": nn.GELU, "relu": nn.ReLU, "silu": nn.SiLU, "tanh": nn.Tanh}
 
 
 class _Kind(NamedTuple):
@@ -48,13 +48,22 @@ def _attributes(*names: str) -> Callable[[nn.Module], dict[str, Any]]:
 
 
 def _mlp_arguments(mlp: MLPEnsemble) -> dict[str, Any]:
-    names = {kind: name for name, kind in _ACTIVATIONS.items()}
+    names = {_activation_name(activation) for activation in mlp.activations} or {"relu"}
+    if len(names) > 1:
+        raise refusal("mixture of activations")
     return {
         **_attributes("in_features", "num_learners", "features_per_learner")(mlp),
         "hidden_sizes": [layer.out_features for layer in mlp.layers[:-1]],
-        "activation": names[type(mlp.activations[0])] if mlp.activations else "relu",
+        "activation": names.pop(),
         "batch_shape": list(mlp.batch_shape),
     }
+
+
+def _activation_name(activation: nn.Module) -> str:
+    names = {kind: name for name, kind in _ACTIVATIONS.items()}
+    if type(activation) not in names or getattr(activation, "approximate", "none") != "none":
+        raise refusal(repr(activation))
+    return names[type(activation)]
 
 
 def _make_mlp(activation: str, **arguments: Any) -> MLPEnsemble:
@@ -133,11 +142,13 @@ _TRIANGULAR = "chol_variational_covar"
 
 def pack(module: nn.Module, *, with_state: bool = True) -> Part:
     """Describe a module. Without its state, the description is plain JSON."""
-    if isinstance(module, nn.Sequential | Concatenated):
-        name, modules = ("chain", module) if isinstance(module, nn.Sequential) else ("concat", module.parts)
-        return {"name": name, "parts": [pack(each, with_state=with_state) for each in modules]}
+    # A subclass may compute anything, so only the classes themselves count.
+    if type(module) is nn.Sequential:
+        return {"name": "chain", "parts": [pack(each, with_state=with_state) for each in module]}
+    if type(module) is Concatenated:
+        return {"name": "concat", "parts": [pack(each, with_state=with_state) for each in module.parts]}
     if type(module) not in _NAMES:
-        raise TypeError(f"A file cannot hold the {type(module).__name__} in this model. Use pickle instead.")
+        raise refusal(type(module).__name__)
     name = _NAMES[type(module)]
     part: Part = {"name": name, "arguments": _KINDS[name].arguments(module)}
     if with_state:
@@ -159,6 +170,11 @@ def unpack(part: Part, *, with_state: bool = True) -> nn.Module:
             state[_TRIANGULAR] = square
         module.load_state_dict(state)
     return module
+
+
+def refusal(what: str) -> TypeError:
+    """Return the error for something that no part describes."""
+    return TypeError(f"A file cannot hold the {what} in this model. Use state_dict or pickle instead.")
 
 
 def _look_up(table: dict[str, Any], name: str) -> Any:

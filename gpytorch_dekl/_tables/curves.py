@@ -36,9 +36,9 @@ class RisingCurve(nn.Module):
         return curve
 
     def forward(self, x: Tensor) -> Tensor:
-        """Return the values."""
+        """Return the values. NaN, as of a missing target, stays NaN."""
         position = (x.flatten(1) - self.start) / self.step
-        segment = position.floor().clamp(0, self.NUM_KNOTS - 2)
+        segment = position.floor().nan_to_num().clamp(0, self.NUM_KNOTS - 2)
         base, rise = self._segments(segment.long())
         return torch.addcmul(base, rise, position - segment).view_as(x)
 
