@@ -16,7 +16,7 @@ from .refinement import refine
 from .training import History, fit
 from .variational import DEKLVariationalStrategy, LowRankVariationalDistribution
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "DEKL",

@@ -9,13 +9,15 @@ import torch
 from botorch.acquisition import LogExpectedImprovement, PosteriorMean
 from botorch.optim import optimize_acqf_discrete, optimize_acqf_mixed
 from gpytorch.likelihoods import GaussianLikelihood
+from gpytorch.variational import MeanFieldVariationalDistribution
 from helpers import needs_data
 from torch import nn
 from torch.testing import assert_close
 
 from examples.datasets import load_uci
-from gpytorch_dekl import DEKL, MLPEnsemble
+from gpytorch_dekl import DEKL, DEKLKernel, MLPEnsemble
 from gpytorch_dekl.botorch import DEKLSurrogate, fit_surrogate
+from gpytorch_dekl.models import rbf
 
 SQUARE = torch.tensor([[0.0, 0], [1, 1]], dtype=torch.float64)
 LEVEL_EFFECTS = torch.tensor([0.0, 2, -1, 3, -2, 1], dtype=torch.float64)
@@ -201,7 +203,7 @@ def test_a_bowl_in_many_dimensions_is_found_wherever_it_lies(center):
     assert error(fit_surrogate(X, bowl(X)), test, bowl) < 0.35 * bowl(test).std()
 
 
-@pytest.mark.parametrize("kind", ["levels", "two outcomes", "fantasy", "own model"])
+@pytest.mark.parametrize("kind", ["levels", "two outcomes", "fantasy", "own model", "diagonal q"])
 def test_a_file_holds_all_that_predicts_and_conditions(kind, tmp_path):
     X = mixed_points(12)
     Y = with_level(X).expand(-1, 2 if kind == "two outcomes" else 1)
@@ -210,6 +212,9 @@ def test_a_file_holds_all_that_predicts_and_conditions(kind, tmp_path):
         surrogate = surrogate.condition_on_observations(X[8:9], Y[9:].unsqueeze(-1))
     if kind == "own model":
         surrogate = DEKLSurrogate(DEKL(MLPEnsemble(2)), GaussianLikelihood()).double()
+    if kind == "diagonal q":
+        model = DEKL(MLPEnsemble(2, activation=nn.Tanh), variational_family=MeanFieldVariationalDistribution)
+        surrogate = DEKLSurrogate(model, GaussianLikelihood()).double()
     surrogate.save(tmp_path / "surrogate.pt")
     ours, theirs = (
         each.condition_on_observations(X[9:], Y[9:], noise=0.1 * Y[9:].abs()).posterior(X, observation_noise=True)
@@ -218,9 +223,32 @@ def test_a_file_holds_all_that_predicts_and_conditions(kind, tmp_path):
     assert_close((ours.mean, ours.variance), (theirs.mean, theirs.variance))
 
 
-def test_a_model_that_no_file_can_hold_is_refused(tmp_path):
-    with pytest.raises(TypeError, match="cannot hold the Linear"):
-        DEKLSurrogate(DEKL(nn.Linear(2, 3)), GaussianLikelihood()).save(tmp_path / "surrogate.pt")
+class Doubled(nn.Sequential):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def with_kernel(**options):
+    model = DEKL(MLPEnsemble(2))
+    model.covar_module = DEKLKernel(model.feature_network, **options)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "name"),
+    [
+        (lambda: DEKL(nn.Linear(2, 3)), "Linear"),
+        (lambda: DEKL(Doubled(MLPEnsemble(2)), num_features=5), "Doubled"),
+        (lambda: DEKL(MLPEnsemble(2, activation=nn.ELU)), "ELU"),
+        (lambda: DEKL(MLPEnsemble(2, activation=lambda: nn.GELU("tanh"))), "GELU"),
+        (lambda: DEKL(MLPEnsemble(2, batch_shape=[2])), "batch"),
+        (lambda: with_kernel(weight_covariance=4 * torch.eye(5)), "kernel"),
+        (lambda: with_kernel(active_dims=[1, 0]), "kernel"),
+    ],
+)
+def test_a_model_that_no_file_can_hold_is_refused(tmp_path, build, name):
+    with pytest.raises(TypeError, match=f"cannot hold the {name}"):
+        DEKLSurrogate(build(), GaussianLikelihood()).save(tmp_path / "surrogate.pt")
     assert not list(tmp_path.iterdir())
 
 
@@ -241,3 +269,8 @@ def test_detail_that_the_features_cannot_hold_counts_as_noise():
     trend, detail = 2 * X[:, :1], (25 * X @ torch.randn(4, 30).double()).sin().sum(-1, keepdim=True) / 4
     surrogate = fit_surrogate(X, trend + detail, num_steps=1)
     assert surrogate.posterior(points(200, 4)[:, None]).variance.sqrt().median() < 0.25 * detail.std()
+
+
+def test_the_kernel_stays_definite_at_the_shortest_length_scales_that_a_fit_tries():
+    inputs = torch.cat([(3 * points(200, 1)).floor() * 1.3e5, points(200, 1)], dim=-1)
+    assert torch.linalg.eigvalsh(rbf(inputs, torch.tensor(400.0))).min() > -1e-9

@@ -10,6 +10,7 @@ from importlib import import_module
 from pathlib import Path
 
 import gpytorch_dekl
+from gpytorch_dekl._tables import TargetDistribution
 
 ADAPTERS = ["botorch", "distributed", "plotting", "sklearn"]
 PUBLIC = {
@@ -43,6 +44,7 @@ def describe(name, value):
 
 def test_signatures_are_the_pinned_ones():
     found = [line for name, value in PUBLIC.items() for line in describe(name, value)]
+    found += ["The result of predict_distribution", *describe("", TargetDistribution)[1:]]
     assert found == Path(__file__).with_name("public_api.txt").read_text(encoding="utf-8").splitlines()
 
 

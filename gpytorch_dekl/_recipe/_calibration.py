@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._tables import NoiseCurve
 from .._utils.minimize import minimize
+from ..likelihoods import noise_margin
 from ._folds import Folds
 
 # The loss in nats that a share e times larger may cost. Held-out rows lie near the data, so they cannot ask for one.
@@ -17,8 +18,6 @@ _MIN_NOISE_PART = 0.2
 _MAX_EXPONENT = 1.5
 # The curve's weak prior: a floor of e⁻² of the mean squared error, and this many nats for a unit step away.
 _LOG_FLOOR, _PRIOR_PRECISION = -2.0, 0.1
-# A variance that was estimated from N rows gets a margin of this many over N, as Student's t has.
-_MARGIN_ROWS = 4
 
 
 class HeldOut(NamedTuple):
@@ -78,8 +77,7 @@ def calibrate(held_out: HeldOut, folds: Folds) -> Calibration:
 
     best = minimize(loss, weight.new_tensor([-2, 0, 0, 0]), bound=12.0, max_steps=100)
     share, curve = unpack(best)
-    margin = 1 + _MARGIN_ROWS / num_rows
-    noise = curve.times(margin * _part_that_is_noise(held_out, folds, share, curve))
+    noise = curve.times(noise_margin(num_rows) * _part_that_is_noise(held_out, folds, share, curve))
     return Calibration(share, noise, *held_out.mixture(share, curve), weight, loss(best).item())
 
 

@@ -60,10 +60,8 @@ def encode(table: Table, targets: Tensor, folds: Folds, generator: torch.Generat
     """Choose the encoding, for targets ``(N, T)`` on a scale of about 1."""
     dates = [place for place, column in enumerate(table.columns) if column.is_date]
     calendar = Calendar(len(table.columns), dates)
-    x, num_levels = (
-        calendar(table.x),
-        [*(len(column.levels) for column in table.columns), *CALENDAR_LEVELS * len(dates)],
-    )
+    x = calendar(table.x)
+    num_levels = [*(len(column.levels) for column in table.columns), *CALENDAR_LEVELS * len(dates)]
     is_missing = x.isnan()
     varies = (~are_close(*extremes(x)) | (is_missing.any(0) & ~is_missing.all(0))).tolist()
     numbers = [place for place, size in enumerate(num_levels) if varies[place] and not size]

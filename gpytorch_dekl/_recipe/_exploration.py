@@ -7,17 +7,18 @@ from torch import Tensor, nn
 
 from .._tables import Calendar
 from .._weights import FullRank
-from ..models import DEKL, from_weights
+from ..models import DEKL, LEAST_NOISE, from_weights
 from ._encoding import Encoding
 from ._folds import Folds
 from ._fourier_block import Block, leave_one_out
 from ._members import NUM_MEMBERS, Settings, held_out_means
 from ._regression import assemble, fit_members, in_units, squared_error
 from ._scales import are_close, extremes, moments
-from ._search_prior import LEAST_NOISE, Outcomes, fit_search_prior
+from ._search_prior import Outcomes, fit_search_prior
 from ._space import Space
 
-# The noise of an outcome that was guessed, and of one that was not measured, in variances of the outcome.
+# The noise of an outcome that was guessed, and of one that was not measured, in variances of the outcome. The second is
+# not endless, because it enters the evidence, whose optimiser stops at a relative gain.
 _GUESS_NOISE, _MISSING_NOISE = 0.25, 1e12
 # Scales that were fitted to few rows suit those rows too well, so variances grow by this number over the rows.
 _MARGIN_ROWS = 15

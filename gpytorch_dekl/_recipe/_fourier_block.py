@@ -10,13 +10,13 @@ from .._utils.memory import join_rows
 from .._utils.random import permutation
 from .._utils.sources import CHUNK_SIZE
 from .._weights import FullRank
+from ..likelihoods import ENDLESS_NOISE
 from ..models import DEKL, Predictor, fit_kernel, posterior_on
 from ..variational import posterior_weights
 from ._folds import Folds
 
+# The kernel needs about this many rows, however few the groups are.
 _MIN_KERNEL_ROWS = 50
-# What the noise is multiplied by where a target must not count.
-IGNORED = 1e30
 
 
 class Block(NamedTuple):
@@ -51,7 +51,7 @@ def fit_blocks(
     rows = slice(None) if folds.groups is None else _few_of_each(folds.groups, generator)
     kernel = fit_kernel(x[rows], y[rows], precision[rows], generator)
     noise = kernel.noise / precision[:, None]
-    noise = torch.where(is_known, noise, IGNORED * noise)
+    noise = noise.masked_fill(~is_known, ENDLESS_NOISE)
     for size in sizes:
         network = kernel.features(size, like=x, generator=generator)
         by_target = [_fit_target(network, x, *target, folds) for target in zip(y.mT, noise.mT, strict=True)]
@@ -64,7 +64,8 @@ def _fit_target(network: nn.Module, x: Tensor, y: Tensor, noise: Tensor, folds: 
     model = posterior_on(network, x, y, noise)
     if folds.groups is not None:
         parts = [
-            _moments(posterior_on(network, x, y, noise.index_fill(0, rows, IGNORED)), x[rows]) for rows in folds.parts()
+            _moments(posterior_on(network, x, y, noise.index_fill(0, rows, ENDLESS_NOISE)), x[rows])
+            for rows in folds.parts()
         ]
         mean, variance = torch.cat(parts, dim=-1)
     else:

@@ -208,9 +208,9 @@ def _observation(
     """Return what goes with the model of :func:`assemble`, whose features begin with the members'."""
     outcome, is_latent = Outcome.stack([target.outcome for target in targets]), any(each.is_latent for each in targets)
     is_free = bool((outcome.lower.isinf() & outcome.upper.isinf() & (outcome.rounding == 0)).all())
-    observation = Observation(len(targets), num_features, is_free and not is_latent, is_latent, _MISFIT).to(
-        scale.device
-    )
+    is_linear = is_free and not is_latent
+    observation = Observation(len(targets), num_features, is_linear=is_linear, is_latent=is_latent, misfit=_MISFIT)
+    observation.to(scale.device)
     observation.outcome = outcome
     observation.departures[:, -num_departures:] = (scale / scale.max()).square()[:, None]
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from .._tables import Moments, Observation, RegressionMoments
 from .._utils.memory import join_rows
 from .._utils.sources import CHUNK_SIZE
+from ..likelihoods import ENDLESS_NOISE
 from ..models import DEKL
-from ._fourier_block import IGNORED
 from ._warps import pinball_loss
 
 # A new row further than this many deviations from its prediction gets the noise that would put it there.
@@ -36,7 +36,7 @@ def update_regressor(
         excess = ((latent - mean) / limit).square() - before.latent_stddev.square()
         is_far = (excess > 0) & ~is_missing & is_robust
         noise = before.latent_noise + is_far * excess * _distrust(latent, mean, before, limit)
-        updated = model.condition(x, latent.mT, noise=torch.where(is_missing, IGNORED * noise, noise).mT)
+        updated = model.condition(x, latent.mT, noise=noise.masked_fill(is_missing, ENDLESS_NOISE).mT)
         if not is_far.any():
             break
         mean = predicted_moments(updated, observation, x).latent_mean

@@ -5,19 +5,15 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributions import MultivariateNormal
 
 from .._tables import Bowl
 from .._utils.minimize import minimize
-from .._utils.random import permutation
 from .._weights import FullRank
 from ..learners import Concatenated, FourierFeatures
-from ..models import drop_copies, rbf
+from ..models import LEAST_NOISE, gp_evidence, rbf, sample_for_kernel
 from ._fourier_block import Block
 from ._space import Space
 
-# Of the outcome's variance. It keeps the Cholesky factor of a smooth kernel in reach.
-LEAST_NOISE = 1e-6
 _NUM_FOURIER_FEATURES = 512
 # Each step of the fit costs the cube of the rows.
 _MAX_ROWS = 500
@@ -107,9 +103,7 @@ def fit_search_prior(
 ) -> SearchPrior:
     """Fit the outcomes that vary. Those that are flat ``(T,)`` keep the median variances, and have no noise."""
     num_columns, num_outcomes = space.num_columns, len(is_flat)
-    subset = permutation(len(inputs), inputs.device, generator)[:_MAX_ROWS]
-    rows = drop_copies(torch.cat([inputs, *outcomes], dim=-1)[subset], inputs.size(-1))
-    inputs, *parts = rows.split([inputs.size(-1), *[num_outcomes] * len(outcomes)], dim=-1)
+    inputs, *parts = sample_for_kernel(inputs, *outcomes, size=_MAX_ROWS, generator=generator)
     outcomes = Outcomes(*parts)
 
     def scales(raw: Tensor) -> SearchPrior:
@@ -122,11 +116,9 @@ def fit_search_prior(
         )
 
     def loss(raw: Tensor, *, as_features: bool = False) -> Tensor:
-        prior, values = scales(raw), outcomes.values.mT
-        noise = outcomes.noise(prior.noise) + LEAST_NOISE
+        prior = scales(raw)
         signal = prior.feature_covariance(space, inputs, generator) if as_features else prior.covariance(space, inputs)
-        covariance = signal + noise.mT.diag_embed()
-        evidence = MultivariateNormal(torch.zeros_like(values), covariance, validate_args=False).log_prob(values)
+        evidence = gp_evidence(signal, outcomes.values, outcomes.noise(prior.noise) + LEAST_NOISE)
         return (0.5 * raw.square().sum() - evidence[~is_flat].sum()) / len(inputs)
 
     def start(common: float, noise: float) -> Tensor:

@@ -58,7 +58,13 @@ class Observation(nn.Module):
     departures: Tensor
 
     def __init__(
-        self, num_targets: int, num_features: int, is_linear: bool = True, is_latent: bool = False, misfit: float = 0.0
+        self,
+        num_targets: int,
+        num_features: int,
+        *,
+        is_linear: bool = True,
+        is_latent: bool = False,
+        misfit: float = 0.0,
     ) -> None:
         super().__init__()
         self.num_targets, self.num_features = num_targets, num_features

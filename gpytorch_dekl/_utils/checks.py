@@ -70,6 +70,13 @@ def check_mean(mean: Tensor, num_rows: int, *, allow_column: bool = True) -> Ten
     return mean
 
 
+def check_computed(values: Tensor) -> Tensor:
+    """Return a model's features or mean, if they are finite."""
+    if not values.isfinite().all():
+        raise ValueError("The model's features or mean hold NaN or infinity. Check its weights and the scale of x.")
+    return values
+
+
 def check_placement(x: Tensor, parameter: Tensor) -> None:
     """Require ``x`` to have the device and dtype of one of the model's parameters."""
     if x.device != parameter.device:

@@ -107,6 +107,16 @@ def open_source(data: Data, placement: Placement) -> Source:
     return _LoaderSource(data, placement) if isinstance(data, DataLoader) else _TensorSource(data, placement)
 
 
+def open_validation(data: Data, placement: Placement, check: Callable[..., Rows]) -> Source:
+    """Return held-out data as a checked source. An error says that it is about this data."""
+    try:
+        source = open_source(data, placement)
+        source.check_with(check)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"In the validation data: {error}") from None
+    return source
+
+
 class _TensorSource(Source):
     """Rows in memory or on disk. Models in a batch take the same row numbers."""
 

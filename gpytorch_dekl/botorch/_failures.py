@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from .._recipe import extremes
+from ..likelihoods import without_gaps
 from ..models import DEKL, FeaturesAndMean, weights_by_output
-from ._observations import without_gaps
 from ._record import OutcomeRecord
 
 # Fewer distinct values than this show no ordinary range.

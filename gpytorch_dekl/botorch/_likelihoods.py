@@ -8,7 +8,7 @@ from torch import Tensor
 
 def likelihood_of(noise: Tensor) -> Likelihood:
     """Return a frozen likelihood with the variances ``(..., m)``."""
-    # The stock floor of 1e-4 would be in the outcome's own units.
+    # The stock floor of 1e-4 would be in the outcome's own units. Released state dicts hold the noise's logarithm.
     options = {
         "noise_constraint": Positive(transform=torch.exp, inv_transform=torch.log),
         "batch_shape": noise.shape[:-1],

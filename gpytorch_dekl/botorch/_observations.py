@@ -5,9 +5,6 @@ from torch import Tensor
 
 from .._utils.rows import as_variances, check_inputs, check_rows, check_same_dtype
 
-# The noise of an outcome that was not measured, in any units.
-_ENDLESS = 1e300
-
 
 def check_points(X: Tensor) -> Tensor:
     """Return finite points. Integers, as of a discrete design, become float64."""
@@ -61,8 +58,3 @@ def check_variances(noise: Tensor | None, y: Tensor, *, allow_zero: bool) -> Ten
         raise TypeError(f"The noise must be a tensor of variances, got {type(noise).__name__}.")
     known = check_noise(noise.masked_fill(noise.isnan(), 1), y.shape, allow_zero=allow_zero).mT
     return known.masked_fill(noise.isnan(), torch.nan)
-
-
-def without_gaps(y: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """Turn each missing outcome into one that says nothing. Without any, the noise keeps its batch shape."""
-    return (y.nan_to_num(), noise.masked_fill(y.isnan(), _ENDLESS)) if y.isnan().any() else (y, noise)

@@ -34,7 +34,9 @@ class SingleTaskDEKL(DEKLSurrogate, GP):
         outcome_transform: None is needed, but ``Log`` helps with outcomes that span orders of magnitude.
         bounds: The untransformed ends of the search space, ``(2, d)``. The default is those of a ``Normalize``, or
             else the range of the points.
-        **options: The other options of :func:`fit_surrogate`.
+        cat_dims: As for :func:`fit_surrogate`.
+        hidden_sizes: As for :func:`fit_surrogate`.
+        num_steps: As for :func:`fit_surrogate`.
 
     Example:
         >>> train_X = torch.rand(10, 2, dtype=torch.float64)
@@ -53,7 +55,9 @@ class SingleTaskDEKL(DEKLSurrogate, GP):
         outcome_transform: OutcomeTransform | None = None,
         *,
         bounds: Tensor | None = None,
-        **options: Any,
+        cat_dims: Sequence[int] | None = None,
+        hidden_sizes: Sequence[int] | None = None,
+        num_steps: int | None = None,
     ) -> None:
         X, Y = check_observations(train_X, train_Y)
         x, y, variances = X, Y, train_Yvar
@@ -65,7 +69,15 @@ class SingleTaskDEKL(DEKLSurrogate, GP):
         x, y = check_transformed(x, y, Y)
 
         def fit(x: Any, y: Any, variances: Tensor | None, bounds: Tensor | None) -> DEKLSurrogate:
-            return fit_surrogate(x, y, train_Yvar=variances, bounds=bounds, **options)
+            return fit_surrogate(
+                x,
+                y,
+                train_Yvar=variances,
+                bounds=bounds,
+                cat_dims=cat_dims,
+                hidden_sizes=hidden_sizes,
+                num_steps=num_steps,
+            )
 
         batch_shape = broadcast_batch_shapes(train_X=x.shape[:-2], train_Y=y.shape[:-2])
         if len(batch_shape) > 1:

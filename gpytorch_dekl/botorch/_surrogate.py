@@ -23,20 +23,13 @@ from .._gpytorch.operators import FeatureCovariance
 from .._utils.checks import broadcast_batch_shapes
 from .._utils.modes import evaluating
 from .._weights import FullRank, Update
-from ..likelihoods import constant_noise
+from ..likelihoods import constant_noise, without_gaps
 from ..models import DEKL, Basis, FeaturesAndMean, weights_by_output
 from ..variational import layout_of, with_weights
 from ._failures import after_failures, penalty_sides
 from ._fantasies import Fantasies
 from ._likelihoods import likelihood_of
-from ._observations import (
-    check_noise,
-    check_observations,
-    check_points,
-    check_transformed,
-    check_variances,
-    without_gaps,
-)
+from ._observations import check_noise, check_observations, check_points, check_transformed, check_variances
 from ._precision import KeepsPrecision, widen
 from ._record import OutcomeRecord
 
@@ -151,11 +144,8 @@ class DEKLSurrogate(KeepsPrecision, Model, FantasizeMixin):
             mean, scale = (part.mT for part in transform.untransform(mean.mT, torch.ones_like(mean.mT), X=x))
             root, noise, transform = root * scale.sqrt().unsqueeze(-1), noise * scale, None
         if output_indices is not None:
-            mean, root, noise = (
-                mean[..., output_indices, :],
-                root[..., output_indices, :, :],
-                noise[..., output_indices, :],
-            )
+            mean, noise = mean[..., output_indices, :], noise[..., output_indices, :]
+            root = root[..., output_indices, :, :]
             transform = None if transform is None else transform.subset_output(output_indices)
 
         # BoTorch's cached factor, and some posterior transforms, take only a covariance that lists the outputs in turn.
@@ -207,8 +197,8 @@ class DEKLSurrogate(KeepsPrecision, Model, FantasizeMixin):
 
         A surrogate with transforms, or with a network that is not made of this library's parts, is refused.
         """
-        if hasattr(self, "input_transform") or hasattr(self, "outcome_transform") or layout_of(self.model)[0]:
-            raise TypeError("A file cannot hold BoTorch's transforms, or a batch of models. Use state_dict instead.")
+        if hasattr(self, "input_transform") or hasattr(self, "outcome_transform"):
+            raise TypeError("A file cannot hold BoTorch's transforms. Use state_dict instead.")
         content = {
             "model": pack_model(self.model),
             "noise": self._usual_noise().expand(1, self.num_outputs)[0].cpu(),

@@ -62,9 +62,8 @@ class NoveltyScorer(nn.Module):
             )
         if not features.isfinite().all():
             raise ValueError(f"features holds NaN or infinity at row {(~features.isfinite()).nonzero()[0, 0].item()}.")
-        rows = features[
-            permutation(len(features), features.device, generator)[: _MAX_ROWS_PER_CENTER * self.num_centers]
-        ]
+        order = permutation(len(features), features.device, generator)
+        rows = features[order[: _MAX_ROWS_PER_CENTER * self.num_centers]]
         origin = rows.mean(0)
         rows = rows - origin  # Distances by inner products would lose their precision far from zero.
 

@@ -3,6 +3,6 @@
 from ._categorical import CategoricalLikelihood, expected_log_softmax, moderated_logits
 from ._count import CountLikelihood, count_derivatives, expected_log_count
 from ._heteroscedastic import HeteroscedasticGaussianLikelihood
-from ._noise import constant_noise
+from ._noise import ENDLESS_NOISE, constant_noise, noise_margin, without_gaps
 
 __all__ = ["CategoricalLikelihood", "CountLikelihood", "HeteroscedasticGaussianLikelihood"]

@@ -1,7 +1,12 @@
-"""The noise of GPyTorch's Gaussian likelihoods."""
+"""Gaussian noise: that of GPyTorch's likelihoods, its margin, and that of a missing target."""
 
 from gpytorch import likelihoods
 from torch import Tensor
+
+# The float64 variance of a target that must not count, in any units.
+ENDLESS_NOISE = 1e300
+# A variance that was estimated from N rows gets a margin of this many over N, as Student's t has.
+_MARGIN_ROWS = 4
 
 
 def constant_noise(likelihood: likelihoods.Likelihood, num_outputs: int) -> Tensor:
@@ -22,3 +27,13 @@ def constant_noise(likelihood: likelihoods.Likelihood, num_outputs: int) -> Tens
             "FixedNoiseGaussianLikelihood for one output, or MultitaskGaussianLikelihood with rank=0."
         )
     return noise.unsqueeze(-2)
+
+
+def noise_margin(num_rows: int) -> float:
+    """Return the factor for a noise variance that was estimated from this many rows."""
+    return 1 + _MARGIN_ROWS / num_rows
+
+
+def without_gaps(y: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """Turn each missing target into one that says nothing. Without any, the float64 noise keeps its batch shape."""
+    return (y.nan_to_num(), noise.masked_fill(y.isnan(), ENDLESS_NOISE)) if y.isnan().any() else (y, noise)

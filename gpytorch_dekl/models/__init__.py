@@ -2,7 +2,7 @@
 
 from ._dekl import DEKL, from_weights
 from ._exact import ExactLogEvidence, log_evidence
-from ._fourier import drop_copies, fit_fourier, fit_kernel, posterior_on, rbf
+from ._fourier import fit_fourier, fit_kernel, posterior_on
 from ._groups import parameter_groups
 from ._layer import DEKLLayer
 from ._merge import merge
@@ -13,8 +13,9 @@ from ._prediction import (
     Predictor,
     basis_of,
     is_stock,
-    mean_function,
+    mean_by_output,
     weights_by_output,
 )
+from ._rbf import LEAST_NOISE, gp_evidence, rbf, sample_for_kernel
 
 __all__ = ["DEKL", "DEKLLayer", "ExactLogEvidence", "fit_fourier", "log_evidence", "merge", "parameter_groups"]

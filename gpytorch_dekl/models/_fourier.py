@@ -5,17 +5,15 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import MultivariateNormal
 
 from .._utils.checks import check_positive
 from .._utils.minimize import minimize
-from .._utils.random import permutation
 from .._utils.rows import check_inputs, check_rows, check_same_dtype
 from .._weights import FullRank
 from ..learners import FourierFeatures
 from ._dekl import DEKL, from_weights
+from ._rbf import LEAST_NOISE, gp_evidence, rbf, sample_for_kernel
 
-_MIN_NOISE = 1e-6
 # Each target that shapes the kernel costs a Cholesky factor in every step.
 _MAX_TARGETS = 8
 # Weak log-normal priors, which decide only where there are few rows.
@@ -100,9 +98,8 @@ class FittedKernel(NamedTuple):
 def fit_kernel(x: Tensor, y: Tensor, precision: Tensor, generator: torch.Generator | None) -> FittedKernel:
     """Fit checked rows with targets ``(N, T)``."""
     # The cubic cost of the subset stays a small part of the linear cost of training.
-    subset = permutation(len(x), x.device, generator)[: min(250 + len(x) // 30, 1000)]
-    rows = torch.cat([x[subset].double(), y[subset].double(), precision[subset, None]], dim=-1).detach()
-    x, y, precision = drop_copies(rows, x.size(-1)).split([x.size(-1), y.size(-1), 1], dim=-1)
+    size = min(250 + len(x) // 30, 1000)
+    x, y, precision = sample_for_kernel(x, y, precision[:, None], size=size, generator=generator)
     kernel = FittedKernel(*_maximize_evidence(x, y[:, :: math.ceil(y.size(-1) / _MAX_TARGETS)], precision))
     return kernel if y.size(-1) <= _MAX_TARGETS else kernel._replace(noise=_best_noise(kernel, x, y, precision))
 
@@ -111,23 +108,10 @@ def _best_noise(kernel: FittedKernel, x: Tensor, y: Tensor, precision: Tensor) -
     """Return each target's most probable noise on a grid. One eigendecomposition serves them all."""
     root = precision.sqrt()
     eigenvalues, basis = torch.linalg.eigh(root * rbf(x / kernel.lengthscale, kernel.outputscale) * root.mT)
-    grid = torch.logspace(math.log10(_MIN_NOISE * kernel.outputscale), 1, 100).to(x)
+    grid = torch.logspace(math.log10(LEAST_NOISE * kernel.outputscale), 1, 100).to(x)
     variances = eigenvalues.clamp_min(0) + grid[:, None]
     losses = variances.reciprocal() @ (basis.mT @ (root * y)).square() + variances.log().sum(-1, keepdim=True)
     return grid[losses.argmin(0)]
-
-
-def rbf(x: Tensor, outputscale: Tensor) -> Tensor:
-    """Return the RBF kernel's matrix, for rows ``(N, D)`` that are divided by their length scales."""
-    half_norms = 0.5 * x.square().sum(-1, keepdim=True)
-    return outputscale * (x @ x.mT - half_norms - half_norms.mT).clamp(-100, 0).exp()
-
-
-def drop_copies(rows: Tensor, in_features: int) -> Tensor:
-    """Keep one of the rows at a point where all are equal: they would pass for proof that there is no noise."""
-    distinct, counts = rows.unique(dim=0, return_counts=True)
-    _, point, variants = distinct[:, :in_features].unique(dim=0, return_inverse=True, return_counts=True)
-    return distinct.repeat_interleave(torch.where(variants[point] > 1, counts, 1), dim=0)
 
 
 def _maximize_evidence(x: Tensor, y: Tensor, precision: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -136,15 +120,13 @@ def _maximize_evidence(x: Tensor, y: Tensor, precision: Tensor) -> tuple[Tensor,
 
     def scales(raw: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         lengthscale, outputscale, noise = (_PRIOR_STDDEV * raw).exp().split(sizes)
-        # Distances grow as √D. A noise floor in proportion to the kernel keeps its Cholesky factor in reach.
-        noise = noise * math.exp(_PRIOR_LOG_NOISE) + _MIN_NOISE * outputscale
-        return lengthscale * math.sqrt(x.size(-1)), outputscale, noise
+        noise = noise * math.exp(_PRIOR_LOG_NOISE) + LEAST_NOISE * outputscale
+        return lengthscale * math.sqrt(x.size(-1)), outputscale, noise  # Distances grow as √D.
 
     def loss(raw: Tensor) -> Tensor:
         lengthscale, outputscale, noise = scales(raw)
-        covariance = rbf(x / lengthscale, outputscale) + (noise / precision).mT.diag_embed()
-        gp = MultivariateNormal(torch.zeros_like(y.mT), covariance, validate_args=False)
-        return (0.5 * raw.square().sum() - gp.log_prob(y.mT).sum()) / y.numel()
+        evidence = gp_evidence(rbf(x / lengthscale, outputscale), y, noise / precision)
+        return (0.5 * raw.square().sum() - evidence.sum()) / y.numel()
 
     starts = [
         torch.cat([x.new_full(sizes[:1], lengthscale), x.new_zeros(1), x.new_full(sizes[2:], noise)])

@@ -57,6 +57,12 @@ def mean_function(mean_module: Mean, num_outputs: int | None, x: Inputs) -> Tens
     return mean.squeeze(-1) if is_column else check_mean(mean, x.size(-2))
 
 
+def mean_by_output(mean_module: Mean, num_outputs: int | None, x: Inputs) -> Tensor:
+    """Return the mean function as ``(..., T, N)``."""
+    mean = mean_function(mean_module, num_outputs, as_columns(x))
+    return mean.unsqueeze(-2) if num_outputs is None else mean.expand(*mean.shape[:-2], num_outputs, -1)
+
+
 def weights_by_output(model: ApproximateGP) -> Gaussian:
     """Return q without its gradient, and with mean ``(*batch, T, F)``."""
     weights = posterior_weights(model).map(Tensor.detach)
@@ -103,10 +109,7 @@ def basis_of(kernel: DEKLKernel, mean_module: Mean, num_outputs: int | None, x: 
         return Basis(features, None)
     if type(mean_module) is ConstantMean and num_outputs is None and not mean_module.batch_shape:
         return Basis(features, mean_module.constant.expand(1, features.size(-2)))  # Its own call is slow on few rows.
-    mean = mean_function(mean_module, num_outputs, as_columns(x))
-    if num_outputs is None:
-        return Basis(features, mean.unsqueeze(-2))
-    return Basis(features, mean.expand(*mean.shape[:-2], num_outputs, -1))
+    return Basis(features, mean_by_output(mean_module, num_outputs, x))
 
 
 def is_stock(model: nn.Module) -> bool:

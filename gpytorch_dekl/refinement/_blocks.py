@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._utils.checks import check_computed
 from .._utils.inputs import Inputs, select_rows
 from .._utils.random import fill_normal
 from ..learners import FourierFeatures, Projection, Standardized, Tangent
@@ -71,7 +72,7 @@ def build_blocks(
     """Choose the features from pieces of a sample of rows, and numbers ``(N, T)`` that stand for their targets."""
     is_head = trained.features is not None
     network = trained.features or Tangent(trained.function, trained.names, _first_row(sample[0]), generator)
-    steps, features = [network], check_finite(torch.cat([network(x) for x in sample]))
+    steps, features = [network], check_computed(torch.cat([network(x) for x in sample]))
     if features.size(-1) > (width := _MAX_HEAD_FEATURES if is_head else _NUM_TANGENT_FEATURES):
         steps.append(Projection(features, width, generator))
         features = steps[-1](features)
@@ -88,13 +89,6 @@ def build_blocks(
     fourier, signal = _matern_features(columns, targets, generator)
     blocks = Blocks(nn.Sequential(*steps), nn.Sequential(*fourier_steps, fourier), reads_inputs=reads_inputs)
     return blocks, Layout(features.size(-1) + 1, fourier.out_features, signal)
-
-
-def check_finite(values: Tensor) -> Tensor:
-    """Refuse what a broken model computes."""
-    if not values.isfinite().all():
-        raise ValueError("The model's features or mean hold NaN or infinity. Check its weights and the scale of x.")
-    return values
 
 
 def _first_row(x: Inputs) -> Inputs:

@@ -11,12 +11,15 @@ from linear_operator.operators import BlockLinearOperator, KroneckerProductLinea
 from torch import Tensor, nn
 
 from .._gpytorch.operators import evaluate, finite_root
-from .._utils.inputs import Inputs, as_columns
+from .._utils.inputs import Inputs
 from .._weights import FullRank, Observations
 from ..kernels import DEKLKernel
 from ..likelihoods import constant_noise
-from ..models import FeaturesAndMean, is_stock, mean_function, parameter_groups, weights_by_output
+from ..models import FeaturesAndMean, is_stock, mean_by_output, parameter_groups, weights_by_output
 from ..variational import DEKLVariationalStrategy
+
+# The weights of the features: in a frozen function, and in GPyTorch's families.
+_LAST_WEIGHTS = ("last_weights", "variational_mean", "natural_vec")
 
 
 class Trained(NamedTuple):
@@ -66,9 +69,6 @@ def freeze(model: Any, likelihood: Likelihood) -> Trained:
     return Trained(function.requires_grad_(False), names, None, has_learned=True)
 
 
-_LAST_WEIGHTS = ("last_weights", "variational_mean", "natural_vec")
-
-
 class _AlwaysEvaluating(nn.Module):
     def train(self, mode: bool = True) -> Any:
         """Stay in eval mode, in which the features were chosen."""
@@ -90,8 +90,7 @@ class _PriorMean(_AlwaysEvaluating):
         self.mean_module, self.num_outputs = model.mean_module, model.num_outputs
 
     def forward(self, x: Inputs) -> Tensor:
-        mean = mean_function(self.mean_module, self.num_outputs, as_columns(x))
-        return mean.unsqueeze(-2) if self.num_outputs is None else mean.expand(*mean.shape[:-2], self.num_outputs, -1)
+        return mean_by_output(self.mean_module, self.num_outputs, x)
 
 
 class _StockMean(_AlwaysEvaluating):

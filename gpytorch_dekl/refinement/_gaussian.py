@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._utils.minimize import minimize
+from ..likelihoods import noise_margin
 from ._blocks import Layout
 from ._design import Chunk, Design, Posterior, chunks_of
 
@@ -22,8 +23,6 @@ _EVIDENCE_STEPS, _FIRST_RATIO = 7, 10.0
 _MIN_NOISE = 1e-8
 # Beside the held-out rows, the evidence counts this little: it cannot see that the features have overfitted.
 _EVIDENCE_WEIGHT = 0.1
-# A variance that was estimated from N rows gets a margin of this many over N.
-_MARGIN_ROWS = 4
 
 
 class _Sums(NamedTuple):
@@ -151,5 +150,5 @@ def _choose(sums: _Sums, num_rows: int, checks: Chunk | None, least_ratio: float
 
     best = minimize(lambda raw: evaluate(raw)[0], a_r.new_zeros(2 * len(r_r)), bound=5.0, max_steps=50)
     choice = evaluate(best)[1]
-    margin = 1 + _MARGIN_ROWS / (num_rows if checks is None else len(checks.y))
+    margin = noise_margin(num_rows if checks is None else len(checks.y))
     return choice._replace(noise=margin * choice.noise)

@@ -11,15 +11,16 @@ from gpytorch.mlls import MarginalLogLikelihood
 from gpytorch.models import GP
 from torch import Tensor, nn
 
+from .._utils.checks import check_computed
 from .._utils.inputs import Inputs, Placement
 from .._utils.modes import without_autocast
 from .._utils.rows import Rows
-from .._utils.sources import Data, Source, open_source
+from .._utils.sources import Data, Source, open_source, open_validation
 from .._weights import Gaussian, LowRankPlusDiagonal
 from ..learners import RowTraced
 from ..models import DEKL, FunctionMean, from_weights, is_stock
 from ..training import TargetRules
-from ._blocks import Blocks, build_blocks, check_finite
+from ._blocks import Blocks, build_blocks
 from ._design import Chunk, Design, Posterior, checks_from, random_keys, sample_rows
 from ._functions import Trained, check_model, freeze
 from ._gaussian import gaussian_posterior
@@ -74,7 +75,7 @@ def refine(
         [1, 0]
     """
     check_model(model)
-    link_of(likelihood)
+    link_of(likelihood)  # Refuses a wrong argument before it is copied.
     model, likelihood = (part.eval() for part in copy.deepcopy((model, likelihood)))
     link, placement = link_of(likelihood), Placement.of(model)
     generator = torch.Generator().manual_seed(0) if generator is None else generator
@@ -131,20 +132,14 @@ def _open(
         return rows
 
     source.check_with(check)
-    if validation is None:
-        return source, None, rules.num_targets
-    try:
-        held_out = open_source(validation, placement)
-        held_out.check_with(check)
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"In the validation data: {error}") from None
+    held_out = None if validation is None else open_validation(validation, placement, check)
     return source, held_out, rules.num_targets
 
 
 def _chunks(source: Source, trained: Trained, blocks: Blocks, link: Link | None) -> Iterator[Chunk]:
     for rows in source.chunks(_CHUNK_SIZE):
-        features = check_finite(blocks(rows.x))
-        offset = check_finite(trained.function(rows.x)).mT.to(features.dtype)
+        features = check_computed(blocks(rows.x))
+        offset = check_computed(trained.function(rows.x)).mT.to(features.dtype)
         yield Chunk(features, offset, rows.y.view(rows.num_rows, -1) if link is None else rows.y)
 
 

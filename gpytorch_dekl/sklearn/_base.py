@@ -270,13 +270,12 @@ class Estimator(BaseEstimator):
 
 def make_seed(random_state: RandomState) -> int:
     """Return a seed for torch. ``None`` takes fresh entropy, so that NumPy's global state stays as it is."""
-    return int(
-        (np.random.RandomState() if random_state is None else check_random_state(random_state)).randint(2**31 - 1)
-    )
+    random = np.random.RandomState() if random_state is None else check_random_state(random_state)
+    return int(random.randint(2**31 - 1))
 
 
-def _check_device(device: str | torch.device) -> torch.device:
+def _check_device(device: str | torch.device) -> None:
     try:
-        return torch.empty(0, dtype=torch.float64, device=device).device
+        torch.empty(0, dtype=torch.float64, device=device)
     except (AssertionError, RuntimeError, TypeError) as error:
         raise ValueError(f"device must be 'cpu' or an available CUDA device, got {device!r}: {error}") from None

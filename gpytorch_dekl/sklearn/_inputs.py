@@ -46,8 +46,9 @@ def check_targets(y: Any, num_rows: int, *, is_counted: np.ndarray | None = None
 def check_labels(y: Any, num_rows: int) -> np.ndarray:
     """Return labels ``(N,)``."""
     if (labels := np.asarray(y)).dtype.kind == "O":
-        for row in np.flatnonzero([not isinstance(label, str) and is_missing(label) for label in labels.flat])[:1]:
-            raise ValueError(f"y holds NaN or None at row {row}. Drop such rows.")
+        is_absent = [not isinstance(label, str) and is_missing(label) for label in labels.flat]
+        if any(is_absent):
+            raise ValueError(f"y holds NaN or None at row {is_absent.index(True)}. Drop such rows.")
     return check_X_y(np.zeros((num_rows, 1)), y)[1]
 
 
@@ -70,6 +71,7 @@ def check_groups(groups: Any, num_rows: int) -> np.ndarray:
     labels = np.asarray(groups)
     if labels.shape != (num_rows,):
         raise ValueError(f"groups must have shape ({num_rows},), one label per row; got {labels.shape}.")
-    for row in np.flatnonzero([is_missing(label) for label in labels])[:1]:
-        raise ValueError(f"groups has no label at row {row}. Give such a row a label of its own.")
+    is_absent = [is_missing(label) for label in labels]
+    if any(is_absent):
+        raise ValueError(f"groups has no label at row {is_absent.index(True)}. Give such a row a label of its own.")
     return np.unique(labels.astype(str) if labels.dtype.kind == "O" else labels, return_inverse=True)[1]

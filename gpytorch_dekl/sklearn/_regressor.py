@@ -205,9 +205,8 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
 
     def _rehearse(self, training: Training, train: Tensor, test: Tensor) -> Tensor:
         """Fit some of the rows, and return the standardised residuals of others."""
-        model, observation, _ = fit_regressor(
-            training.table.take(train), training.y[train], self._settings(len(train))
-        )[0]
+        fitted = fit_regressor(training.table.take(train), training.y[train], self._settings(len(train)))
+        model, observation, _ = fitted.function
         y = training.y[test]
         return standardised_residuals(model, widened_support(observation, y), training.table.x[test], y)
 

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from .._utils.collectives import Group
 from .._utils.rows import Rows
-from .._utils.sources import Data, Source, open_source
+from .._utils.sources import Data, Source, open_source, open_validation
 from ._objective import Objective
 from ._scales import warn_of_scale
 from ._targets import TargetRules
@@ -38,12 +38,8 @@ def open_data(
     warn_of_scale(objective, training.sample(_SAMPLE_SIZE))
     if validation is None:
         return training, None
-    try:
-        held_out = open_source(validation, objective.placement)
-        held_out.check_with(partial(rules.check, collated=isinstance(validation, DataLoader)))
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"In the validation data: {error}") from None
-    return training, held_out
+    check = partial(rules.check, collated=isinstance(validation, DataLoader))
+    return training, open_validation(validation, objective.placement, check)
 
 
 def _check_own_data(objective: Objective, rows: Rows | None) -> int:

@@ -33,9 +33,8 @@ def warn_of_scale(objective: Objective, rows: Rows) -> None:
             faults.append(f"column {int(sizes.argmax())} of x has a typical size of {sizes.max():.3g}")
     if isinstance(objective.likelihood, _REAL_TARGETS):
         sizes = _sizes(rows.y.unsqueeze(-1) if rows.row_dim == -1 else rows.y)
-        faults += [f"y has a typical size of {size:.3g}" for size in sizes if size > _LARGEST or 0 < size < _SMALLEST][
-            :1
-        ]
+        if extreme := [size for size in sizes if size > _LARGEST or 0 < size < _SMALLEST]:
+            faults.append(f"y has a typical size of {extreme[0]:.3g}")
     if faults:
         warnings.warn(
             f"The data is far from standardised: {', and '.join(faults)}. fit does not rescale it, so the model may "

@@ -26,9 +26,8 @@ class Stepper:
         max_grad_norm: float | None,
         ranks: Ranks,
     ) -> None:
-        schedulers: list[Any] = (
-            [] if scheduler is None else list(scheduler) if isinstance(scheduler, Sequence) else [scheduler]
-        )
+        given = [] if scheduler is None else scheduler
+        schedulers: list[Any] = list(given) if isinstance(given, Sequence) else [given]
         for each in schedulers:
             if getattr(each, "optimizer", None) not in optimizers:
                 raise ValueError(

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .._utils import collectives
-from .._utils.checks import broadcast_batch_shapes, check_count
+from .._utils.checks import broadcast_batch_shapes, check_computed, check_count
 from .._utils.collectives import Group
 from .._utils.inputs import Inputs, Placement
 from .._utils.modes import batch_norms, evaluating
@@ -73,9 +73,7 @@ class Stream:
 
     def whiten(self, weights: FullRank, rows: Rows) -> Observations:
         """Run the model on a chunk."""
-        offset, features = offset_and_features(self.model, rows.x)
-        if not (features.isfinite().all() and offset.isfinite().all()):
-            raise ValueError("The model's features or mean hold NaN or infinity. Check its weights and the scale of x.")
+        offset, features = map(check_computed, offset_and_features(self.model, rows.x))
         assert rows.noise is not None
         targets, noise = (rows.y, rows.noise) if rows.row_dim == -1 else (rows.y.mT, rows.noise.mT)
         return Observations.whiten(weights, features, targets, offset=offset, noise=noise)
