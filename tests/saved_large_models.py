@@ -89,7 +89,8 @@ def shrink(model):
     """Thin the covariance and keep few digits of each number, so that the file compresses."""
     thin(model)
     for tensor in (*model.parameters(), *model.buffers()):
-        tensor.copy_(tensor.bfloat16())
+        if tensor.is_floating_point():
+            tensor.copy_(tensor.bfloat16())
 
 
 def write(folder):

@@ -85,8 +85,9 @@ def train(checkpoint, epochs):
 @torch.no_grad()
 def thin(model):
     """Zero most of a large covariance root, so that its file compresses."""
-    _, root = model.variational_parameters()
-    root.copy_(root.diagonal(dim1=-2, dim2=-1).diag_embed() + root.tril(-1) * (torch.arange(root.size(-1)) < 2))
+    for name, root in model.named_variational_parameters():
+        if name.endswith("chol_variational_covar"):
+            root.copy_(root.diagonal(dim1=-2, dim2=-1).diag_embed() + root.tril(-1) * (torch.arange(root.size(-1)) < 2))
 
 
 def write(folder):
@@ -119,8 +120,8 @@ def write(folder):
 
 
 def compress(folder):
-    for path in list(folder.glob("*.pt")):
-        path.with_suffix(".pt.gz").write_bytes(gzip.compress(path.read_bytes(), mtime=0))
+    for path in list(folder.glob("*.pt*")):
+        path.with_name(f"{path.name}.gz").write_bytes(gzip.compress(path.read_bytes(), mtime=0))
         path.unlink()
 
 

@@ -1,24 +1,39 @@
 """Files of every released format still open, and predict what they did when they were saved."""
 
 import gzip
+import json
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import saved_large_models as large
+import saved_parts
 import torch
 from saved_models import BUILDERS, predict, train
 from torch.testing import assert_close
 
+from gpytorch_dekl._files import archive, parts
+from gpytorch_dekl.botorch import DEKLSurrogate
 from gpytorch_dekl.sklearn import DEKLClassifier, DEKLRegressor
 
+VERSIONS = sorted(Path(__file__).with_name("saved").iterdir())
 
-@pytest.fixture(params=sorted(Path(__file__).with_name("saved").iterdir()), ids=lambda path: path.name)
+
+def unpack(version, folder):
+    for path in version.rglob("*.gz"):
+        (folder / path.stem).write_bytes(gzip.decompress(path.read_bytes()))
+    return folder
+
+
+@pytest.fixture(params=VERSIONS, ids=lambda path: path.name)
 def folder(request, tmp_path):
-    for path in request.param.rglob("*.gz"):
-        (tmp_path / path.stem).write_bytes(gzip.decompress(path.read_bytes()))
-    return tmp_path
+    return unpack(request.param, tmp_path)
+
+
+@pytest.fixture(params=VERSIONS[1:], ids=lambda path: path.name)
+def parts_folder(request, tmp_path):
+    return unpack(request.param / "parts", tmp_path)
 
 
 def assert_predicts_as_saved(model, folder, name):
@@ -100,3 +115,47 @@ def test_files_of_every_version_outlive_a_change_of_recipe(folder, monkeypatch):
 def test_a_surrogate_of_other_columns_is_refused(folder):
     with pytest.raises(ValueError, match=r"34 columns and 2 output.*2 and 1"):
         BUILDERS["surrogate"]().load_state_dict(torch.load(folder / "surrogate.pt", weights_only=True))
+
+
+def assert_parts_as_saved(results, folder, name):
+    assert_close(results, torch.load(folder / "part_results.pt", weights_only=True)[name], equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["table_regressor", "table_classifier", "migrated_classifier"])
+def test_estimators_of_every_kind_of_column_and_target(parts_folder, name):
+    estimator = (DEKLRegressor if "regressor" in name else DEKLClassifier).load(parts_folder / f"{name}.pt")
+    assert_parts_as_saved(saved_parts.estimator_results(estimator), parts_folder, name)
+
+
+@pytest.mark.parametrize("name", ["search_surrogate", "fantasy_surrogate", "own_surrogate"])
+def test_surrogate_files(parts_folder, name):
+    surrogate = DEKLSurrogate.load(parts_folder / f"{name}.pt")
+    assert_parts_as_saved(saved_parts.surrogate_results(surrogate), parts_folder, name)
+
+
+@pytest.mark.parametrize("name", saved_parts.BUILDERS)
+def test_state_dicts_of_the_later_models(parts_folder, name):
+    module = saved_parts.BUILDERS[name]()
+    module.load_state_dict(torch.load(parts_folder / "part_states.pt", weights_only=True)[name])
+    assert_parts_as_saved(saved_parts.module_results(module), parts_folder, name)
+
+
+def test_a_checkpoint_with_a_scheduler_and_a_frozen_file_resumes_to_the_unbroken_run(parts_folder):
+    torch.manual_seed(1)
+    assert_parts_as_saved(saved_parts.train(parts_folder / "scheduled.pt", 4), parts_folder, "scheduled")
+
+
+def names_in(content):
+    if isinstance(content, list | tuple):
+        return set().union(*map(names_in, content))
+    if not isinstance(content, dict):
+        return set()
+    described = [json.loads(bytes(value.tolist())) for key, value in content.items() if key.endswith(".structure")]
+    own = {content[key] for key in ("name", "activation") if key in content}
+    return own | names_in([*content.values(), *described])
+
+
+def test_the_newest_files_name_every_part(tmp_path):
+    assert VERSIONS[-1].name == f"v{archive.FORMAT_VERSION}"
+    contents = [torch.load(path, weights_only=True) for path in unpack(VERSIONS[-1], tmp_path).iterdir()]
+    assert names_in(contents) == {*parts._KINDS, *parts._CONTAINERS, *parts._ACTIVATIONS}
