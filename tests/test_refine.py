@@ -179,6 +179,11 @@ def test_each_kind_of_model_is_refined_and_left_as_it_was(kind):
     assert_close(refined.train()(x[:6].view(2, 3, 3)).mean.flatten(), refined.eval()(x[:6]).mean)
     assert rows[0].numpy().tobytes() not in pickle.dumps(refined)
 
+    mean = refined(x[:6]).mean
+    for parameter in model.parameters():
+        parameter.data.zero_()
+    assert_close(refined(x[:6]).mean, mean)
+
 
 @pytest.mark.parametrize("kind", TWO_OUTPUTS)
 def test_each_output_gets_its_own_noise(kind):

@@ -96,7 +96,8 @@ class _PriorMean(_AlwaysEvaluating):
 class _StockMean(_AlwaysEvaluating):
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.linear_model, self.last_weights = FeaturesAndMean(model), nn.Parameter(weights_by_output(model).mean)
+        self.linear_model = FeaturesAndMean(model)
+        self.last_weights = nn.Parameter(weights_by_output(model).mean.clone())
 
     def forward(self, x: Inputs) -> Tensor:
         return self.linear_model(x).values(self.last_weights)

@@ -76,7 +76,9 @@ def refine(
     """
     check_model(model)
     link_of(likelihood)  # Refuses a wrong argument before it is copied.
-    model, likelihood = (part.eval() for part in copy.deepcopy((model, likelihood)))
+    # A stock model's q is only read, and for many classes it is most of the memory.
+    uncopied = {id(parameter): parameter for parameter in model.variational_parameters() if is_stock(model)}
+    model, likelihood = (part.eval() for part in copy.deepcopy((model, likelihood), uncopied))
     link, placement = link_of(likelihood), Placement.of(model)
     generator = torch.Generator().manual_seed(0) if generator is None else generator
     source, held_out_source, num_outputs = _open(model, likelihood, data, validation, placement)
