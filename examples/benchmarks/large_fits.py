@@ -70,6 +70,12 @@ def prepare(num_rows: int, num_classes: int, num_targets: int, method: str, step
     return run
 
 
+def describe(num_classes: int, num_targets: int) -> str:
+    if num_classes:
+        return f"{num_classes:,} classes"
+    return "One target" if num_targets == 1 else f"{num_targets} targets"
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = make_benchmark_parser(__doc__)
     parser.add_argument("--methods", nargs="+", default=["DEKL", "CatBoost", HEAD], help="methods")
@@ -85,7 +91,7 @@ def main(argv: list[str] | None = None) -> None:
     table = [
         {
             "rows": f"{run['rows']:,}",
-            "task": f"{run['classes']:,} classes" if run["classes"] else f"{run['targets']} target(s)",
+            "task": describe(run["classes"], run["targets"]),
             "method": run["method"],
             "error": f"{run['error']:.3f}",
             "seconds": f"{run['seconds']:.0f}",
