@@ -161,6 +161,27 @@ def test_folds_hold_out_every_row_and_never_train_on_it(num_rows):
     assert (first // folds.padded.size(1) != second // folds.padded.size(1)).all()
 
 
+def squared_error(outputs, targets):
+    return (outputs - targets).square()
+
+
+def test_the_merged_loss_is_that_of_the_members_average():
+    folds = Folds.draw(torch.ones(20_000, dtype=torch.float64), 6, torch.Generator().manual_seed(0))
+    targets = torch.randn(20_000, dtype=torch.float64)[folds.held_out]
+    outputs = 0.5 * torch.randn_like(targets)  # Independent errors, of which an average of six keeps a sixth.
+    assert folds.merged_loss(squared_error, outputs, targets).item() == pytest.approx(1 + 0.25 / 6, abs=0.04)
+
+
+def test_easy_shared_rows_do_not_hide_a_mistake_on_another_row():
+    folds = Folds.draw(torch.ones(120, dtype=torch.float64), 6, torch.Generator().manual_seed(0))
+    first, second = folds.shared_rows()
+    outputs = torch.zeros_like(folds.weight)
+    outputs[first], outputs[second] = 1e-3, -1e-3
+    outputs[(outputs == 0).nonzero()[0]] = 10
+    loss = folds.merged_loss(squared_error, outputs, torch.zeros_like(outputs))
+    assert loss.item() == pytest.approx(100 / len(outputs), rel=1e-3)
+
+
 @pytest.mark.parametrize("shape", [(3, 4, 9), (3, 9, 4)])
 def test_muon_steps_along_the_polar_factor(shape):
     matrices = torch.randn(shape)

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from sklearn.datasets import make_friedman1
+from sklearn.datasets import make_friedman1, make_moons
+from sklearn.metrics import log_loss
 
 from gpytorch_dekl._recipe import _calibration, _members, _regression
-from gpytorch_dekl.sklearn import DEKLRegressor
+from gpytorch_dekl.sklearn import DEKLClassifier, DEKLRegressor
 
 NUM_TEST = 2000
 
@@ -60,3 +61,10 @@ def test_the_defaults_keep_their_accuracy():
     found = scores(X, f, 1.0, None)
     assert found["error"] < 0.55
     assert found["z"] == pytest.approx(1, abs=0.1)
+
+
+def test_a_classifier_with_few_held_out_mistakes_is_not_too_sure():
+    X, y = make_moons(4000, noise=0.17, random_state=2)
+    train, test = np.split(np.random.RandomState(152).permutation(4000), [150])
+    model = DEKLClassifier(random_state=2).fit(X[train], y[train])
+    assert log_loss(y[test], model.predict_proba(X[test])) < 0.13

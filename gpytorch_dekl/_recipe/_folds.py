@@ -109,14 +109,16 @@ class Folds(NamedTuple):
         """
         first, second = self.shared_rows()
         alone = loss(outputs, targets).nan_to_num().reshape(len(outputs), -1).sum(-1)
+        mean_alone = self.weight @ alone
         if not len(first):
-            return self.weight @ alone
+            return mean_alone
         paired = loss((outputs[first] + outputs[second]) / 2, targets[first]).nan_to_num().reshape(len(first), -1)
-        weight, tiny = self.weight[first], torch.finfo(alone.dtype).tiny
-        ratio = (2 * weight @ paired.sum(-1) + tiny) / (weight @ (alone[first] + alone[second]) + tiny)
-        num_pairs = len(first) * self.num_units / self.num_rows
-        trust = num_pairs / (num_pairs + _PRIOR_PAIRS)
-        return self.weight @ alone * ratio ** (trust * 2 * (1 - 1 / len(self.train)))
+        weight, num_pairs = self.weight[first], len(first) * self.num_units / self.num_rows
+        # The prior is rows with the mean loss and no gain, so pairs that have little of the loss have little say.
+        prior = _PRIOR_PAIRS / num_pairs * weight.sum() * mean_alone + torch.finfo(alone.dtype).tiny
+        together = weight @ paired.sum(-1) + prior
+        apart = weight @ (alone[first] + alone[second]) / 2 + prior
+        return mean_alone * (together / apart) ** (2 * (1 - 1 / len(self.train)))
 
     def parts(self) -> list[Tensor]:
         """Return each member's held-out rows."""
