@@ -129,8 +129,10 @@ class LargestTensor(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
         if isinstance(result, torch.Tensor):
-            result_storage = torch.func.debug_unwrap(result).untyped_storage()
-            self.numel = max(self.numel, result_storage.nbytes() // result.element_size())
+            bare = result
+            while torch._C._functorch.is_functorch_wrapped_tensor(bare):  # torch 2.4 has no torch.func.debug_unwrap.
+                bare = torch._C._functorch.get_unwrapped(bare)
+            self.numel = max(self.numel, bare.untyped_storage().nbytes() // result.element_size())
         return result
 
 
