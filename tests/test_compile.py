@@ -10,6 +10,7 @@ from gpytorch.likelihoods import BernoulliLikelihood, GaussianLikelihood
 from gpytorch.mlls import VariationalELBO
 from torch import nn
 from torch.optim import lr_scheduler
+from torch.torch_version import TorchVersion
 from torch.utils.data import DataLoader, TensorDataset
 
 from gpytorch_dekl import (
@@ -22,6 +23,7 @@ from gpytorch_dekl import (
 )
 
 NUM_ROWS = 40
+needs_new_torch = pytest.mark.skipif(torch.__version__ < "2.7", reason="needs torch 2.7")
 
 
 @pytest.fixture
@@ -63,12 +65,14 @@ def assert_as_eager(**which):
     torch.testing.assert_close(trained(True, **which), trained(False, **which), rtol=1e-9, atol=1e-10)
 
 
+@needs_new_torch
 @pytest.mark.skipif(shutil.which("g++") is None, reason="needs a C++ compiler")
 @pytest.mark.filterwarnings("error:compile=True")
 def test_a_compiled_fit_has_the_eager_fits_parameters():
     assert_as_eager(options=lambda mll, data: {"batch_size": 20}, front=nn.Dropout)
 
 
+@needs_new_torch
 @pytest.mark.parametrize("kind", ["gaussian", "heteroscedastic", "categorical", "count"])
 def test_each_likelihood_with_a_short_last_batch(kind, calls):
     assert_as_eager(kind=kind)
@@ -94,17 +98,20 @@ def loader(mll, data):
     return {"data": DataLoader(TensorDataset(*data), batch_size=16, shuffle=True)}
 
 
+@needs_new_torch
 @pytest.mark.parametrize("options", [one_cycle, pauses, two_optimisers, loader])
 def test_the_options_of_fit(options, calls):
     assert_as_eager(options=options, front=lambda: nn.BatchNorm1d(3))
     assert len(calls) == 8
 
 
+@needs_new_torch
 def test_a_batch_of_models_with_validation(calls):
     assert_as_eager(options=lambda mll, data: {"validation": data, "max_grad_norm": 0.1}, batch_shape=(2,))
     assert len(calls) == 8
 
 
+@needs_new_torch
 def test_a_fit_that_ctrl_c_stopped_resumes_from_its_checkpoint(calls, tmp_path):
     def interrupt(history):
         if len(history) == 2:
@@ -139,6 +146,7 @@ def anneal(mll, data):
     return {"callback": lambda history: setattr(mll, "beta", 10.0 * len(history))}
 
 
+@needs_new_torch
 @pytest.mark.parametrize(
     ("which", "reason"),
     [
@@ -155,9 +163,18 @@ def test_where_it_cannot_apply_one_warning_says_why(which, reason, calls):
     assert len(caught) == 1
 
 
+@needs_new_torch
 def test_without_a_compiler_the_fit_is_eager(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     no_compiler = torch._inductor.config.patch({"cpp.cxx": (None, "no-such-compiler")})
     with no_compiler, pytest.warns(UserWarning, match=r"C\+\+ compiler") as caught:
         assert_as_eager()
     assert sum(each.category is UserWarning for each in caught) == 1
+
+
+def test_on_an_old_torch_the_fit_is_eager_and_can_be_saved(calls, monkeypatch, tmp_path):
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.4.0"))
+    with pytest.warns(UserWarning, match=r"needs torch 2\.7"):
+        result = trained(True, options=lambda mll, data: {"checkpoint": tmp_path / "run"})
+    torch.testing.assert_close(result, trained(False))
+    assert not calls

@@ -27,6 +27,8 @@ _MAX_SHAPES = 2
 _LEAST_RATE = 1e-20
 # What schedulers change. These are inputs of the graph, and an optimiser's other options are constants in it.
 _SCHEDULED = ("lr", "betas")
+# The oldest that is known to work. 2.4 cannot build the graph, and its tracer leaves tensors that cannot be saved.
+_OLDEST_TORCH = "2.7"
 
 
 class CompiledStep:
@@ -42,7 +44,9 @@ class CompiledStep:
         self._graphs: dict[tuple[Any, ...], tuple[Callable[..., list[Tensor]], list[Tensor]]] = {}
         self._constants: dict[str, Any] = {}
         self._is_warm, self.is_active = False, True
-        if ranks.group is not None:
+        if torch.__version__ < _OLDEST_TORCH:
+            self._give_up(f"it needs torch {_OLDEST_TORCH} or later")
+        elif ranks.group is not None:
             self._give_up("the fit is split over several processes")
         elif torch.is_autocast_enabled(objective.device.type):
             self._give_up("autocast is on")
