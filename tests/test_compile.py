@@ -8,6 +8,7 @@ import torch
 import torch._inductor
 from gpytorch.likelihoods import BernoulliLikelihood, GaussianLikelihood
 from gpytorch.mlls import VariationalELBO
+from helpers import needs_torch
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.torch_version import TorchVersion
@@ -23,7 +24,6 @@ from gpytorch_dekl import (
 )
 
 NUM_ROWS = 40
-needs_new_torch = pytest.mark.skipif(torch.__version__ < "2.7", reason="needs torch 2.7")
 
 
 @pytest.fixture
@@ -65,14 +65,14 @@ def assert_as_eager(**which):
     torch.testing.assert_close(trained(True, **which), trained(False, **which), rtol=1e-9, atol=1e-10)
 
 
-@needs_new_torch
+@needs_torch("2.7")
 @pytest.mark.skipif(shutil.which("g++") is None, reason="needs a C++ compiler")
 @pytest.mark.filterwarnings("error:compile=True")
 def test_a_compiled_fit_has_the_eager_fits_parameters():
     assert_as_eager(options=lambda mll, data: {"batch_size": 20}, front=nn.Dropout)
 
 
-@needs_new_torch
+@needs_torch("2.7")
 @pytest.mark.parametrize("kind", ["gaussian", "heteroscedastic", "categorical", "count"])
 def test_each_likelihood_with_a_short_last_batch(kind, calls):
     assert_as_eager(kind=kind)
@@ -98,20 +98,20 @@ def loader(mll, data):
     return {"data": DataLoader(TensorDataset(*data), batch_size=16, shuffle=True)}
 
 
-@needs_new_torch
+@needs_torch("2.7")
 @pytest.mark.parametrize("options", [one_cycle, pauses, two_optimisers, loader])
 def test_the_options_of_fit(options, calls):
     assert_as_eager(options=options, front=lambda: nn.BatchNorm1d(3))
     assert len(calls) == 8
 
 
-@needs_new_torch
+@needs_torch("2.7")
 def test_a_batch_of_models_with_validation(calls):
     assert_as_eager(options=lambda mll, data: {"validation": data, "max_grad_norm": 0.1}, batch_shape=(2,))
     assert len(calls) == 8
 
 
-@needs_new_torch
+@needs_torch("2.7")
 def test_a_fit_that_ctrl_c_stopped_resumes_from_its_checkpoint(calls, tmp_path):
     def interrupt(history):
         if len(history) == 2:
@@ -146,7 +146,7 @@ def anneal(mll, data):
     return {"callback": lambda history: setattr(mll, "beta", 10.0 * len(history))}
 
 
-@needs_new_torch
+@needs_torch("2.7")
 @pytest.mark.parametrize(
     ("which", "reason"),
     [
@@ -163,7 +163,7 @@ def test_where_it_cannot_apply_one_warning_says_why(which, reason, calls):
     assert len(caught) == 1
 
 
-@needs_new_torch
+@needs_torch("2.7")
 def test_without_a_compiler_the_fit_is_eager(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     no_compiler = torch._inductor.config.patch({"cpp.cxx": (None, "no-such-compiler")})

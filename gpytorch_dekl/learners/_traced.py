@@ -31,6 +31,8 @@ class RowTraced(nn.Module):
         """Record the operations."""
         from torch.fx.experimental.proxy_tensor import make_fx
 
+        if not hasattr(torch.compiler, "is_exporting"):  # On such an old torch the module only runs.
+            return
         parts, structure = tree_flatten(Placement.of(self.function).inputs(self._blank_row))
         record = make_fx(
             lambda parts: self._of_row(tree_unflatten(parts, structure)), _error_on_data_dependent_ops=False

@@ -145,14 +145,15 @@ class Predictor(nn.Module):
     def __init__(self, model: ApproximateGP) -> None:
         super().__init__()
         self.linear_model, weights = FeaturesAndMean(model), weights_by_output(model)
-        self._structure = type(weights)
-        for field in fields(weights):
-            self.register_buffer(field.name, getattr(weights, field.name))
+        # The names are kept because torch 2.4 cannot export a call of `fields` on a class.
+        self._structure, self._names = type(weights), [field.name for field in fields(weights)]
+        for name in self._names:
+            self.register_buffer(name, getattr(weights, name))
 
     @property
     def weights(self) -> Gaussian:
         """The distribution of the weights."""
-        return self._structure(*(getattr(self, field.name) for field in fields(self._structure)))
+        return self._structure(*(getattr(self, name) for name in self._names))
 
     def means(self, x: Inputs) -> Tensor:
         """Return the mean ``(..., T, N)``, in O(F) a row rather than O(F²)."""
