@@ -65,7 +65,10 @@ class Tangent(RowTraced):
             outputs, backward = torch.func.vjp(partial(_values, function, row), self._weights())[:2]
             return self._fold([backward(blend)[0].values() for blend in self.blend.to(outputs.dtype)])
 
-        return torch.func.vmap(gradient, chunk_size=max(1, _CHUNK_NUMEL // self.signs.numel()))(rows)
+        gradients = torch.func.vmap(gradient, chunk_size=max(1, _CHUNK_NUMEL // self.signs.numel()))
+        needs_graph = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(needs_graph):  # In it, older torch's vjp gives zeros.
+            return gradients(map_inputs(torch.clone, rows))
 
     def _one_by_one(self, rows: Inputs) -> Tensor:
         function, places = self._own_function(), range(rows_shape(rows)[0])
