@@ -134,6 +134,7 @@ class FullRank(Gaussian):
         squares = []
         for start in range(0, size, _BLOCK_SIZE):  # The zeros above the diagonal would be half of the work.
             block = self.scale_tril[..., start:, start : start + _BLOCK_SIZE]
+            # A slice would put a guard on the number of rows, which torch 2.7 cannot export.
             projected = columns.narrow(-2, start, size - start).mT.unsqueeze(-3) @ block
             squares.append(torch.linalg.vecdot(projected, projected))
         return torch.stack(squares).sum(0)

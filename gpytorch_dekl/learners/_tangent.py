@@ -67,7 +67,8 @@ class Tangent(RowTraced):
 
         gradients = torch.func.vmap(gradient, chunk_size=max(1, _CHUNK_NUMEL // self.signs.numel()))
         needs_graph = torch.is_grad_enabled()
-        with torch.inference_mode(False), torch.set_grad_enabled(needs_graph):  # In it, older torch's vjp gives zeros.
+        # In inference mode, the vjp of torch 2.4 and 2.7 is silently wrong.
+        with torch.inference_mode(False), torch.set_grad_enabled(needs_graph):
             return gradients(map_inputs(torch.clone, rows))
 
     def _one_by_one(self, rows: Inputs) -> Tensor:

@@ -31,7 +31,7 @@ class RowTraced(nn.Module):
         """Record the operations."""
         from torch.fx.experimental.proxy_tensor import make_fx
 
-        if not hasattr(torch.compiler, "is_exporting"):  # On such an old torch the module only runs.
+        if not hasattr(torch.compiler, "is_exporting"):  # torch 2.4 lacks it, so could never replay a record.
             return
         parts, structure = tree_flatten(Placement.of(self.function).inputs(self._blank_row))
         record = make_fx(
