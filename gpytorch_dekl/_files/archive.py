@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FilePath = str | os.PathLike[str]
 
 

@@ -3,6 +3,7 @@
 Files name these modules, so a released one never changes what it computes: new behaviour is a new module.
 """
 
+from .codes import is_code
 from .columns import CALENDAR_LEVELS, Calendar, Column, Kind, Lookup, Select
 from .curves import RisingCurve
 from .departures import Departures
