@@ -12,13 +12,14 @@ from .._weights import Gaussian
 from ..kernels import DEKLKernel
 from ..models import DEKL, from_weights, is_stock, weights_by_output
 from ..variational import (
+    BlockVariationalDistribution,
     LowRankVariationalDistribution,
+    adopt_saved_family,
     as_family,
     family_of,
     layout_of,
     posterior_weights,
     read_weights,
-    strategy_with,
 )
 from . import parts, version1
 
@@ -46,9 +47,9 @@ class StoredNetwork(nn.Module):
         is_stored = "structure" in saved or version1.is_network(saved)
         if not is_stored or f"{prefix}{_FAMILY}variational_mean" not in state:
             return
-        family = _read_family(version1.take(state, prefix + _FAMILY))
-        network = _read_network(saved, family.num_inducing_points)
-        offset = state.get(f"{prefix}mean_module.raw_constant", family.variational_mean[..., 0])
+        mean = state[f"{prefix}{_FAMILY}variational_mean"]
+        network = _read_network(saved, mean.size(-1))
+        offset = state.get(f"{prefix}mean_module.raw_constant", mean[..., 0])
         sizes = network.in_features, offset.size(-1) if offset.dim() else None
         if sizes != (self.in_features, model.num_outputs):
             raise ValueError(
@@ -61,7 +62,8 @@ class StoredNetwork(nn.Module):
 
         old = family_of(model).variational_mean
         model.covar_module, model.num_features = DEKLKernel(network), network.out_features
-        model.variational_strategy = strategy_with(model, family)
+        adopt_saved_family(model, state, prefix)
+        model.variational_strategy.double()
         model.to(old.device).requires_grad_(old.requires_grad).train(model.training)
 
 
@@ -81,13 +83,13 @@ def pack_model(model: DEKL) -> dict[str, Any]:
     """Describe a model whose network is made of the parts that a file can name."""
     _check_describable(model)
     weights = posterior_weights(model)
-    is_low_rank = type(family_of(model)) is LowRankVariationalDistribution
+    has_part = type(family_of(model)) in (LowRankVariationalDistribution, BlockVariationalDistribution)
     network, offset = model.feature_network, getattr(model.mean_module, "constant", None)
     features = parts.pack(network.network if isinstance(network, StoredNetwork) else network)
     return {
         "in_features": next(layer.in_features for layer in network.modules() if hasattr(layer, "in_features")),
         "features": features,
-        "q": parts.pack(family_of(model) if is_low_rank else as_family(weights.full_rank())),
+        "q": parts.pack(family_of(model) if has_part else as_family(weights.full_rank())),
         "offset": None if offset is None else offset.detach().double().cpu().expand(model.num_outputs or 1).clone(),
     }
 
@@ -133,11 +135,3 @@ def _read_network(state: dict[str, Tensor], out_features: int) -> StoredNetwork:
     stored = StoredNetwork(network, description["in_features"], out_features)
     stored.load_state_dict({**state, "structure": stored.structure})
     return stored
-
-
-def _read_family(state: dict[str, Tensor]) -> Any:
-    *batch_shape, num_features = state["variational_mean"].shape
-    name, arguments = "cholesky", {"num_features": num_features, "batch_shape": batch_shape}
-    if "covar_factor" in state:
-        name, arguments["rank"] = "low_rank", state["covar_factor"].size(-1)
-    return parts.unpack({"name": name, "arguments": arguments}, with_state=False)

@@ -27,7 +27,7 @@ from .._tables import (
     Select,
 )
 from ..learners import Concatenated, FourierFeatures, MixedFeatures, MLPEnsemble, NoveltyScorer, PeriodicFeatures
-from ..variational import LowRankVariationalDistribution
+from ..variational import BlockVariationalDistribution, LowRankVariationalDistribution
 from .archive import RefusedError
 
 Part = dict[str, Any]
@@ -126,6 +126,14 @@ _KINDS = {
         LowRankVariationalDistribution,
         lambda family: {**_family_arguments(family), "rank": family.covar_factor.size(-1)},
     ),
+    "blocks": _Kind(
+        BlockVariationalDistribution,
+        lambda family: {
+            "blocks": family.blocks,
+            "batch_shape": list(family.batch_shape),
+            "rank": family.covar_factor.size(-1),
+        },
+    ),
     # From the latent function to the target.
     "observation": _Kind(Observation, _attributes("num_targets", "num_features", "is_linear", "is_latent", "misfit")),
     "calibrated_softmax": _Kind(CalibratedSoftmax, _attributes("num_classes", "onset", "doubt")),
@@ -136,8 +144,8 @@ _CONTAINERS: dict[str, Callable[[list[nn.Module]], nn.Module]] = {
     "chain": lambda modules: nn.Sequential(*modules),
     "concat": Concatenated,
 }
-# The tensor of which only the lower triangle counts, and is stored.
-_TRIANGULAR = "chol_variational_covar"
+# How the names start of the tensors of which only the lower triangle counts, and is stored.
+_TRIANGULAR = ("chol_variational_covar", "block_root_")
 
 
 def pack(module: nn.Module, *, with_state: bool = True) -> Part:
@@ -164,10 +172,10 @@ def unpack(part: Part, *, with_state: bool = True) -> nn.Module:
     module = (kind.make or kind.module)(**part["arguments"]).double()
     if with_state:
         state = dict(part["state"])
-        if _TRIANGULAR in state:
-            square = torch.zeros_like(module.get_parameter(_TRIANGULAR))
-            square[..., _lower_triangle(square)] = state[_TRIANGULAR].to(square)
-            state[_TRIANGULAR] = square
+        for key in [key for key in state if key.startswith(_TRIANGULAR)]:
+            square = torch.zeros_like(module.get_parameter(key))
+            square[..., _lower_triangle(square)] = state[key].to(square)
+            state[key] = square
         module.load_state_dict(state)
     return module
 
@@ -186,7 +194,7 @@ def _look_up(table: dict[str, Any], name: str) -> Any:
 def _compact(key: str, value: Tensor) -> Tensor:
     """Return the least that restores the value exactly. The learners train in float32, so theirs fit in that."""
     value = value.cpu()
-    value = value[..., _lower_triangle(value)] if key == _TRIANGULAR else value
+    value = value[..., _lower_triangle(value)] if key.startswith(_TRIANGULAR) else value
     is_float32 = value.is_floating_point() and torch.equal(value.float().to(value.dtype), value)
     return value.float() if is_float32 else value
 

@@ -2,11 +2,12 @@
 
 from .conditioning import Observations, unwhiten
 from .gaussians import FullRank, Gaussian, LowRankPlusDiagonal, PointMass, draw
-from .mixtures import mix
+from .mixtures import BlocksPlusLowRank, mix
 from .ridge import Ridge, lower_root
 from .updates import Update
 
 __all__ = [
+    "BlocksPlusLowRank",
     "FullRank",
     "Gaussian",
     "LowRankPlusDiagonal",

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -13,8 +14,8 @@ from .._utils.modes import without_autocast
 from .._utils.random import fill_normal
 from .ridge import Ridge, lower_root
 
-# Columns of a triangular root that are multiplied at a time. Narrower blocks run below the processor's speed.
-_BLOCK_SIZE = 96
+# Columns of a triangular root that are multiplied at a time. Narrower stripes run below the processor's speed.
+_STRIPE_WIDTH = 96
 
 
 def draw(mean: Tensor, root: Tensor, num_samples: int, generator: torch.Generator | None = None) -> Tensor:
@@ -30,13 +31,21 @@ class Gaussian(ABC):
 
     mean: Tensor
 
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Gaussian":
-        """Apply a function to each tensor. All have the mean's leading dimensions."""
-        return type(self)(*(function(getattr(self, field.name)) for field in fields(self)))
+    def tensors(self) -> dict[str, Tensor]:
+        """The constructor's arguments in order, by name. All have the mean's leading dimensions."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
-    def unbind(self, dim: int) -> list["Gaussian"]:
+    def map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        """Apply a function to each tensor."""
+        return type(self)(*map(function, self.tensors().values()))
+
+    def times(self, factor: Tensor) -> Self:
+        """The distribution of the weights times a factor, which broadcasts to the leading dimensions."""
+        return self.map(lambda part: part * factor.view(*factor.shape, *[1] * (part.dim() - self.mean.dim() + 1)))
+
+    def unbind(self, dim: int) -> list[Self]:
         """Split along one of the leading dimensions, counted from the first."""
-        parts = (getattr(self, field.name).unbind(dim) for field in fields(self))
+        parts = (tensor.unbind(dim) for tensor in self.tensors().values())
         return [type(self)(*each) for each in zip(*parts, strict=True)]
 
     def predict(self, features: Tensor) -> tuple[Tensor, Tensor]:
@@ -49,9 +58,12 @@ class Gaussian(ABC):
 
     def marginals(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Return the means and variances ``(..., T, N)`` of T outputs, whose weights ``(..., T, F)`` share features."""
-        columns = features.to(self.mean.dtype).mT
+        if features.dtype != self.mean.dtype:
+            mean, variance = self.marginals(features.to(self.mean.dtype))
+            return mean.to(features.dtype), variance.to(features.dtype)
+        columns = features.mT
         with without_autocast(features.device):
-            return (self.mean @ columns).to(features.dtype), self._variances(columns).to(features.dtype)
+            return self.mean @ columns, self._variances(columns)
 
     def expected_squared_error(self, features: Tensor, targets: Tensor) -> Tensor:
         """The expectation of ‖y - Φa‖², which is the part of Eq. 8 that depends on q."""
@@ -83,7 +95,7 @@ class Gaussian(ABC):
         return self.predict(torch.eye(self.mean.size(-1), dtype=self.mean.dtype, device=self.mean.device))[1]
 
     def _variances(self, columns: Tensor) -> Tensor:
-        return _squared_norms(self._root(), columns)
+        return squared_norms(self._root(), columns)
 
     @abstractmethod
     def _project(self, features: Tensor) -> Tensor:
@@ -128,16 +140,7 @@ class FullRank(Gaussian):
         return self.scale_tril
 
     def _variances(self, columns: Tensor) -> Tensor:
-        size = self.mean.size(-1)
-        if size < 2 * _BLOCK_SIZE:
-            return super()._variances(columns)
-        squares = []
-        for start in range(0, size, _BLOCK_SIZE):  # The zeros above the diagonal would be half of the work.
-            block = self.scale_tril[..., start:, start : start + _BLOCK_SIZE]
-            # A slice would put a guard on the number of rows, which torch 2.7 cannot export.
-            projected = columns.narrow(-2, start, size - start).mT.unsqueeze(-3) @ block
-            squares.append(torch.linalg.vecdot(projected, projected))
-        return torch.stack(squares).sum(0)
+        return triangular_squared_norms(self.scale_tril, columns)
 
     def _project(self, features: Tensor) -> Tensor:
         return features @ self.scale_tril
@@ -198,7 +201,7 @@ class LowRankPlusDiagonal(Gaussian):
             return self.mean + self.stddev * own + torch.einsum("...fr,s...r->s...f", self.factor, shared)
 
     def _variances(self, columns: Tensor) -> Tensor:
-        return self.stddev.square() @ columns.square() + _squared_norms(self.factor, columns)
+        return self.stddev.square() @ columns.square() + squared_norms(self.factor, columns)
 
     def _project(self, features: Tensor) -> Tensor:
         return torch.cat([features * self.stddev.unsqueeze(-2), features @ self.factor], dim=-1)
@@ -218,7 +221,24 @@ class LowRankPlusDiagonal(Gaussian):
         return Ridge(self.factor.double() / self.stddev.unsqueeze(-1), by_qr=True)
 
 
-def _squared_norms(root: Tensor, columns: Tensor) -> Tensor:
+def squared_norms(root: Tensor, columns: Tensor) -> Tensor:
     """Return ‖Rᵀφ‖² ``(..., T, N)`` for roots ``(..., T, F, K)`` and columns φ ``(..., F, N)``, by one product."""
     projected = root.mT.flatten(-3, -2) @ columns
     return projected.unflatten(-2, (root.size(-3), root.size(-1))).square().sum(-2)
+
+
+def triangular_squared_norms(root: Tensor, columns: Tensor) -> Tensor:
+    """As :func:`squared_norms`, without most of the zeros above the diagonal, which would be half of the work."""
+    size = root.size(-1)
+    if size < 2 * _STRIPE_WIDTH:
+        return squared_norms(root, columns)
+    if columns.size(-1) == 1:  # For one row, the calls cost more than the zeros.
+        projected = columns.mT.unsqueeze(-3) @ root
+        return torch.linalg.vecdot(projected, projected)
+    squares = []
+    for start in range(0, size, _STRIPE_WIDTH):
+        stripe = root[..., start:, start : start + _STRIPE_WIDTH]
+        # A slice would put a guard on the number of rows, which torch 2.7 cannot export.
+        projected = columns.narrow(-2, start, size - start).mT.unsqueeze(-3) @ stripe
+        squares.append(torch.linalg.vecdot(projected, projected))
+    return torch.stack(squares).sum(0)

@@ -22,13 +22,15 @@ from .._utils.rows import check_layout
 from .._utils.sources import CHUNK_SIZE
 from .._weights import Gaussian
 from ..kernels import DEKLKernel
-from ..learners import RowTraced
+from ..learners import Concatenated, RowTraced
 from ..variational import (
     DEKLVariationalStrategy,
     MultiOutputStrategy,
     Stream,
     WeightPrior,
+    adopt_saved_family,
     as_family,
+    family_of,
     posterior_weights,
     prior_weights,
     with_weights,
@@ -203,6 +205,8 @@ class DEKL(ApproximateGP):
         network: Any = getattr(self.covar_module, "feature_network", None)
         if hasattr(network, "prepare_to_load"):  # An estimator's network takes the shape of the saved one.
             network.prepare_to_load(self, state, prefix)
+        elif isinstance(network, Concatenated) and _has_as_many_weights(self, state, prefix):
+            adopt_saved_family(self, state, prefix)  # A merged q has its members' structure, or is dense.
         wide = [name for name in state if name.startswith(prefix) and getattr(state[name], "dtype", 0) == torch.float64]
         if wide and all(name.startswith(f"{prefix}variational_strategy.") for name in wide):
             self.variational_strategy.double()  # A conditioned q, which float32 would spoil.
@@ -217,6 +221,11 @@ def from_weights(network: nn.Module, weights: Gaussian, **options: Any) -> DEKL:
     batch_shape = weights.mean.shape[: -1 if options.get("num_outputs") is None else -2]
     options |= {"batch_shape": batch_shape, "variational_family": lambda *_, **__: as_family(weights)}
     return DEKL(network, num_features=weights.mean.size(-1), **options)
+
+
+def _has_as_many_weights(model: DEKL, state: dict[str, Any], prefix: str) -> bool:
+    saved = state.get(f"{prefix}variational_strategy._variational_distribution.variational_mean")
+    return saved is not None and saved.shape == family_of(model).shape()
 
 
 def _count_features(network: nn.Module, num_features: Any) -> int:

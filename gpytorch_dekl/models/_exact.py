@@ -15,7 +15,18 @@ from .._utils.collectives import Group
 from .._utils.modes import evaluating
 from .._utils.sources import CHUNK_SIZE, Data
 from ..likelihoods import constant_noise
-from ..variational import DEKLVariationalStrategy, Stream, family_of, layout_of, prior_weights, streamed_evidence
+from ..variational import (
+    BlockVariationalDistribution,
+    DEKLVariationalStrategy,
+    Stream,
+    as_family,
+    family_of,
+    layout_of,
+    posterior_weights,
+    prior_weights,
+    strategy_with,
+    streamed_evidence,
+)
 
 
 def log_evidence(
@@ -58,7 +69,7 @@ class ExactLogEvidence(MarginalLogLikelihood):
 
     Args:
         likelihood: A ``GaussianLikelihood``, or a ``MultitaskGaussianLikelihood`` of rank 0.
-        model: A model with the identity prior and the default, full-rank family.
+        model: A model with the identity prior and the default, full-rank family. A merged model is given that family.
         chunk_size: The most rows that the network sees at once. The default is 4,096.
 
     Example:
@@ -71,7 +82,10 @@ class ExactLogEvidence(MarginalLogLikelihood):
     def __init__(self, likelihood: Likelihood, model: ApproximateGP, *, chunk_size: int | None = CHUNK_SIZE) -> None:
         strategy = _strategy(model)
         family = type(family_of(model))
-        if strategy.weight_prior != "identity" or family is not CholeskyVariationalDistribution:
+        if strategy.weight_prior != "identity" or family not in (
+            CholeskyVariationalDistribution,
+            BlockVariationalDistribution,
+        ):
             raise ValueError(
                 "ExactLogEvidence needs weight_prior='identity' and CholeskyVariationalDistribution, got "
                 f"{strategy.weight_prior!r} and {family.__name__}."
@@ -81,6 +95,8 @@ class ExactLogEvidence(MarginalLogLikelihood):
                 "ExactLogEvidence takes one noise level. For known noise, use log_evidence in your own loop."
             )
         constant_noise(likelihood, getattr(model, "num_outputs", None) or 1)
+        if family is BlockVariationalDistribution:  # The exact posterior has no blocks.
+            model.variational_strategy = strategy_with(model, as_family(posterior_weights(model).full_rank()))
         super().__init__(likelihood, model)
         self.chunk_size = chunk_size
 

@@ -1,14 +1,13 @@
 """Several fitted models as one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from gpytorch.means import ZeroMean
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
-from .._weights import FullRank, mix
+from .._weights import BlocksPlusLowRank, mix
 from ..learners import Concatenated
 from ..variational import posterior_weights
 from ._dekl import DEKL, from_weights
@@ -20,7 +19,7 @@ def merge(models: DEKL | Sequence[DEKL], *, shares: Tensor | Sequence[float] | N
     """Return one model with the mean and the joint covariance of a mixture of fitted models.
 
     Its features are those of all the members, and its covariance holds their disagreement beside their own
-    uncertainty. It shares their networks, and its q is full-rank and in float64, as after :meth:`DEKL.condition`.
+    uncertainty. It shares their networks, and its q is in float64: one block for each member, plus a low rank.
 
     Args:
         models: Models with the same inputs and ``num_outputs``. One in batch mode counts as all its members.
@@ -51,20 +50,18 @@ class _FeaturesThenMean(FeaturesAndMean):
         return features if mean is None else torch.cat([features, mean.mT.expand(*features.shape[:-1], -1)], dim=-1)
 
 
-def _members(model: DEKL) -> Iterator[FullRank]:
-    weights = posterior_weights(model).full_rank()
-    mean, scale_tril = weights.mean, weights.scale_tril
-    member_shape = mean.shape[-1:] if model.num_outputs is None else mean.shape[-2:]
-    if mean.shape != model.covar_module.batch_shape + member_shape:
+def _members(model: DEKL) -> list[BlocksPlusLowRank]:
+    weights = BlocksPlusLowRank.of(posterior_weights(model))
+    batch_shape, member_shape = model.covar_module.batch_shape, weights.mean.shape[-2 if model.num_outputs else -1 :]
+    if weights.mean.shape != batch_shape + member_shape:
         raise ValueError(
             f"A model of batch shape {tuple(model.covar_module.batch_shape)} was conditioned on a larger batch of data "
             "sets. Build it with that batch_shape, or condition it on one data set at a time."
         )
     if type(model.mean_module) is not ZeroMean:
-        own_mean = torch.eye(model.num_outputs or 1).to(mean).squeeze(0).expand(*mean.shape[:-1], -1)
-        mean, scale_tril = torch.cat([mean, own_mean], dim=-1), pad(scale_tril, (0, own_mean.size(-1)) * 2)
-    shape = (-1, *member_shape[:-1], mean.size(-1))
-    return map(FullRank, mean.reshape(shape), scale_tril.reshape(*shape, mean.size(-1)))
+        own_mean = torch.eye(model.num_outputs or 1).to(weights.mean).squeeze(0)
+        weights = weights.followed_by(own_mean, torch.zeros_like(own_mean))
+    return weights.map(lambda part: part.reshape(batch_shape.numel(), *part.shape[len(batch_shape) :])).unbind(0)
 
 
 def _check_shares(given: Tensor | Sequence[float] | None, num_members: int, mean: Tensor) -> Tensor:

@@ -3,7 +3,6 @@
 Inside, there is always a dimension of T outputs, which is 1 for a single output.
 """
 
-from dataclasses import fields
 from typing import NamedTuple
 
 import torch
@@ -145,10 +144,9 @@ class Predictor(nn.Module):
     def __init__(self, model: ApproximateGP) -> None:
         super().__init__()
         self.linear_model, weights = FeaturesAndMean(model), weights_by_output(model)
-        # The names are kept because torch 2.4 cannot export a call of `fields` on a class.
-        self._structure, self._names = type(weights), [field.name for field in fields(weights)]
-        for name in self._names:
-            self.register_buffer(name, getattr(weights, name))
+        self._structure, self._names = type(weights), list(weights.tensors())
+        for name, tensor in weights.tensors().items():
+            self.register_buffer(name, tensor)
 
     @property
     def weights(self) -> Gaussian:

@@ -3,8 +3,9 @@
 ``__all__`` is the public part. The other names are for the rest of the package.
 """
 
-from ._families import LowRankVariationalDistribution, as_family, read_weights
+from ._families import BlockVariationalDistribution, LowRankVariationalDistribution, as_family, read_weights
 from ._interface import (
+    adopt_saved_family,
     family_of,
     layout_of,
     offset_and_features,

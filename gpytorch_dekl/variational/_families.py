@@ -1,6 +1,6 @@
 """Posterior families, and the bridge from GPyTorch's families to the weight algebra."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from gpytorch.distributions import Delta, MultivariateNormal
@@ -10,11 +10,11 @@ from gpytorch.variational import (
     _VariationalDistribution,
 )
 from linear_operator.operators import CholLinearOperator, DiagLinearOperator, TriangularLinearOperator
-from torch import nn
+from torch import Tensor, nn
 
 from .._gpytorch.operators import FeatureCovariance, NoisyFeatureCovariance
 from .._utils.checks import check_count, check_shape
-from .._weights import FullRank, Gaussian, LowRankPlusDiagonal, PointMass
+from .._weights import BlocksPlusLowRank, FullRank, Gaussian, LowRankPlusDiagonal, PointMass
 
 
 class LowRankVariationalDistribution(_VariationalDistribution):
@@ -63,6 +63,38 @@ class LowRankVariationalDistribution(_VariationalDistribution):
         self.covar_factor.normal_(std=1e-2).mul_(stddev.unsqueeze(-1))
 
 
+class BlockVariationalDistribution(_VariationalDistribution):
+    """A merged model's posterior: triangular blocks plus a low rank. It starts as N(0, I).
+
+    Args:
+        blocks: For each run of equal blocks, their number and their size. Blocks of size 1 are a diagonal.
+        batch_shape: Holds one independent posterior per entry.
+        rank: The number of columns of the factor.
+    """
+
+    def __init__(self, blocks: Sequence[Sequence[int]], batch_shape: Sequence[int] = (), *, rank: int) -> None:
+        super().__init__(sum(count * size for count, size in blocks), torch.Size(batch_shape))
+        self.blocks, self.is_given = [list(run) for run in blocks], True
+        self.variational_mean = nn.Parameter(torch.zeros(self.shape()))
+        self.covar_factor = nn.Parameter(torch.zeros(*self.shape(), rank))
+        for place, (count, size) in enumerate(blocks):
+            self.register_parameter(
+                f"block_root_{place}", nn.Parameter(torch.eye(size).repeat(*batch_shape, count, 1, 1))
+            )
+
+    def forward(self) -> MultivariateNormal:
+        """Return q."""
+        return as_distribution(self.weights().full_rank())
+
+    def weights(self) -> BlocksPlusLowRank:
+        """Return q in its own structure."""
+        roots = (getattr(self, f"block_root_{place}").tril() for place in range(len(self.blocks)))
+        return BlocksPlusLowRank(self.variational_mean, self.covar_factor, *roots)
+
+    def initialize_variational_distribution(self, prior_dist: MultivariateNormal) -> None:
+        """Keep q, which comes from the members."""
+
+
 def read_weights(family: _VariationalDistribution) -> Gaussian:
     """Return a family's present q, without GPyTorch's generic root, which is approximate above 800 weights."""
     # Building distribution objects would cost as much as a small network does.
@@ -72,6 +104,8 @@ def read_weights(family: _VariationalDistribution) -> Gaussian:
         return LowRankPlusDiagonal.diagonal(family.variational_mean, family.variational_stddev)
     if type(family) is LowRankVariationalDistribution:
         return LowRankPlusDiagonal(family.variational_mean, family.log_stddev.exp(), family.covar_factor)
+    if type(family) is BlockVariationalDistribution:
+        return family.weights()
 
     q = family()
     if isinstance(q, Delta):
@@ -91,18 +125,35 @@ def as_distribution(weights: FullRank) -> MultivariateNormal:
 
 def as_family(weights: Gaussian) -> _VariationalDistribution:
     """Return weights as a trainable family of their own dtype, which a strategy will not initialise again."""
-    *batch_shape, num_features = weights.mean.shape
-    if isinstance(weights, LowRankPlusDiagonal) and (rank := weights.factor.size(-1)):
-        family = LowRankVariationalDistribution(num_features, batch_shape, rank=rank)
-        values = {"log_stddev": weights.stddev.abs().log(), "covar_factor": weights.factor}
+    if isinstance(weights, BlocksPlusLowRank):
+        roots = {f"block_root_{place}": root for place, root in enumerate(weights.roots)}
+        state = {"covar_factor": weights.factor, **roots}
+    elif isinstance(weights, LowRankPlusDiagonal) and weights.factor.size(-1):
+        state = {"log_stddev": weights.stddev.abs().log(), "covar_factor": weights.factor}
     elif isinstance(weights, LowRankPlusDiagonal):
-        family = MeanFieldVariationalDistribution(num_features, batch_shape=torch.Size(batch_shape))
-        values = {"_variational_stddev": weights.stddev}
+        state = {"_variational_stddev": weights.stddev}
     else:
-        family = CholeskyVariationalDistribution(num_features, batch_shape=torch.Size(batch_shape))
-        values = {"chol_variational_covar": weights.full_rank().scale_tril}
-    family.to(weights.mean).is_given = True
+        state = {"chol_variational_covar": weights.full_rank().scale_tril}
+    state["variational_mean"] = weights.mean
+    family = family_for(state)
     with torch.no_grad():
-        for name, value in {"variational_mean": weights.mean, **values}.items():
+        for name, value in state.items():
             getattr(family, name).copy_(value)
+    return family
+
+
+def family_for(state: Mapping[str, Tensor]) -> _VariationalDistribution:
+    """Return a family that can load a state, in the dtype and on the device of its mean."""
+    mean = state["variational_mean"]
+    batch_shape, num_features = mean.shape[:-1], mean.size(-1)
+    if num_runs := sum(name.startswith("block_root_") for name in state):
+        blocks = [state[f"block_root_{place}"].shape[-3:-1] for place in range(num_runs)]
+        family = BlockVariationalDistribution(blocks, batch_shape, rank=state["covar_factor"].size(-1))
+    elif "covar_factor" in state:
+        family = LowRankVariationalDistribution(num_features, batch_shape, rank=state["covar_factor"].size(-1))
+    elif "_variational_stddev" in state:
+        family = MeanFieldVariationalDistribution(num_features, batch_shape=batch_shape)
+    else:
+        family = CholeskyVariationalDistribution(num_features, batch_shape=batch_shape)
+    family.to(mean).is_given = True
     return family

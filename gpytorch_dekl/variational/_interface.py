@@ -1,7 +1,7 @@
 """How the rest of the package reads and replaces the weights of a model with a :class:`DEKLVariationalStrategy`."""
 
 import copy
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from gpytorch.models import ApproximateGP
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._utils.inputs import Inputs
 from .._weights import FullRank, Gaussian
-from ._families import as_family, read_weights
+from ._families import as_family, family_for, read_weights
 from ._strategy import DEKLVariationalStrategy, MultiOutputStrategy
 
 Model = TypeVar("Model", bound=ApproximateGP)
@@ -52,6 +52,20 @@ def strategy_with(model: ApproximateGP, family: _VariationalDistribution) -> DEK
     """Return a strategy like the model's own, with another q."""
     own = model.variational_strategy
     return type(own)(model, family, weight_prior=own.weight_prior).train(own.training)
+
+
+def adopt_saved_family(model: ApproximateGP, state: dict[str, Any], prefix: str) -> None:
+    """Give the model a q of the family and the sizes that a state dict holds, unless its own has them."""
+    prefix += "variational_strategy._variational_distribution."
+    saved = {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
+    own = family_of(model)
+    if "variational_mean" in saved and _shapes(saved) != _shapes(own.state_dict()):
+        family = family_for(saved).to(own.variational_mean).requires_grad_(own.variational_mean.requires_grad)
+        model.variational_strategy = strategy_with(model, family)
+
+
+def _shapes(state: dict[str, Tensor]) -> dict[str, torch.Size]:
+    return {name: value.shape for name, value in state.items()}
 
 
 def with_weights(model: Model, weights: Gaussian) -> Model:
