@@ -4,16 +4,19 @@ from .conditioning import Observations, unwhiten
 from .gaussians import FullRank, Gaussian, LowRankPlusDiagonal, PointMass, draw
 from .mixtures import BlocksPlusLowRank, mix
 from .ridge import Ridge, lower_root
+from .spectrum import Gram, Spectrum
 from .updates import Update
 
 __all__ = [
     "BlocksPlusLowRank",
     "FullRank",
     "Gaussian",
+    "Gram",
     "LowRankPlusDiagonal",
     "Observations",
     "PointMass",
     "Ridge",
+    "Spectrum",
     "Update",
     "draw",
     "lower_root",

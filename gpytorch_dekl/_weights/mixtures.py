@@ -50,6 +50,10 @@ class BlocksPlusLowRank(Gaussian):
         factor = pad(self.factor, (0, 0, 0, mean.size(-1)))
         return BlocksPlusLowRank(torch.cat([self.mean, mean.expand(shape)], dim=-1), factor, *roots)
 
+    def quickest(self) -> Gaussian:
+        """One triangle, if a block spans half of it anyway: it takes a third of the calls, and little more work."""
+        return self.full_rank() if 2 * max(root.size(-1) for root in self.roots) >= self.mean.size(-1) else self
+
     def sample(self, num_samples: int, generator: torch.Generator | None = None) -> Tensor:
         """Draw weights without an F-by-F matrix."""
         own, shared = (

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .._utils.checks import check_positive
 from .._utils.minimize import minimize
 from .._utils.rows import check_inputs, check_rows, check_same_dtype
-from .._weights import FullRank
+from .._weights import FullRank, Gram, Spectrum
 from ..learners import FourierFeatures
 from ._dekl import DEKL, from_weights
 from ._rbf import LEAST_NOISE, gp_evidence, rbf, sample_for_kernel
@@ -106,12 +106,12 @@ def fit_kernel(x: Tensor, y: Tensor, precision: Tensor, generator: torch.Generat
 
 def _best_noise(kernel: FittedKernel, x: Tensor, y: Tensor, precision: Tensor) -> Tensor:
     """Return each target's most probable noise on a grid. One eigendecomposition serves them all."""
-    root = precision.sqrt()
-    eigenvalues, basis = torch.linalg.eigh(root * rbf(x / kernel.lengthscale, kernel.outputscale) * root.mT)
-    grid = torch.logspace(math.log10(LEAST_NOISE * kernel.outputscale), 1, 100).to(x)
-    variances = eigenvalues.clamp_min(0) + grid[:, None]
-    losses = variances.reciprocal() @ (basis.mT @ (root * y)).square() + variances.log().sum(-1, keepdim=True)
-    return grid[losses.argmin(0)]
+    # The columns of a root of the kernel's matrix are features with that kernel. The least noise keeps it definite.
+    least = LEAST_NOISE * kernel.outputscale
+    features = torch.linalg.cholesky(rbf(x / kernel.lengthscale, kernel.outputscale) + (least / precision[:, 0]).diag())
+    grid = torch.logspace(math.log10(least), 1, 100).to(x)[:, None]
+    evidence = Spectrum(Gram.of(features, y, precision[:, 0])).log_evidence(penalty=grid, noise=grid)
+    return least + grid[evidence.argmax(0), 0]
 
 
 def _maximize_evidence(x: Tensor, y: Tensor, precision: Tensor) -> tuple[Tensor, Tensor, Tensor]:
