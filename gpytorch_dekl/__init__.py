@@ -8,11 +8,11 @@ bars. To build your own model, use :class:`DEKLKernel` in an ``ExactGP``, or wit
 
 from .baselines import DeepEnsemble, EnsembleLogLikelihood
 from .diagnostics import learner_correlation
+from .inference import refine
 from .kernels import DEKLKernel
 from .learners import Ensemble, FourierFeatures, MixedFeatures, MLPEnsemble, NoveltyScorer, PeriodicFeatures
 from .likelihoods import CategoricalLikelihood, CountLikelihood, HeteroscedasticGaussianLikelihood
 from .models import DEKL, DEKLLayer, ExactLogEvidence, fit_fourier, log_evidence, merge, parameter_groups
-from .refinement import refine
 from .training import History, fit
 from .variational import DEKLVariationalStrategy, LowRankVariationalDistribution
 

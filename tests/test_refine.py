@@ -1,12 +1,15 @@
 """refine, against dense algebra and known truths."""
 
 import copy
+import gzip
 import io
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import gpytorch
 import pytest
+import saved_refinements
 import torch
 from gpytorch import kernels, likelihoods, variational
 from gpytorch.distributions import MultitaskMultivariateNormal
@@ -30,16 +33,16 @@ from gpytorch_dekl import (
     refine,
 )
 from gpytorch_dekl.botorch import DEKLSurrogate
-from gpytorch_dekl.learners import Projection, Tangent
-from gpytorch_dekl.refinement import _blocks, _design
+from gpytorch_dekl.inference import _features
+from gpytorch_dekl.learners import Tangent, projection_for
 
 
 @pytest.fixture(autouse=True)
 def _fewer_features(monkeypatch, request):
     """The cost is cubic in their number, and only the tests of accuracy need them all."""
     if "full_size" not in request.node.name:
-        monkeypatch.setattr(_blocks, "_NUM_TANGENT_FEATURES", 64)
-        monkeypatch.setattr(_blocks, "_NUM_FOURIER_FEATURES", 128)
+        monkeypatch.setattr(_features, "_NUM_TANGENT_FEATURES", 64)
+        monkeypatch.setattr(_features, "_NUM_FOURIER_FEATURES", 128)
 
 
 def data(num_rows=150):
@@ -94,7 +97,7 @@ def test_folding_and_projecting_keep_the_inner_products():
     features = Tangent(function, ["network.weight"], x[:1], torch.Generator())(x)
     assert features.shape == (40, 4096)
     assert ((features @ features.mT - x @ x.mT) / 20_000).abs().max() < 0.1
-    projected = Projection(features[:20], 512, torch.Generator())(features)
+    projected = features @ projection_for(features[:20], 512, torch.Generator())
     assert_close(projected[:20].diff(dim=0).norm(dim=-1), features[:20].diff(dim=0).norm(dim=-1))
     assert_close(projected[20:].norm(dim=-1), features[20:].norm(dim=-1), rtol=0.15, atol=0)
 
@@ -304,11 +307,10 @@ def test_a_convolutional_classifier_gains():
     assert after < 0.9 * before
 
 
-def test_rows_stream_through_a_file_in_bounded_memory(monkeypatch):
+def test_rows_stream_through_a_file_in_bounded_memory():
     x, y = data(6000)
     model = DEKL(MLPEnsemble(3, (100,)))
     whole, _ = refine(model, GaussianLikelihood(), (x, y))
-    monkeypatch.setattr(_design, "_MAX_BYTES_IN_MEMORY", 1)
     with LargestTensor() as largest:
         streamed, _ = refine(model, GaussianLikelihood(), DataLoader(TensorDataset(x, y), batch_size=500))
     assert largest.numel < 6000 * 2505 / 4
@@ -344,6 +346,35 @@ def test_a_state_dict_loads_into_another_refinement_of_the_same_architecture():
         module.load_state_dict(saved)
     assert_close(stock(other(x)).covariance_matrix, likelihood(model(x)).covariance_matrix)
     assert_close(other(x).mean, copy.deepcopy(model)(x).mean)
+
+
+@pytest.mark.parametrize("kind", saved_refinements.BUILDERS)
+def test_released_states_load_whatever_the_sizes_of_the_blocks(kind):
+    file = gzip.decompress(Path(__file__).with_name("saved").joinpath("v2", "refinements.pt.gz").read_bytes())
+    saved, model = torch.load(io.BytesIO(file), weights_only=True)[kind], saved_refinements.BUILDERS[kind]()
+    other = copy.deepcopy(model)
+    model.load_state_dict(saved["state"])
+    other.load_state_dict(model.state_dict())
+    for loaded in (model, other):
+        assert_close(saved_refinements.predict(loaded), saved["predictions"])
+        assert loaded.num_features == loaded.feature_network(saved_refinements.X).size(-1)
+
+
+def test_a_state_holds_the_network_once_and_says_which_parameters_were_refined():
+    def refined(frozen_layer):
+        model = DEKL(nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3)), num_features=3)
+        model.feature_network[frozen_layer].requires_grad_(False)
+        return refine(model, GaussianLikelihood(), data(20))[0]
+
+    model, other, x = refined(0), refined(2), data(5)[0]
+    assert sum(name.endswith("feature_network.2.weight") for name in model.state_dict()) == 1
+    other.load_state_dict(model.state_dict())
+    assert_close(other(x).covariance_matrix, model(x).covariance_matrix)
+    with pytest.raises(ValueError, match="both be heads"):
+        other.load_state_dict(refine(head(3), GaussianLikelihood(), data(20))[0].state_dict())
+    with pytest.raises(ValueError, match="other parameters"):
+        other.load_state_dict(refined_regression()[0].state_dict())
+    assert_close(other(x).covariance_matrix, model(x).covariance_matrix)
 
 
 @pytest.mark.parametrize("kind", ["DEKL", "own call", "exact", "head"])

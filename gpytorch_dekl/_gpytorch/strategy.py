@@ -10,7 +10,7 @@ from gpytorch.models.exact_prediction_strategies import DefaultPredictionStrateg
 from linear_operator.operators import LinearOperator
 from torch import Tensor
 
-from .._weights import FullRank, Observations
+from .._weights import FullRank, WhitenedRows
 from .operators import FeatureCovariance, NoisyFeatureCovariance, finite_root
 
 
@@ -52,7 +52,7 @@ class WeightSpacePredictionStrategy(DefaultPredictionStrategy):
         covariance = self.lik_train_train_covar
         prior = FullRank.standard(covariance.features.size(-1), like=covariance.features)
         with torch.set_grad_enabled(torch.is_grad_enabled() and (keep_graph or settings.detach_test_caches.off())):
-            self.weights, _ = Observations.whiten(
+            self.weights, _ = WhitenedRows.whiten(
                 prior, covariance.features, self._targets(), offset=train_prior_dist.mean, noise=covariance.noise
             ).solve()
 

@@ -1,6 +1,6 @@
-"""Minimisation over a few hyperparameters."""
+"""Minimisation by L-BFGS."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
@@ -8,21 +8,45 @@ from scipy import optimize
 from torch import Tensor
 
 
-def minimize(loss: Callable[[Tensor], Tensor], start: Tensor, *, bound: float, max_steps: int) -> Tensor:
-    """Minimise a function of a float64 vector whose entries stay within ±``bound``, by L-BFGS-B."""
+def minimize(
+    loss: Callable[[Tensor], Tensor],
+    start: Tensor,
+    *,
+    bound: float | None = None,
+    max_steps: int = 100,
+    parameters: Iterable[Tensor] = (),
+) -> Tensor:
+    """Return the minimiser of a function of a float64 tensor.
+
+    Args:
+        loss: The function.
+        start: Where to begin.
+        bound: Every entry stays within this of zero.
+        max_steps: The most steps.
+        parameters: Others that the loss reads. Those that need a gradient move too, and are left at their best values.
+    """
+    variables = [start.detach().clone().requires_grad_(), *(each for each in parameters if each.requires_grad)]
+
+    @torch.no_grad()
+    def move_to(point: np.ndarray) -> None:
+        parts = start.new_tensor(point).split([variable.numel() for variable in variables])
+        for variable, part in zip(variables, parts, strict=True):
+            variable.copy_(part.view_as(variable))
 
     @torch.enable_grad()
     def value_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
-        raw = start.new_tensor(point).requires_grad_()
-        value = loss(raw)
-        return value.item(), torch.autograd.grad(value, raw)[0].cpu().numpy()
+        move_to(point)
+        value = loss(variables[0])
+        return value.item(), _flat(torch.autograd.grad(value, variables, materialize_grads=True))
 
+    bounds = None if bound is None else optimize.Bounds(-bound, bound)
+    options = {"maxiter": max_steps, "ftol": 1e-5}
     result = optimize.minimize(
-        value_and_gradient,
-        start.cpu().numpy(),
-        jac=True,
-        method="L-BFGS-B",
-        bounds=optimize.Bounds(-bound, bound),
-        options={"maxiter": max_steps, "ftol": 1e-5},
+        value_and_gradient, _flat(variables), jac=True, method="L-BFGS-B", bounds=bounds, options=options
     )
-    return start.new_tensor(result.x)
+    move_to(result.x)
+    return variables[0].detach()
+
+
+def _flat(tensors: Iterable[Tensor]) -> np.ndarray:
+    return torch.cat([tensor.detach().double().flatten() for tensor in tensors]).cpu().numpy()

@@ -1,6 +1,6 @@
 """The algebra of a Gaussian over feature weights, in plain torch. Equation numbers are the DEKL paper's."""
 
-from .conditioning import Observations, unwhiten
+from .conditioning import WhitenedRows, unwhiten
 from .gaussians import FullRank, Gaussian, LowRankPlusDiagonal, PointMass, draw
 from .mixtures import BlocksPlusLowRank, mix
 from .ridge import Ridge, lower_root
@@ -13,11 +13,11 @@ __all__ = [
     "Gaussian",
     "Gram",
     "LowRankPlusDiagonal",
-    "Observations",
     "PointMass",
     "Ridge",
     "Spectrum",
     "Update",
+    "WhitenedRows",
     "draw",
     "lower_root",
     "mix",

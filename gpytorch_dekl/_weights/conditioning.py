@@ -11,7 +11,7 @@ from .gaussians import FullRank
 from .ridge import Ridge
 
 
-class Observations(NamedTuple):
+class WhitenedRows(NamedTuple):
     """Rows of y = offset + Φa + ε in float64, rewritten as r = Au + e with u and e both N(0, I).
 
     Attributes:
@@ -27,7 +27,7 @@ class Observations(NamedTuple):
     @classmethod
     def whiten(
         cls, weights: FullRank, features: Tensor, targets: Tensor, *, offset: Tensor, noise: Tensor
-    ) -> "Observations":
+    ) -> "WhitenedRows":
         """Rewrite rows, for a = μ + Lu.
 
         Args:
@@ -44,7 +44,7 @@ class Observations(NamedTuple):
         return cls(root * row_scale.unsqueeze(-1), residuals, (observed * (2 * math.pi * noise).log()).sum(-1))
 
     @classmethod
-    def join(cls, parts: Sequence["Observations"]) -> "Observations":
+    def join(cls, parts: Sequence["WhitenedRows"]) -> "WhitenedRows":
         """Return at most F + 1 rows with the summed statistics [A, r]ᵀ[A, r] of the parts. It has no gradient.
 
         They are the root of that sum, by QR, because the sum itself would square the condition number.

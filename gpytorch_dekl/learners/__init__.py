@@ -7,7 +7,7 @@ from ._mixed import MixedFeatures
 from ._mlp import MLPEnsemble
 from ._novelty import NoveltyScorer
 from ._periodic import PeriodicFeatures
-from ._projection import Projection, Standardized
+from ._projection import Standardized, projection_for
 from ._sharded import ShardedEnsemble, own_state, sharded_ensembles, whole_state
 from ._tangent import Tangent
 from ._traced import RowTraced

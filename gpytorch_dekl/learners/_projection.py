@@ -34,29 +34,15 @@ class Standardized(nn.Module):
         return (torch.where(x.isnan(), self.center, x) - self.center) / self.scale
 
 
-class Projection(nn.Module):
-    """Fewer features with nearly the same inner products.
+def projection_for(sample: Tensor, width: int, generator: torch.Generator) -> Tensor:
+    """Return a matrix ``(D, width)`` that shortens rows like the sample's ``(N, D)``, and keeps their inner products.
 
     It keeps the sample's leading directions. Random blends stand for the others, which is where new rows differ.
-
-    Args:
-        sample: Rows ``(N, D)``.
-        out_features: At most D.
-        generator: The source of the blends.
     """
-
-    weight: Tensor
-
-    def __init__(self, sample: Tensor, out_features: int, generator: torch.Generator) -> None:
-        super().__init__()
-        centred = sample - sample.mean(0)
-        num_leading = min(len(sample), round((1 - _RANDOM_PART) * out_features))
-        _, combinations = torch.linalg.eigh((centred @ centred.mT).double())
-        leading = torch.linalg.qr(centred.mT @ combinations.flip(-1)[:, :num_leading].to(sample.dtype)).Q
-        blends = fill_normal(sample.new_empty(sample.size(-1), out_features - num_leading), generator)
-        blends = (blends - leading @ (leading.mT @ blends)) / blends.size(-1) ** 0.5
-        self.register_buffer("weight", torch.cat([leading, blends], dim=-1))
-
-    def forward(self, x: Tensor) -> Tensor:
-        """Map ``(..., N, D)`` to ``(..., N, out_features)``."""
-        return x @ self.weight
+    centred = sample - sample.mean(0)
+    num_leading = min(len(sample), round((1 - _RANDOM_PART) * width))
+    _, combinations = torch.linalg.eigh((centred @ centred.mT).double())
+    leading = torch.linalg.qr(centred.mT @ combinations.flip(-1)[:, :num_leading].to(sample.dtype)).Q
+    blends = fill_normal(sample.new_empty(sample.size(-1), width - num_leading), generator)
+    blends = (blends - leading @ (leading.mT @ blends)) / blends.size(-1) ** 0.5
+    return torch.cat([leading, blends], dim=-1)

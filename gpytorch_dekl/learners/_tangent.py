@@ -1,6 +1,7 @@
 """The gradient of a trained function in its own parameters, as features."""
 
 import copy
+import math
 from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import chain
@@ -23,7 +24,7 @@ _CHUNK_NUMEL = 2**23
 
 
 class Tangent(RowTraced):
-    """Maps ``(..., N, D)`` to each row's gradient, ``(..., N, out_features)``. It is differentiable in x.
+    """Maps ``(..., N, D)`` to each row's gradient, ``(..., N, F)``. It is differentiable in x.
 
     Args:
         function: A frozen module from N rows to ``(T, N)``.
@@ -43,8 +44,7 @@ class Tangent(RowTraced):
         if len(values) > _MAX_GRADIENTS:
             blend = fill_normal(blend[:_MAX_GRADIENTS].clone(), generator)
         length = len(blend) * sum(function.get_parameter(name).numel() for name in names)
-        self.out_features = min(length, _MAX_WIDTH)
-        shape = -(-length // self.out_features), self.out_features
+        shape = math.ceil(length / _MAX_WIDTH), min(length, _MAX_WIDTH)
         signs = 2 * torch.randint(2, shape, generator=generator, dtype=torch.int8, device=generator.device) - 1
         self.register_buffer("blend", blend)
         self.register_buffer("signs", signs.to(values.device))
@@ -58,6 +58,18 @@ class Tangent(RowTraced):
         gradients = self._all_at_once(rows) if self._is_vectorised else self._one_by_one(rows)
         return gradients.unflatten(0, rows_shape(x))
 
+    def take_sizes(self, names: Sequence[str], blend: Tensor, signs: Tensor) -> None:
+        """Prepare to load the state of a tangent in these parameters."""
+        sizes = {name: parameter.numel() for name, parameter in self.function.named_parameters()}
+        length = len(blend) * sum(sizes.get(name, math.inf) for name in names)
+        if not signs.numel() - signs.size(-1) < length <= signs.numel():
+            raise ValueError(
+                "The state is the refinement of other parameters than this model's. Refine the same architecture, "
+                "with the same parts frozen."
+            )
+        self.names = list(names)
+        self.blend, self.signs = self.blend.new_empty(blend.shape), self.signs.new_empty(signs.shape)
+
     def _all_at_once(self, rows: Inputs) -> Tensor:
         function = self._own_function()
 
@@ -67,7 +79,7 @@ class Tangent(RowTraced):
 
         gradients = torch.func.vmap(gradient, chunk_size=max(1, _CHUNK_NUMEL // self.signs.numel()))
         needs_graph = torch.is_grad_enabled()
-        # In inference mode, the vjp of torch 2.4 and 2.7 is silently wrong.
+        # In inference mode, the vjp of torch 2.7 is silently wrong.
         with torch.inference_mode(False), torch.set_grad_enabled(needs_graph):
             return gradients(map_inputs(torch.clone, rows))
 

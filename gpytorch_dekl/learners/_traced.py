@@ -13,13 +13,15 @@ class RowTraced(nn.Module):
     """A function of each row. For export, the operations on one row are recorded, and replayed on every row.
 
     Args:
-        function: A frozen module from N rows to ``(T, N)``.
+        function: A frozen module from N rows to ``(T, N)``. It is not a submodule: its owner saves and converts it.
         example: Rows of inputs. Only their shapes and dtypes are kept.
     """
 
+    function: nn.Module
+
     def __init__(self, function: nn.Module, example: Inputs) -> None:
         super().__init__()
-        self.function = function
+        object.__setattr__(self, "function", function)
         self._blank_row = map_inputs(lambda part: torch.ones_like(part[0]), flatten_rows(example))
         self._traced: nn.Module | None = None
 
@@ -31,8 +33,6 @@ class RowTraced(nn.Module):
         """Record the operations."""
         from torch.fx.experimental.proxy_tensor import make_fx
 
-        if not hasattr(torch.compiler, "is_exporting"):  # torch 2.4 lacks it, so could never replay a record.
-            return
         parts, structure = tree_flatten(Placement.of(self.function).inputs(self._blank_row))
         record = make_fx(
             lambda parts: self._of_row(tree_unflatten(parts, structure)), _error_on_data_dependent_ops=False

@@ -203,7 +203,7 @@ class DEKL(ApproximateGP):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         network: Any = getattr(self.covar_module, "feature_network", None)
-        if hasattr(network, "prepare_to_load"):  # An estimator's network takes the shape of the saved one.
+        if hasattr(network, "prepare_to_load"):  # It takes the shape of the saved one.
             network.prepare_to_load(self, state, prefix)
         elif isinstance(network, Concatenated) and _has_as_many_weights(self, state, prefix):
             adopt_saved_family(self, state, prefix)  # A merged q has its members' structure, or is dense.

@@ -2,26 +2,17 @@
 
 import warnings
 
-from gpytorch import likelihoods
 from torch import Tensor, nn
 
 from .._utils.rows import Rows
 from ..learners import MixedFeatures
-from ..likelihoods import HeteroscedasticGaussianLikelihood
+from ..likelihoods import response_of
 from ._objective import Objective
 
 # Root mean squares between these train at the usual rates. Below, the targets sink under GPyTorch's noise floor.
 _SMALLEST, _LARGEST = 0.01, 30.0
 # Values from 0 to 255, in at least as many columns as an 8-by-8 image has, pass for pixels.
 _BRIGHTEST, _FEWEST_PIXELS = 255, 64
-_REAL_TARGETS = (
-    likelihoods.GaussianLikelihood,
-    likelihoods.FixedNoiseGaussianLikelihood,
-    likelihoods.MultitaskGaussianLikelihood,
-    likelihoods.LaplaceLikelihood,
-    likelihoods.StudentTLikelihood,
-    HeteroscedasticGaussianLikelihood,
-)
 
 
 def warn_of_scale(objective: Objective, rows: Rows) -> None:
@@ -31,7 +22,7 @@ def warn_of_scale(objective: Objective, rows: Rows) -> None:
         sizes = _sizes(x)
         if not _SMALLEST <= sizes.max() <= _LARGEST and sizes.max() > 0:
             faults.append(f"column {int(sizes.argmax())} of x has a typical size of {sizes.max():.3g}")
-    if isinstance(objective.likelihood, _REAL_TARGETS):
+    if response_of(objective.likelihood).is_real:
         sizes = _sizes(rows.y.unsqueeze(-1) if rows.row_dim == -1 else rows.y)
         if extreme := [size for size in sizes if size > _LARGEST or 0 < size < _SMALLEST]:
             faults.append(f"y has a typical size of {extreme[0]:.3g}")

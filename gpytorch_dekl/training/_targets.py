@@ -14,14 +14,7 @@ from .._utils.inputs import Inputs, Placement, leaves, select_rows
 from .._utils.modes import evaluating
 from .._utils.rows import Rows, check_inputs, check_rows, with_noise
 from ..baselines import DeepEnsemble
-from ..likelihoods import CategoricalLikelihood, CountLikelihood, HeteroscedasticGaussianLikelihood
-
-_GAUSSIAN = (
-    likelihoods.GaussianLikelihood,
-    likelihoods.FixedNoiseGaussianLikelihood,
-    likelihoods.HadamardGaussianLikelihood,
-    likelihoods.MultitaskGaussianLikelihood,
-)
+from ..likelihoods import HeteroscedasticGaussianLikelihood, Response, response_of
 
 
 class TargetRules:
@@ -35,14 +28,16 @@ class TargetRules:
 
     def __init__(self, mll: MarginalLogLikelihood, x: Inputs) -> None:
         self._mll, self._likelihood = mll, (likelihood := mll.likelihood)
+        self._response = response_of(likelihood)
         first_row_twice = torch.zeros(2, dtype=torch.long, device=leaves(x)[0].device)
         latents, num_outputs = _trial_latents(mll, select_rows(x, Tensor.index_select, first_row_twice))
         check_mean(latents if num_outputs is None else latents.mT, 2, allow_column=False)
-        self.batch_shape, self.num_targets = _layout(likelihood, latents.nan_to_num(), num_outputs)
+        self.batch_shape, self.num_targets = _layout(self._response, latents.nan_to_num(), num_outputs)
         self.needs_noise = isinstance(likelihood, likelihoods.FixedNoiseGaussianLikelihood)
         has_nan_policy = gpytorch.settings.observation_nan_policy.value() != "ignore"
+        takes_nan = isinstance(likelihood, likelihoods.GaussianLikelihoodWithMissingObs)
         self._masks_nan = (
-            isinstance(likelihood, _GAUSSIAN if has_nan_policy else likelihoods.GaussianLikelihoodWithMissingObs)
+            (self._response.is_gaussian if has_nan_policy else takes_nan)
             and not isinstance(mll.model, DeepEnsemble)
             and not isinstance(mll, GammaRobustVariationalELBO)
         )
@@ -70,7 +65,7 @@ class TargetRules:
             check_inputs(x, handles_nan=self._handles_nan), y, num_targets=self.num_targets, allow_nan=self._masks_nan
         )
         self._check_batch(f"y of shape {tuple(y.shape)}", rows.y.shape[: rows.row_dim])
-        _check_values(self._likelihood, rows.y)
+        self._response.check(rows.y)
         name = type(self._likelihood).__name__
         if noise is None:
             if self.needs_noise:
@@ -109,20 +104,10 @@ def _trial_latents(mll: MarginalLogLikelihood, x: Inputs, *, show_nan: bool = Fa
     return output.mean[0] if isinstance(model, DeepGP) else output.mean + gaps, num_outputs
 
 
-def _layout(
-    likelihood: likelihoods.Likelihood, latents: Tensor, num_outputs: int | None
-) -> tuple[torch.Size, int | None]:
+def _layout(response: Response, latents: Tensor, num_outputs: int | None) -> tuple[torch.Size, int | None]:
     batch_shape = latents.shape[: -1 if num_outputs is None else -2]
-    wanted = num_targets = None
-    if isinstance(likelihood, likelihoods.MultitaskGaussianLikelihood):
-        wanted = num_targets = likelihood.num_tasks
-    elif isinstance(likelihood, likelihoods.SoftmaxLikelihood):
-        wanted = likelihood.num_features
-    elif isinstance(likelihood, CategoricalLikelihood):
-        wanted = likelihood.num_classes
-    elif isinstance(likelihood, HeteroscedasticGaussianLikelihood):
-        wanted = 2
-    elif num_outputs is not None and not isinstance(likelihood, _GAUSSIAN):
+    likelihood, wanted, num_targets = response.likelihood, response.num_outputs, response.num_targets
+    if wanted is None and num_outputs is not None and not response.is_gaussian:
         # Any other likelihood takes several latents if it makes one density of each row of them.
         conditional = likelihood(latents[..., :1, :])
         if len(conditional.batch_shape) == latents.dim() - 1:
@@ -133,22 +118,3 @@ def _layout(
             "Several real targets need MultitaskGaussianLikelihood."
         )
     return batch_shape, num_targets
-
-
-def _check_values(likelihood: likelihoods.Likelihood, y: Tensor) -> None:
-    if isinstance(likelihood, likelihoods.BernoulliLikelihood):
-        valid, wanted = (y == 0) | (y == 1), "the labels 0 and 1"
-    elif isinstance(likelihood, likelihoods.SoftmaxLikelihood | CategoricalLikelihood):
-        last = likelihood.num_classes - 1
-        valid, wanted = y == y.round().clamp(0, last), f"the labels 0 to {last}"
-    elif isinstance(
-        likelihood, likelihoods.PoissonLikelihood | likelihoods.NegativeBinomialLikelihood | CountLikelihood
-    ):
-        valid, wanted = y == y.round().clamp_min(0), "counts, which must not be standardised"
-    elif isinstance(likelihood, likelihoods.BetaLikelihood):
-        valid, wanted = (y > 0) & (y < 1), "values strictly between 0 and 1"
-    else:
-        return
-    if not valid.all():
-        value, row = y[~valid][0].item(), (~valid).nonzero()[0, -1].item()
-        raise ValueError(f"{type(likelihood).__name__} takes {wanted}, but y holds {value:g} at row {row}.")

@@ -15,7 +15,7 @@ from .._utils.inputs import Inputs, Placement
 from .._utils.modes import batch_norms, evaluating
 from .._utils.rows import Rows, check_inputs, check_rows, fingerprint
 from .._utils.sources import CHUNK_SIZE, Data, Source, open_source
-from .._weights import FullRank, Observations, unwhiten
+from .._weights import FullRank, WhitenedRows, unwhiten
 from ..learners import sharded_ensembles
 from ._interface import layout_of, offset_and_features
 
@@ -54,29 +54,29 @@ class Stream:
         """Return the weights after they have seen the rows."""
         return unwhiten(weights, self.pool(self.summarize(weights)).solve()[0])
 
-    def summarize(self, weights: FullRank) -> Observations:
+    def summarize(self, weights: FullRank) -> WhitenedRows:
         """Return this rank's rows, reduced to at most F + 1 if there are several chunks."""
         parts = (self.whiten(weights, rows) for rows in self.chunks())
         summary = next(parts)
         for observations in parts:
-            summary = Observations.join([summary, observations])
+            summary = WhitenedRows.join([summary, observations])
         return summary
 
-    def pool(self, summary: Observations) -> Observations:
+    def pool(self, summary: WhitenedRows) -> WhitenedRows:
         """Join every rank's summary."""
         if self.group is None:
             return summary
-        rows = Observations.join([summary]).rows()
+        rows = WhitenedRows.join([summary]).rows()
         everyone = collectives.stack(pad(rows, (0, 0, 0, rows.size(-1) - rows.size(-2))), self.group)
         rows = everyone.movedim(0, -3).flatten(-3, -2)
-        return Observations(rows[..., :-1], rows[..., -1], *collectives.total([summary.normaliser], self.group))
+        return WhitenedRows(rows[..., :-1], rows[..., -1], *collectives.total([summary.normaliser], self.group))
 
-    def whiten(self, weights: FullRank, rows: Rows) -> Observations:
+    def whiten(self, weights: FullRank, rows: Rows) -> WhitenedRows:
         """Run the model on a chunk."""
         offset, features = map(check_computed, offset_and_features(self.model, rows.x))
         assert rows.noise is not None
         targets, noise = (rows.y, rows.noise) if rows.row_dim == -1 else (rows.y.mT, rows.noise.mT)
-        return Observations.whiten(weights, features, targets, offset=offset, noise=noise)
+        return WhitenedRows.whiten(weights, features, targets, offset=offset, noise=noise)
 
     def chunks(self) -> Iterator[Rows]:
         """Make one pass over the data."""

@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from gpytorch.distributions import MultitaskMultivariateNormal
 from gpytorch.likelihoods import Likelihood
 from gpytorch.models import ExactGP
@@ -12,10 +11,10 @@ from torch import Tensor, nn
 
 from .._gpytorch.operators import evaluate, finite_root
 from .._utils.inputs import Inputs
-from .._weights import FullRank, Observations
+from .._weights import FullRank, WhitenedRows
 from ..kernels import DEKLKernel
 from ..likelihoods import constant_noise
-from ..models import FeaturesAndMean, is_stock, mean_by_output, parameter_groups, weights_by_output
+from ..models import basis_of, is_stock, mean_by_output, parameter_groups, weights_by_output
 from ..variational import DEKLVariationalStrategy
 
 # The weights of the features: in a frozen function, and in GPyTorch's families.
@@ -52,17 +51,11 @@ def check_model(model: Any) -> None:
 def freeze(model: Any, likelihood: Likelihood) -> Trained:
     """Take over a copy of the user's model."""
     learned = {parameter for parameter in parameter_groups(model)["learners"] if parameter.requires_grad}
-    mixing = getattr(likelihood, "mixing_weights", None)  # SoftmaxLikelihood's, from the outputs to the logits.
-    if is_stock(model) and not learned and mixing is None:
+    if is_stock(model) and not learned and getattr(likelihood, "mixing_weights", None) is None:
         prior_mean = _PriorMean(model).requires_grad_(False)
         return Trained(prior_mean, [], _Features(model.covar_module).requires_grad_(False), has_learned=False)
-    function: nn.Module
-    if isinstance(model, ExactGP):
-        function = _ExactMean(model, likelihood)
-    else:
-        function = _StockMean(model) if is_stock(model) else _CalledMean(model)
-    if mixing is not None:
-        function = _Mixed(function, mixing)
+    kind = _ExactMean if isinstance(model, ExactGP) else _StockMean if is_stock(model) else _CalledMean
+    function = kind(model, likelihood)
     # Without learners, the gradient in the last weights is the features themselves.
     chosen = learned or {each for name, each in function.named_parameters() if name.endswith(_LAST_WEIGHTS)}
     names = [name for name, parameter in function.named_parameters() if parameter in chosen]
@@ -78,10 +71,10 @@ class _AlwaysEvaluating(nn.Module):
 class _Features(_AlwaysEvaluating):
     def __init__(self, kernel: DEKLKernel) -> None:
         super().__init__()
-        self.kernel = kernel
+        self.model = nn.ModuleDict({"covar_module": kernel})
 
     def forward(self, x: Inputs) -> Tensor:
-        return self.kernel._root(x)
+        return self.model["covar_module"]._root(x)
 
 
 class _PriorMean(_AlwaysEvaluating):
@@ -93,44 +86,56 @@ class _PriorMean(_AlwaysEvaluating):
         return mean_by_output(self.mean_module, self.num_outputs, x)
 
 
-class _StockMean(_AlwaysEvaluating):
-    def __init__(self, model: Any) -> None:
+class _TrainedMean(_AlwaysEvaluating):
+    """A ``model`` whose tensors keep their names, and the weights that turn its outputs into logits, if any."""
+
+    mixing: Tensor | None
+
+    def __init__(self, model: Any, likelihood: Likelihood) -> None:
         super().__init__()
-        self.linear_model = FeaturesAndMean(model)
-        self.last_weights = nn.Parameter(weights_by_output(model).mean.clone())
+        self.model, mixing = model, getattr(likelihood, "mixing_weights", None)
+        self.register_buffer("mixing", None if mixing is None else mixing.detach())
 
     def forward(self, x: Inputs) -> Tensor:
-        return self.linear_model(x).values(self.last_weights)
+        return self._outputs(x) if self.mixing is None else self.mixing @ self._outputs(x)
+
+    def _outputs(self, x: Any) -> Tensor:
+        raise NotImplementedError
 
 
-class _CalledMean(_AlwaysEvaluating):
+class _StockMean(_TrainedMean):
+    def __init__(self, model: Any, likelihood: Likelihood) -> None:
+        without_q = nn.ModuleDict({"covar_module": model.covar_module, "mean_module": model.mean_module})
+        super().__init__(without_q, likelihood)
+        self.num_outputs, self.last_weights = model.num_outputs, nn.Parameter(weights_by_output(model).mean.clone())
+
+    def _outputs(self, x: Inputs) -> Tensor:
+        return basis_of(self.model.covar_module, self.model.mean_module, self.num_outputs, x).values(self.last_weights)
+
+
+class _CalledMean(_TrainedMean):
     """A user's own model, whose ``__call__`` and wrappers all take effect."""
 
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, x: Inputs) -> Tensor:
+    def _outputs(self, x: Inputs) -> Tensor:
         if isinstance(x, Tensor) and x.dim() > 2:  # A multitask wrapper would claim the last batch dimension.
-            return self(x.flatten(0, -2)).unflatten(-1, x.shape[:-1]).movedim(0, -2)
+            return self._outputs(x.flatten(0, -2)).unflatten(-1, x.shape[:-1]).movedim(0, -2)
         return _by_output(self.model(x))
 
 
-class _ExactMean(_AlwaysEvaluating):
+class _ExactMean(_TrainedMean):
     """An ``ExactGP``'s prior, with the weights that its rows give."""
 
     def __init__(self, model: ExactGP, likelihood: Likelihood) -> None:
-        super().__init__()
-        self.model = model
+        super().__init__(model, likelihood)
         offset, root = self._prior(*model.train_inputs)
         targets = model.train_targets.reshape(offset.size(-1), -1).mT
         noise = constant_noise(likelihood, len(offset)).mT
         prior = FullRank.standard(root.size(-1), like=root)
-        posterior, _ = Observations.whiten(prior, root, targets, offset=offset, noise=noise).solve()
+        posterior, _ = WhitenedRows.whiten(prior, root, targets, offset=offset, noise=noise).solve()
         self.last_weights = nn.Parameter(posterior.mean.to(root.dtype))
         model.train_inputs = model.train_targets = model.prediction_strategy = None
 
-    def forward(self, x: Tensor) -> Tensor:
+    def _outputs(self, x: Tensor) -> Tensor:
         offset, root = self._prior(x.flatten(0, -2))
         mean = offset + (root @ self.last_weights.unsqueeze(-1)).squeeze(-1)
         return mean.unflatten(-1, x.shape[:-1]).movedim(0, -2)
@@ -149,18 +154,6 @@ class _ExactMean(_AlwaysEvaluating):
                 "DEKLKernel, alone, scaled, or summed with LinearKernel or RFFKernel."
             )
         return _by_output(prior), root
-
-
-class _Mixed(_AlwaysEvaluating):
-    mixing: Tensor
-
-    def __init__(self, function: nn.Module, mixing: Tensor) -> None:
-        super().__init__()
-        self.function = function
-        self.register_buffer("mixing", mixing.detach())
-
-    def forward(self, x: Inputs) -> Tensor:
-        return torch.matmul(self.mixing, self.function(x))
 
 
 def _by_output(distribution: Any) -> Tensor:

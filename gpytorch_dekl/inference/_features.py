@@ -1,16 +1,17 @@
-"""The features of a refined model."""
+"""Choosing the features of a refined model."""
 
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._utils.checks import check_computed
 from .._utils.inputs import Inputs, select_rows
 from .._utils.random import fill_normal
-from ..learners import FourierFeatures, Projection, Standardized, Tangent
+from ..learners import FourierFeatures, Standardized, Tangent, projection_for
 from ..models import fit_kernel
 from ._functions import Trained
+from ._network import RefinedFeatures
 
 _NUM_TANGENT_FEATURES, _NUM_FOURIER_FEATURES = 512, 512
 # A head keeps its features as they are up to this many, which is the width of most pretrained networks.
@@ -27,33 +28,6 @@ _DEGREES_OF_FREEDOM = 5
 _SHORTENING = 1.6
 
 
-class Blocks(nn.Module):
-    """Maps ``(..., N, D)`` to a linear block and a Fourier block, each with a prior variance of about 1.
-
-    Args:
-        linear: The tangent, or a head's features, standardised.
-        fourier: Features of ``linear``'s, or with ``reads_inputs`` of x.
-        reads_inputs: See ``fourier``.
-
-    Attributes:
-        rotation: Once the posterior is known, it scales the blocks and turns them so that the weights are independent.
-    """
-
-    rotation: Tensor | None
-
-    def __init__(self, linear: nn.Module, fourier: nn.Module, *, reads_inputs: bool) -> None:
-        super().__init__()
-        self.linear, self.fourier, self.reads_inputs = linear, fourier, reads_inputs
-        self.register_buffer("rotation", None)
-
-    def forward(self, x: Inputs) -> Tensor:
-        """The linear block ends with a constant."""
-        linear = self.linear(x)
-        fourier = self.fourier(x.to(linear.dtype) if self.reads_inputs and isinstance(x, Tensor) else linear)
-        features = torch.cat([linear / linear.size(-1) ** 0.5, torch.ones_like(linear[..., :1]), fourier], dim=-1)
-        return features if self.rotation is None else features @ self.rotation
-
-
 class Layout(NamedTuple):
     """The blocks' sizes, and the variance in the standardised targets that the Fourier block can answer for."""
 
@@ -66,29 +40,26 @@ class Layout(NamedTuple):
         return torch.tensor([linear] * self.num_linear + [fourier] * self.num_fourier, dtype=torch.float64)
 
 
-def build_blocks(
+def choose_features(
     trained: Trained, sample: list[Inputs], targets: Tensor, generator: torch.Generator
-) -> tuple[Blocks, Layout]:
-    """Choose the features from pieces of a sample of rows, and numbers ``(N, T)`` that stand for their targets."""
-    is_head = trained.features is not None
-    network = trained.features or Tangent(trained.function, trained.names, _first_row(sample[0]), generator)
-    steps, features = [network], check_computed(torch.cat([network(x) for x in sample]))
-    if features.size(-1) > (width := _MAX_HEAD_FEATURES if is_head else _NUM_TANGENT_FEATURES):
-        steps.append(Projection(features, width, generator))
-        features = steps[-1](features)
-    steps.append(Standardized(features, by_column=is_head and features.size(-1) <= _MAX_TABLE_WIDTH))
-    features = steps[-1](features)
+) -> tuple[RefinedFeatures, Layout]:
+    """Take pieces of a sample of rows, and numbers ``(N, T)`` that stand for their targets."""
+    is_head, network = trained.features is not None, trained.features or trained.function
+    tangent = None if is_head else Tangent(network, trained.names, _first_row(sample[0]), generator)
+    linear, projection = check_computed(torch.cat([(tangent or network)(x) for x in sample])), None
+    if linear.size(-1) > (width := _MAX_HEAD_FEATURES if is_head else _NUM_TANGENT_FEATURES):
+        projection = projection_for(linear, width, generator)
+        linear = linear @ projection
+    linear_units = Standardized(linear, by_column=is_head and linear.size(-1) <= _MAX_TABLE_WIDTH)
 
     # Learned features can be blind to what is new in a row, so distances are taken in x wherever it has any.
-    reads_inputs = not is_head and isinstance(sample[0], Tensor) and sample[0].is_floating_point()
-    columns, fourier_steps = features, []
-    if reads_inputs:
-        columns = torch.cat(sample).to(features.dtype)  # type: ignore[arg-type]
-        fourier_steps.append(Standardized(columns, by_column=columns.size(-1) <= _MAX_TABLE_WIDTH))
-        columns = fourier_steps[0](columns)
-    fourier, signal = _matern_features(columns, targets, generator)
-    blocks = Blocks(nn.Sequential(*steps), nn.Sequential(*fourier_steps, fourier), reads_inputs=reads_inputs)
-    return blocks, Layout(features.size(-1) + 1, fourier.out_features, signal)
+    columns, input_units = linear, None
+    if not is_head and isinstance(sample[0], Tensor) and sample[0].is_floating_point():
+        columns = torch.cat(sample).to(linear.dtype)  # type: ignore[arg-type]
+        input_units = Standardized(columns, by_column=columns.size(-1) <= _MAX_TABLE_WIDTH)
+    fourier, signal = _matern_features((input_units or linear_units)(columns), targets, generator)
+    features = RefinedFeatures(network, tangent, projection, linear_units, input_units, fourier)
+    return features, Layout(linear.size(-1) + 1, fourier.out_features, signal)
 
 
 def _first_row(x: Inputs) -> Inputs:

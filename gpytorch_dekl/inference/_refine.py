@@ -2,11 +2,10 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import closing
 
 import torch
 from gpytorch.constraints import Positive
-from gpytorch.likelihoods import GaussianLikelihood, Likelihood, MultitaskGaussianLikelihood
+from gpytorch.likelihoods import GaussianLikelihood, Likelihood, MultitaskGaussianLikelihood, SoftmaxLikelihood
 from gpytorch.mlls import MarginalLogLikelihood
 from gpytorch.models import GP
 from torch import Tensor, nn
@@ -17,19 +16,18 @@ from .._utils.modes import without_autocast
 from .._utils.rows import Rows
 from .._utils.sources import Data, Source, open_source, open_validation
 from .._weights import Gaussian, LowRankPlusDiagonal
-from ..learners import RowTraced
+from ..likelihoods import CategoricalLikelihood, response_of
 from ..models import DEKL, FunctionMean, from_weights, is_stock
 from ..training import TargetRules
-from ._blocks import Blocks, build_blocks
-from ._design import Chunk, Design, Posterior, checks_from, random_keys, sample_rows
+from ._design import CHUNK_ROWS, Chunk, Design, Posterior, sample_rows
+from ._features import choose_features
 from ._functions import Trained, check_model, freeze
 from ._gaussian import gaussian_posterior
 from ._laplace import laplace_posterior
-from ._links import Link, link_of
+from ._network import RefinedFeatures, TrainedMean
 
-# The rows that choose the features: well over the number of directions that are kept.
-_SAMPLE_SIZE = 1024
-_CHUNK_SIZE = 1024
+# The held-out rows that choose the last few numbers. More would add cost and no precision that matters.
+_MAX_CHECKS = 4096
 # The part of its rows that a head holds out while it chooses a prior scale, if it has no validation rows.
 _HELD_OUT_SHARE = 0.2
 
@@ -57,7 +55,7 @@ def refine(
             :class:`DEKLKernel`. Batch mode is refused.
         likelihood: A Gaussian, multitask Gaussian, Bernoulli, categorical or count likelihood.
         data: The rows that it trained on, as for :func:`fit`. They are read twice. Their features are kept in a
-            temporary file if they are many.
+            temporary file.
         validation: Rows that it did not train on. They set the width of the error bars, and then join the posterior.
             Without them, a network that has overfitted still looks too sure. A head does not need them.
         generator: The source of the random features. The default is a fixed seed, so that a call can be repeated.
@@ -75,44 +73,50 @@ def refine(
         [1, 0]
     """
     check_model(model)
-    link_of(likelihood)  # Refuses a wrong argument before it is copied.
+    _check_likelihood(likelihood)
     # A stock model's q is only read, and for many classes it is most of the memory.
     uncopied = {id(parameter): parameter for parameter in model.variational_parameters() if is_stock(model)}
     model, likelihood = (part.eval() for part in copy.deepcopy((model, likelihood), uncopied))
-    link, placement = link_of(likelihood), Placement.of(model)
+    placement = Placement.of(model)
     generator = torch.Generator().manual_seed(0) if generator is None else generator
-    source, held_out_source, num_outputs = _open(model, likelihood, data, validation, placement)
+    source, validation_source, num_outputs = _open(model, likelihood, data, validation, placement)
 
     with without_autocast(placement.device):
         trained = freeze(model, likelihood)
-        sample = sample_rows(source.chunks(_CHUNK_SIZE), _SAMPLE_SIZE, generator)
-        y = torch.cat([rows.y for rows in sample])
-        targets = y.view(len(y), -1) if link is None else link.as_numbers(y)
-        blocks, layout = build_blocks(trained, [rows.x for rows in sample], targets, generator)
+        if isinstance(likelihood, CategoricalLikelihood | SoftmaxLikelihood):  # The trained function gives logits.
+            likelihood, num_outputs = CategoricalLikelihood(likelihood.num_classes), likelihood.num_classes
+        response = response_of(likelihood)
+        sample = sample_rows(source.chunks(CHUNK_ROWS), CHUNK_ROWS, generator)
+        targets = response.as_numbers(torch.cat([rows.y for rows in sample]))
+        features, layout = choose_features(trained, [rows.x for rows in sample], targets, generator)
 
-        with closing(Design(placement.device)) as training, closing(Design(placement.device)) as held_out:
-            share = _HELD_OUT_SHARE if validation is None and not trained.has_learned else 0.0
-            for chunk in _chunks(source, trained, blocks, link):
-                is_held_out = _choose_held_out(chunk, share, generator, keep_one=not training.num_rows)
-                training.append(chunk.select(~is_held_out))
-                held_out.append(chunk.select(is_held_out))
-            for chunk in () if held_out_source is None else _chunks(held_out_source, trained, blocks, link):
-                held_out.append(chunk)
+        design = Design(_chunks(each, trained, features) for each in (source, validation_source) if each is not None)
+        training, held_out = design[: design.sizes[0]], design[design.sizes[0] :]
+        if not trained.has_learned and response.is_gaussian:  # Any row can be left out exactly.
+            held_out = design
+        elif not trained.has_learned and validation is None:
+            shuffled, count = design.shuffled(generator), int(_HELD_OUT_SHARE * len(design))
+            training, held_out = shuffled[count:], shuffled[:count]
+        checks = held_out.shuffled(generator)[:_MAX_CHECKS].whole() if held_out else None
 
-            if link is None:
-                checks = checks_from([held_out] if trained.has_learned else [training, held_out], generator)
-                posterior, noise = gaussian_posterior(
-                    [training, held_out], checks, layout, has_learned=trained.has_learned
-                )
-                likelihood = _gaussian_likelihood(noise, num_outputs)
-            else:
-                posterior = laplace_posterior(training, held_out, checks_from([held_out], generator), layout, link)
-                likelihood = link.likelihood
-    num_outputs = getattr(likelihood, "num_classes", num_outputs)
-    function = trained.function if is_stock(model) else RowTraced(trained.function, sample[0].x)
-    refined = _assemble(blocks, function, posterior, num_outputs)
+        if response.is_gaussian:
+            posterior, noise = gaussian_posterior(design, checks, layout, has_learned=trained.has_learned)
+            likelihood = _gaussian_likelihood(noise, num_outputs)
+        else:
+            posterior = laplace_posterior(design, training, checks, layout, response)
+    function = TrainedMean(trained.function, sample[0].x) if trained.has_learned else trained.function
+    refined = _assemble(features, function, posterior, num_outputs)
     likelihood.zero_grad()
     return refined, likelihood.to(placement.device, refined.covar_module.dtype).eval()
+
+
+def _check_likelihood(likelihood: Likelihood) -> None:
+    response = response_of(likelihood)
+    if not (response.has_constant_noise or response.is_discrete):
+        raise TypeError(
+            "refine takes a Gaussian, multitask Gaussian, Bernoulli, categorical or count likelihood; got "
+            f"{type(likelihood).__name__}. For real targets, pass GaussianLikelihood(): refine chooses its noise."
+        )
 
 
 def _open(
@@ -138,17 +142,11 @@ def _open(
     return source, held_out, rules.num_targets
 
 
-def _chunks(source: Source, trained: Trained, blocks: Blocks, link: Link | None) -> Iterator[Chunk]:
-    for rows in source.chunks(_CHUNK_SIZE):
-        features = check_computed(blocks(rows.x))
-        offset = check_computed(trained.function(rows.x)).mT.to(features.dtype)
-        yield Chunk(features, offset, rows.y.view(rows.num_rows, -1) if link is None else rows.y)
-
-
-def _choose_held_out(chunk: Chunk, share: float, generator: torch.Generator, *, keep_one: bool) -> Tensor:
-    is_held_out = random_keys(chunk.y, generator) < share
-    is_held_out[0] &= not keep_one
-    return is_held_out
+def _chunks(source: Source, trained: Trained, features: RefinedFeatures) -> Iterator[Chunk]:
+    for rows in source.chunks(CHUNK_ROWS):
+        values = check_computed(features(rows.x))
+        offset = check_computed(trained.function(rows.x)).mT.to(values.dtype)
+        yield Chunk(values, offset, rows.y.reshape(rows.num_rows, -1))
 
 
 def _gaussian_likelihood(noise: Tensor, num_outputs: int | None) -> Likelihood:
@@ -162,11 +160,11 @@ def _gaussian_likelihood(noise: Tensor, num_outputs: int | None) -> Likelihood:
     return likelihood
 
 
-def _assemble(blocks: Blocks, function: nn.Module, posterior: Posterior, num_outputs: int | None) -> DEKL:
-    like = next(blocks.fourier.buffers())
+def _assemble(features: RefinedFeatures, function: nn.Module, posterior: Posterior, num_outputs: int | None) -> DEKL:
+    like = features.fourier.frequency
     posterior = Posterior(*(part.to(like) for part in posterior))
-    blocks.rotation = posterior.rotation
+    features.rotation = posterior.rotation
     weights: Gaussian = LowRankPlusDiagonal.diagonal(posterior.mean, posterior.stddev)
     weights = weights.unbind(0)[0] if num_outputs is None else weights
     mean = FunctionMean(function, posterior.factor, posterior.constant)
-    return from_weights(blocks, weights, num_outputs=num_outputs, mean_module=mean).eval()
+    return from_weights(features, weights, num_outputs=num_outputs, mean_module=mean).eval()

@@ -1,0 +1,135 @@
+"""Gaussian noise: the exact posterior, with scales from the evidence and from leaving out one held-out row at a time.
+
+Inside, the targets are standardised, and each prior variance is a ratio to the noise variance.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._utils.minimize import minimize
+from .._weights import Gram, Spectrum
+from ..likelihoods import noise_margin
+from ._design import Chunk, Design, Posterior
+from ._features import Layout
+
+# A trained mean has fitted some of the noise. This part of it is kept, and the features fit the rest again.
+_TRUST, _TRUST_STDDEV = 0.5, 0.5
+# The Fourier block keeps this part of the signal's variance. Rows near the data cannot ask for what a gap needs.
+_FOURIER_FLOOR = 0.7
+_EVIDENCE_STEPS, _FIRST_RATIO = 7, 10.0
+# Float32 features cannot resolve less noise than this.
+_MIN_NOISE = 1e-8
+# Beside the held-out rows, the evidence counts this little: it cannot see that the features have overfitted.
+_EVIDENCE_WEIGHT = 0.1
+
+
+class _Units(NamedTuple):
+    """The means of the targets and of the offset, and the targets' deviation. Each is ``(T,)``."""
+
+    y_mean: Tensor
+    offset_mean: Tensor
+    scale: Tensor
+
+    @classmethod
+    def of(cls, design: Design) -> "_Units":
+        totals = [torch.stack([chunk.y.double().sum(0), chunk.offset.double().sum(0)]) for chunk in design]
+        y_mean, offset_mean = torch.stack(totals).sum(0) / len(design)
+        squares = torch.stack([(chunk.y - y_mean).square().sum(0) for chunk in design]).sum(0)
+        return cls(y_mean, offset_mean, (squares / len(design)).sqrt().masked_fill(squares == 0, 1))
+
+    def targets(self, chunk: Chunk, trust: float) -> Tensor:
+        """Return ``(n, 2T)``: the residuals y - trust·f, and then the offset f.
+
+        A ridge fit is linear in its targets, so these two give that of any other trust.
+        """
+        offset, y = (chunk.offset - self.offset_mean) / self.scale, (chunk.y - self.y_mean) / self.scale
+        return torch.cat([y - trust * offset, offset], dim=-1)
+
+
+class _Choice(NamedTuple):
+    """For each output: the penalty, how much more of the offset is kept than at first, and the noise variance."""
+
+    penalty: Tensor
+    extra_trust: Tensor
+    noise: Tensor
+
+    def combine(self, values: Tensor) -> Tensor:
+        """Turn anything ``(..., 2T)`` that is linear in :meth:`_Units.targets` into its value at the chosen trust."""
+        of_residuals, of_offset = values.chunk(2, dim=-1)
+        return of_residuals - self.extra_trust * of_offset
+
+
+def gaussian_posterior(
+    design: Design, checks: Chunk | None, layout: Layout, *, has_learned: bool
+) -> tuple[Posterior, Tensor]:
+    """Return the posterior and the noise variances ``(T,)``. The ``checks`` are rows of the design."""
+    units, first_trust = _Units.of(design), _TRUST if has_learned else 1.0
+    gram = Gram.total(Gram.of(chunk.features, units.targets(chunk, first_trust)) for chunk in design)
+    scales, least_ratio = _block_scales(gram, layout)
+    spectrum = Spectrum(gram, scales)
+    held_out = None if checks is None else (spectrum.rotate(checks.features), units.targets(checks, first_trust))
+    choice = _choose(spectrum, held_out, least_ratio, has_learned=has_learned)
+
+    mean = choice.combine(spectrum.weights(choice.penalty.repeat(2))) * units.scale
+    noise = noise_margin(len(design if checks is None else checks.y)) * choice.noise * units.scale.square()
+    trust = first_trust + choice.extra_trust
+    # The outputs share the features, which carry the widest prior.
+    prior_stddev = (noise / choice.penalty).max().sqrt()
+    posterior = Posterior(
+        rotation=spectrum.basis * prior_stddev,
+        mean=mean.mT / prior_stddev,
+        stddev=(spectrum.variances(choice.penalty) * noise).sqrt().mT / prior_stddev,
+        factor=trust,
+        constant=units.y_mean - trust * units.offset_mean,
+    )
+    return posterior, noise
+
+
+def _block_scales(gram: Gram, layout: Layout) -> tuple[Tensor, float]:
+    """Return each feature's prior deviation, and the least factor on their squares that keeps the Fourier floor.
+
+    They come from MacKay's fixed point for the two blocks' evidence. A Cholesky factor is quicker here than a spectrum.
+    """
+    cross, squares = gram.cross.chunk(2, dim=-1)[0], gram.squares.chunk(2)[0]
+    sizes, identity = [layout.num_linear, layout.num_fourier], torch.eye(len(cross)).to(cross)
+    linear = fourier = _FIRST_RATIO
+    for _ in range(_EVIDENCE_STEPS):
+        scales = layout.spread(linear, fourier).to(cross).sqrt()[:, None]
+        covariance = torch.cholesky_inverse(torch.linalg.cholesky(identity + scales * gram.matrix * scales.mT))
+        weights = covariance @ (scales * cross)
+        noise = ((squares - (weights * scales * cross).sum(0)) / gram.num_rows).clamp_min(_MIN_NOISE)
+        sizes_of_weights = (weights.square() / noise).mean(-1).split(sizes)
+        determined = (1 - covariance.diagonal()).split(sizes)
+        linear *= (sizes_of_weights[0].sum() / determined[0].sum()).item()
+        fourier *= (sizes_of_weights[1].sum() / determined[1].sum()).item()
+        floor = _FOURIER_FLOOR * layout.signal / noise.log().mean().exp().item()
+        fourier = max(fourier, floor)
+        linear, fourier = (min(max(ratio, _MIN_NOISE), 1 / _MIN_NOISE) for ratio in (linear, fourier))
+    return layout.spread(linear, fourier).to(cross).sqrt(), min(1.0, floor / fourier)
+
+
+def _choose(
+    spectrum: Spectrum, held_out: tuple[Tensor, Tensor] | None, least_ratio: float, *, has_learned: bool
+) -> _Choice:
+    """Take the held-out rows as their rotated features and their targets."""
+    num_outputs = len(spectrum.gram.squares) // 2
+
+    def evaluate(raw: Tensor) -> tuple[Tensor, _Choice]:
+        log_ratio, step = raw
+        penalty = (least_ratio + log_ratio.exp()).reciprocal().repeat(2)
+        noise = spectrum.noise(penalty).clamp_min(_MIN_NOISE)
+        loss = -2 * spectrum.log_evidence(penalty, noise)[:num_outputs]
+        choice = _Choice(penalty[:num_outputs], has_learned * _TRUST_STDDEV * step, noise[:num_outputs])
+        if held_out is not None:
+            rotated, targets = held_out
+            mean, variance = spectrum.leave_one_out(rotated, targets, penalty)
+            spread = 1 + variance[:, :num_outputs]  # The predictive variance, over the noise.
+            squares = choice.combine(targets - mean).square() / spread
+            # The evidence's noise counts as one more row.
+            noise = ((squares.sum(0) + choice.noise) / (len(squares) + 1)).clamp_min(_MIN_NOISE)
+            loss, choice = _EVIDENCE_WEIGHT * loss + (noise * spread).log().sum(0), choice._replace(noise=noise)
+        return (loss + step.square()).sum(), choice
+
+    return evaluate(minimize(lambda raw: evaluate(raw)[0], spectrum.basis.new_zeros(2, num_outputs), bound=5.0))[1]
