@@ -133,9 +133,7 @@ class LargestTensor(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
         if isinstance(result, torch.Tensor):
-            bare = result
-            while torch._C._functorch.is_functorch_wrapped_tensor(bare):  # torch 2.4 has no torch.func.debug_unwrap.
-                bare = torch._C._functorch.get_unwrapped(bare)
+            bare = torch.func.debug_unwrap(result)
             self.numel = max(self.numel, bare.untyped_storage().nbytes() // result.element_size())
         return result
 

@@ -6,7 +6,7 @@ import torch
 from estimators import classifier, regressor, table
 from gpytorch.means import ConstantMean
 from gpytorch.variational import MeanFieldVariationalDistribution
-from helpers import needs_torch, scramble
+from helpers import scramble
 from torch.testing import assert_close
 
 from gpytorch_dekl import DEKL, LowRankVariationalDistribution, MLPEnsemble
@@ -57,7 +57,6 @@ def test_torch_export(name):
 
 
 @pytest.mark.parametrize("name", ["one output", "classifier", "regressor"])
-@needs_torch("2.7")
 def test_onnx(name, tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     module, dtype, expected = MODULES[name]()

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections import UserDict
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import torch
 from gpytorch.likelihoods import GaussianLikelihood
 from gpytorch.means import ConstantMean, LinearMean
 from gpytorch.mlls import ExactMarginalLogLikelihood, VariationalELBO
-from helpers import Exact, Variational, calls, elbo, gaussian, needs_torch, network, regression_data, state
+from helpers import Exact, Variational, calls, elbo, gaussian, network, regression_data, state
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.testing import assert_close
@@ -28,6 +29,7 @@ class Join(nn.Module):
 FORMS = {
     "array": lambda x: x.numpy(),
     "dict": lambda x: {"first": x[:, 0], "rest": x[:, 1:]},
+    "tokenizer": lambda x: UserDict(first=x[:, 0], rest=x[:, 1:]),
     "tuple": lambda x: (x[:, 0], x[:, 1:]),
     "dict of arrays": lambda x: {"first": x[:, 0].numpy(), "rest": x[:, 1:].numpy()},
 }
@@ -226,7 +228,6 @@ def test_the_best_epoch_is_restored_for_a_buffer_that_is_assigned():
     assert_close(-mll.likelihood.log_marginal(-y, mll.model(x)).mean(), history.validation_loss.min())
 
 
-@needs_torch("2.7")  # The fused Adam of 2.4 refuses lazy parameters.
 def test_lazy_layers_train():
     model = DEKL(nn.Sequential(nn.LazyLinear(8), nn.Tanh(), nn.LazyLinear(4)), num_features=4)
     losses = fit(elbo(model, dtype=torch.float32), regression_data(dtype=torch.float32), epochs=5, lr=0.03).train_loss

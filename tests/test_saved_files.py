@@ -79,8 +79,6 @@ def test_a_large_surrogate_predicts_and_conditions_as_it_did(folder):
 
 @pytest.mark.parametrize("kind", large.CHECKPOINTS)
 def test_every_kind_of_checkpoint_resumes_to_the_unbroken_run(folder, kind):
-    if kind == "frozen trunk" and torch.__version__ < "2.7":
-        pytest.skip("torch 2.4 draws other dropout masks than the saved run's")
     torch.manual_seed(1)
     checkpoint = folder / f"checkpoint_{kind.replace(' ', '_')}.pt"
     assert_results_as_saved(large.train(kind, checkpoint, 4), folder, kind)

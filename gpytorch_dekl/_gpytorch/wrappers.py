@@ -4,7 +4,8 @@ GPyTorch asks only the outermost kernel how to predict, and a sum never consults
 into a dense matrix. Either gives a low-rank model wrong variances, in float32 and above 800 points.
 
 With its fast computations off, as importing BoTorch leaves them, a density comes from a dense Cholesky factor in the
-working precision. That is cubic in the rows, and fails on collinear float32 features.
+working precision. That is cubic in the rows, and fails on collinear float32 features. No subclass of ours can
+stand in there: a user's ``ExactGP`` builds the stock distribution itself, and its likelihood keeps that class.
 """
 
 from collections.abc import Callable

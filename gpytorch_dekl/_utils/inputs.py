@@ -13,7 +13,10 @@ Inputs = Tensor | Mapping[str, Any] | tuple[Any, ...]
 
 
 def map_inputs(function: Callable[[Any], Any], x: Any) -> Any:
-    """Apply a function to each tensor or array. A list, which is what a DataLoader makes of a tuple, becomes one."""
+    """Apply a function to each tensor or array. A list, which is what a DataLoader makes of a tuple, becomes one.
+
+    Any mapping becomes a dict. Torch's pytrees would take a tokenizer's output, which is a ``UserDict``, for one leaf.
+    """
     if isinstance(x, Mapping):
         return {key: map_inputs(function, part) for key, part in x.items()}
     if isinstance(x, tuple | list):

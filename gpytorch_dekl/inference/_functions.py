@@ -71,10 +71,10 @@ class _AlwaysEvaluating(nn.Module):
 class _Features(_AlwaysEvaluating):
     def __init__(self, kernel: DEKLKernel) -> None:
         super().__init__()
-        self.model = nn.ModuleDict({"covar_module": kernel})
+        self.model: Any = nn.ModuleDict({"covar_module": kernel})
 
     def forward(self, x: Inputs) -> Tensor:
-        return self.model["covar_module"]._root(x)
+        return self.model.covar_module._root(x)
 
 
 class _PriorMean(_AlwaysEvaluating):

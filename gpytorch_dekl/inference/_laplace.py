@@ -113,6 +113,7 @@ def _log_likelihood(weights: Tensor, constant: Tensor, design: Design, response:
         term.backward(inputs=leaves)
         total += term.detach()
     for part, leaf in zip((weights, constant), leaves, strict=True):
+        assert leaf.grad is not None
         total = total + ((part - leaf.detach()) * leaf.grad).sum()  # Zero, with the gradient that was added up.
     return total
 

@@ -69,9 +69,9 @@ class RefinedFeatures(nn.Module):
         adopt_saved_family(model, state, prefix)
         model.num_features = family_of(model).num_inducing_points
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        self._read(state, prefix)
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        self._read(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _read(self, state: dict[str, Any], prefix: str) -> None:
         if f"{prefix}linear.1.weight" in state or f"{prefix}linear.1.center" in state:
@@ -102,5 +102,5 @@ class RefinedFeatures(nn.Module):
 class TrainedMean(RowTraced):
     """The trained function, as a mean. Its tensors are in the state of the :class:`RefinedFeatures`."""
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         """Ignore the second copy of them that format 2 kept here."""

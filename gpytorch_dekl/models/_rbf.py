@@ -11,7 +11,10 @@ LEAST_NOISE = 1e-6
 
 
 def rbf(x: Tensor, outputscale: Tensor) -> Tensor:
-    """Return the RBF kernel's matrix, for rows ``(N, D)`` that are divided by their length scales."""
+    """Return the RBF kernel's matrix, for rows ``(N, D)`` that are divided by their length scales.
+
+    GPyTorch's ``RBFKernel`` is no quicker, and turns indefinite at the shortest length scales that a fit tries.
+    """
     half_norms = 0.5 * x.square().sum(-1, keepdim=True)
     correlation = (x @ x.mT - half_norms - half_norms.mT).clamp(-100, 0).exp()
     # A very short length scale makes that difference inexact. This bound on a row's errors keeps the matrix definite.
