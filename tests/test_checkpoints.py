@@ -3,10 +3,12 @@
 import multiprocessing
 import os
 
+import numpy as np
 import pytest
 import torch
 from helpers import elbo, network, regression_data, state
 from torch import nn
+from torch.optim import lr_scheduler
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -43,6 +45,53 @@ def test_a_resumed_run_equals_an_unbroken_one(kind, tmp_path):
         resumed = run(kind, seed=1, callback=lambda history: epochs.append(len(history)), **options)
         assert_close(resumed, expected, rtol=0, atol=0)
     assert epochs == list(range(5, len(expected[1]) + 1))
+
+
+class Tabled(lr_scheduler.LRScheduler):
+    """Needs its array to stay an array, and its list a list."""
+
+    def __init__(self, optimizer):
+        self.table, self.used = np.linspace(0.1, 0.01, 9), []
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        self.used.append((2 * self.table)[self.last_epoch])
+        return self.used[-1:]
+
+
+SCHEDULERS = {
+    "milestones": lambda adam: lr_scheduler.MultiStepLR(adam, np.array([1, 4])),
+    "sequence": lambda adam: lr_scheduler.SequentialLR(
+        adam, [lr_scheduler.ConstantLR(adam), lr_scheduler.MultiStepLR(adam, np.array([1]))], np.array([3])
+    ),
+    "cycle": lambda adam: lr_scheduler.OneCycleLR(adam, np.float64(0.1), total_steps=9),
+    "plateau": lambda adam: lr_scheduler.ReduceLROnPlateau(adam, "max", np.float64(0.5), np.int64(0)),
+    "own": Tabled,
+}
+
+
+@pytest.mark.parametrize("kind", SCHEDULERS)
+def test_a_scheduler_with_numpy_values_resumes(kind, tmp_path):
+    def train(epochs, checkpoint):
+        torch.manual_seed(0)
+        data, mll = regression_data(), elbo()
+        adam = torch.optim.Adam(mll.parameters(), np.float64(0.01))
+        fit(mll, data, epochs=epochs, optimizer=adam, scheduler=SCHEDULERS[kind](adam), checkpoint=checkpoint)
+        return state(mll)
+
+    train(2, tmp_path / "run.pt")
+    assert_close(train(6, tmp_path / "run.pt"), train(6, None), rtol=0, atol=0)
+
+
+def test_a_model_that_lacks_a_saved_runs_layer_is_refused(tmp_path):
+    def train(layer):
+        model = DEKL(nn.Sequential(nn.Linear(3, 2), nn.Tanh(), layer).double(), num_features=2)
+        fit(elbo(model), data, epochs=1, checkpoint=tmp_path / "run.pt")
+
+    data = regression_data()
+    train(nn.Dropout())
+    with pytest.raises(ValueError, match="other modules"):
+        train(nn.Tanh())
 
 
 def die_while_saving(path):

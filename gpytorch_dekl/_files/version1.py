@@ -64,9 +64,12 @@ def estimator(content: dict[str, Any]) -> tuple[nn.Module, FullRank, Tensor | No
     return features, weights, state["model.mean_module.raw_constant"].view(num_outputs), observation
 
 
-def checkpoint(content: dict[str, Any]) -> dict[str, Any]:
-    """Return a checkpoint with the keys that came later."""
+def checkpoint(content: dict[str, Any], modules: list[str], buffers: set[str]) -> dict[str, Any]:
+    """Return a checkpoint in today's form, for a model with these public classes and these buffers."""
     settings: dict[str, Any] = {**content["settings"], "scheduler": [], "max_grad_norm": None}
+    # That release also listed every other class, and the buffers among the parameters.
+    settings["modules"] = sorted(set(settings["modules"]) & set(modules))
+    settings["model"] = {name: value for name, value in settings["model"].items() if name not in buffers}
     return {**content, "settings": settings, "schedulers": (), "frozen": None}
 
 

@@ -3,8 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from .._files import archive, version1
 from .._utils import collectives
@@ -30,7 +32,7 @@ class Checkpoint:
 
     def __init__(self, path: archive.FilePath, run: Run, settings: dict[str, Any], *, every: int) -> None:
         self.path, self.run, self.mll, self.every = Path(path), run, run.objective.mll, every
-        # Buffers do not identify a model, as they may change their shapes. Version 1 lists them too.
+        # Buffers do not identify a model, as they may change their shapes.
         self._buffers = set(whole_state(self.mll, dict(self.mll.named_buffers(remove_duplicate=False))))
         trained = whole_state(
             self.mll, {name: each for name, each in self.mll.named_parameters() if each.requires_grad}
@@ -92,7 +94,7 @@ class Checkpoint:
         self.mll.load_state_dict(self._frozen.load(content["frozen"]) | content["state"])
         self._frozen.note_state(is_saved=content["frozen"] is not None)
         for scheduler, state in zip(run.stepper.schedulers, content["schedulers"], strict=True):
-            scheduler.load_state_dict(state)
+            _load_scheduler(scheduler, state)
         run.good.load(own_state(self.mll, content["good"]))
         for optimizer, names, packed in zip(run.stepper.optimizers, self._names, content["optimizers"], strict=True):
             self._load_optimizer(optimizer, names, packed)
@@ -113,14 +115,12 @@ class Checkpoint:
     def _read(self) -> dict[str, Any]:
         """Return the content, if no key is missing."""
         with archive.reading(self.path, _KIND) as content:
-            content = version1.checkpoint(content) if content["format_version"] == 1 else content
+            if content["format_version"] == 1:
+                content = version1.checkpoint(content, self.settings["modules"], self._buffers)
             settings = {name: content["settings"][name] for name in self.settings}
             return {"settings": settings, **{key: content[key] for key in _KEYS}}
 
     def _check(self, saved: dict[str, Any]) -> None:
-        if set(self.settings["modules"]) <= set(saved["modules"]):  # Version 1 also lists private classes.
-            saved["modules"] = self.settings["modules"]
-        saved["model"] = {name: value for name, value in saved["model"].items() if name not in self._buffers}
         for name, value in self.settings.items():
             # Rows that were split over another number of ranks cannot be compared.
             if value != saved[name] and (name != "data" or len(value) == len(saved[name])):
@@ -136,10 +136,8 @@ class Checkpoint:
         """Key the state by parameter name rather than by place, which depends on the rank's learners."""
         packed = optimizer.state_dict()
         state = {f"{names[place]}:{key}": value for place, own in packed["state"].items() for key, value in own.items()}
-        groups = [
-            {key: archive.plain(group[key]) for key in group.keys() - {"params"}} for group in packed["param_groups"]
-        ]
-        return {"state": whole_state(self.mll, state), "groups": groups}
+        groups = [{key: group[key] for key in group.keys() - {"params"}} for group in packed["param_groups"]]
+        return archive.plain({"state": whole_state(self.mll, state), "groups": groups})
 
     def _load_optimizer(self, optimizer: Optimizer, names: list[str], packed: dict[str, Any]) -> None:
         state: dict[int, dict[str, torch.Tensor]] = {}
@@ -149,6 +147,13 @@ class Checkpoint:
             state.setdefault(places[name], {})[key] = value
         groups = zip(optimizer.state_dict()["param_groups"], packed["groups"], strict=True)
         optimizer.load_state_dict({"state": state, "param_groups": [own | saved for own, saved in groups]})
+
+
+def _load_scheduler(scheduler: LRScheduler, saved: dict[str, Any]) -> None:
+    """Load a state, in which the scheduler's arrays have become lists."""
+    own = scheduler.state_dict()
+    arrays = {key: np.array(value, own[key].dtype) for key, value in saved.items() if type(own.get(key)) is np.ndarray}
+    scheduler.load_state_dict(saved | arrays)
 
 
 def _stable_class_names(mll: torch.nn.Module) -> list[str]:
