@@ -5,6 +5,7 @@ from ._ensemble import Ensemble
 from ._fourier import FourierFeatures
 from ._mixed import MixedFeatures
 from ._mlp import MLPEnsemble
+from ._mlp import _StackedLinear as StackedLinear
 from ._novelty import NoveltyScorer
 from ._periodic import PeriodicFeatures
 from ._projection import Standardized, projection_for

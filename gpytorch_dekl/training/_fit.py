@@ -84,8 +84,8 @@ def fit(
         scheduler: One scheduler or several, of the given ``optimizer``. Each steps after every minibatch, except that
             ``ReduceLROnPlateau`` steps after every epoch, on the validation loss or else the training loss.
         max_grad_norm: Clip the gradient's norm to this. Each independent model in a batch has a norm of its own.
-        compile: Compile the whole step, which takes some seconds and needs torch 2.7 and a C++ compiler. It pays in
-            long fits of small networks. Where it cannot apply, one warning says why and the fit is eager.
+        compile: Compile the step, which takes some seconds and needs a C++ compiler. It pays most in long fits of
+            small networks of stock layers. Where it cannot apply, one warning says why and the fit is eager.
 
     Raises:
         FloatingPointError: If the loss or a parameter turns NaN or infinite.

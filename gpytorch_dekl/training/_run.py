@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._utils.modes import resting_parts
 from .._utils.sources import Minibatch, Source
-from ._compiled import CompiledStep
+from ._compiled import compiled_step
 from ._history import History
 from ._objective import AllRows, Objective
 from ._ranks import Ranks
@@ -53,7 +53,7 @@ class Run:
         if held_out is not None:
             self.best = BestState(Snapshot(mll, self.resting), stepper.models, objective.device, patience)
         self._loss = ranks.loss_function()
-        self._compiled = CompiledStep(objective, ranks, stepper, source) if compile else None
+        self._compiled = compiled_step(objective, ranks, stepper, source) if compile else None
         self._parameters = [parameter for parameter in mll.parameters() if parameter.requires_grad]
         # The state at the start of an epoch counts as good only once a finite loss has come from it.
         self.good, self._unproven = Snapshot(mll, self.resting), Snapshot(mll, self.resting)
@@ -93,7 +93,7 @@ class Run:
         for layer in self.resting:
             layer.training = False
         if self._compiled is not None:
-            self._compiled.check_constants()
+            self._compiled.start_epoch()
         sizes, all_rows = [], AllRows(self.source, self.ranks.row_group)
         for batch in [all_rows] if self.objective.is_evidence else self.source.minibatches(len(self.history)):
             losses.append(self._step(batch))
@@ -109,7 +109,7 @@ class Run:
         return mean_loss
 
     def _step(self, batch: Minibatch | AllRows) -> Tensor:
-        if self._compiled is not None and self._compiled.is_active:
+        if self._compiled is not None:
             return self._compiled(cast(Minibatch, batch))
         rows = batch if isinstance(batch, AllRows) else self.source.rows_of(batch)
         return self.stepper.step(self._loss, rows, self.source.weight)

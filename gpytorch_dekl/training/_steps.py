@@ -41,7 +41,9 @@ class Stepper:
     def step(self, loss_function: Callable[[Any], Tensor], batch: Any, weight: float) -> Tensor:
         """Update the parameters from one minibatch, whose gradient counts ``weight`` times, and return its loss."""
         loss = self.differentiate(loss_function, batch, weight)
-        self.advance(self.optimizers)
+        for optimizer in self.optimizers:
+            optimizer.step()
+        self.end_step()
         return loss
 
     def differentiate(self, loss_function: Callable[[Any], Tensor], batch: Any, weight: float) -> Tensor:
@@ -55,10 +57,8 @@ class Stepper:
             self._clip(self.max_grad_norm)
         return loss.detach()
 
-    def advance(self, optimizers: list[Optimizer]) -> None:
-        """Step these optimisers, and then the schedulers."""
-        for optimizer in optimizers:
-            optimizer.step()
+    def end_step(self) -> None:
+        """Step the schedulers, once the parameters are updated."""
         for scheduler in self.schedulers:
             if not isinstance(scheduler, ReduceLROnPlateau):
                 scheduler.step()
