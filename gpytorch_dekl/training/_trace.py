@@ -4,6 +4,7 @@ import copy
 import inspect
 import warnings
 from collections.abc import Callable
+from functools import lru_cache
 from importlib import import_module
 from typing import Any
 
@@ -78,8 +79,13 @@ class TracedStep:
     def _rates(self) -> Tensor:
         """Return each group's learning rate and two betas, ``(G, 3)``."""
         groups = [group for each in self._stepper.optimizers for group in each.param_groups]
-        rates = [[max(group["lr"], _LEAST_RATE), *group["betas"]] for group in groups]
-        return torch.tensor(rates, dtype=torch.float64, device=self._objective.device)
+        rates = [(max(group["lr"], _LEAST_RATE), *group["betas"]) for group in groups]
+        return _table(tuple(tuple(map(float, row)) for row in rates), self._objective.device)
+
+
+@lru_cache(maxsize=1)  # Rates seldom change, and making a tensor is a twentieth of a small step.
+def _table(rows: tuple[tuple[float, ...], ...], device: torch.device) -> Tensor:
+    return torch.tensor(rows, dtype=torch.float64, device=device)
 
 
 def _draw_in_memory_order(mask: Tensor, p: float = 0.5) -> Tensor:
