@@ -24,10 +24,6 @@ def needs_data(*names):
     return pytest.mark.skipif(bool(missing), reason=f"{', '.join(missing)} not in the data folder; see docs/data.md")
 
 
-def needs_torch(version):
-    return pytest.mark.skipif(torch.__version__ < version, reason=f"needs torch {version}")
-
-
 def unpublished(tables):
     """Return the names of the tables that no page of the manual has, as they are, below their comment."""
     manual = "".join(page.read_text(encoding="utf-8") + "\n" for page in Path(__file__).parents[1].glob("docs/*.md"))

@@ -41,8 +41,7 @@ from gpytorch_dekl.learners import Tangent, projection_for
 def _fewer_features(monkeypatch, request):
     """The cost is cubic in their number, and only the tests of accuracy need them all."""
     if "full_size" not in request.node.name:
-        monkeypatch.setattr(_features, "_NUM_TANGENT_FEATURES", 64)
-        monkeypatch.setattr(_features, "_NUM_FOURIER_FEATURES", 128)
+        monkeypatch.setattr(_features, "_NUM_FEATURES", 128)
 
 
 def data(num_rows=150):

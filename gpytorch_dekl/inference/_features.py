@@ -9,22 +9,21 @@ from .._utils.checks import check_computed
 from .._utils.inputs import Inputs, select_rows
 from .._utils.random import fill_normal
 from ..learners import FourierFeatures, Standardized, Tangent, projection_for
-from ..models import fit_kernel
+from ..models import MAX_KERNEL_TARGETS, fit_kernel
 from ._functions import Trained
 from ._network import RefinedFeatures
 
-_NUM_TANGENT_FEATURES, _NUM_FOURIER_FEATURES = 512, 512
+# Of the tangent and of the Fourier block. The posterior costs the cube of their sum.
+_NUM_FEATURES = 512
 # A head keeps its features as they are up to this many, which is the width of most pretrained networks.
 _MAX_HEAD_FEATURES = 2048
 # Up to this many columns are measurements, each with its own units and length scale. More are pixels or an embedding.
 _MAX_TABLE_WIDTH = 64
 # In more columns than this the random features are too few to stand for a GP, and would overfit at its variance.
 _WELL_COVERED_WIDTH = 12
-# The length scales come from this many random blends of the targets, if there are more.
-_MAX_TARGETS = 4
 # The frequencies follow Student's t, which makes the kernel a Matérn 5/2. An RBF is too sure of what a gap holds.
 _DEGREES_OF_FREEDOM = 5
-# The linear block takes the broad shape, which leaves finer detail than the length scales of a GP on its own.
+# The linear block takes the broad shape, and leaves finer detail. With a GP's own length scales, gaps look too sure.
 _SHORTENING = 1.6
 
 
@@ -47,7 +46,7 @@ def choose_features(
     is_head, network = trained.features is not None, trained.features or trained.function
     tangent = None if is_head else Tangent(network, trained.names, _first_row(sample[0]), generator)
     linear, projection = check_computed(torch.cat([(tangent or network)(x) for x in sample])), None
-    if linear.size(-1) > (width := _MAX_HEAD_FEATURES if is_head else _NUM_TANGENT_FEATURES):
+    if linear.size(-1) > (width := _MAX_HEAD_FEATURES if is_head else _NUM_FEATURES):
         projection = projection_for(linear, width, generator)
         linear = linear @ projection
     linear_units = Standardized(linear, by_column=is_head and linear.size(-1) <= _MAX_TABLE_WIDTH)
@@ -70,13 +69,13 @@ def _matern_features(x: Tensor, y: Tensor, generator: torch.Generator) -> tuple[
     """Return features of unit variance for standardised columns, and the :class:`Layout`'s ``signal``."""
     if x.size(-1) > _MAX_TABLE_WIDTH:
         options = {"lengthscale": x.size(-1) ** 0.5, "device": x.device, "dtype": x.dtype, "generator": generator}
-        features, signal = FourierFeatures(x.size(-1), _NUM_FOURIER_FEATURES, **options), 0.0
+        features, signal = FourierFeatures(x.size(-1), _NUM_FEATURES, **options), 0.0
     else:
-        if y.size(-1) > _MAX_TARGETS:
-            y = y @ fill_normal(y.new_empty(y.size(-1), _MAX_TARGETS), generator)
+        if y.size(-1) > MAX_KERNEL_TARGETS:  # Random blends hold every class, where a few columns would not.
+            y = y @ fill_normal(y.new_empty(y.size(-1), MAX_KERNEL_TARGETS), generator)
         y = Standardized(y, by_column=True)(y)
         kernel = fit_kernel(x, y, y.new_ones(len(y)), generator)
-        features = kernel.features(_NUM_FOURIER_FEATURES, like=x, generator=generator)
+        features = kernel.features(_NUM_FEATURES, like=x, generator=generator)
         outputscale = features(x[:1]).square().sum()
         features.amplitude /= outputscale.sqrt()
         signal = min(outputscale.item(), 1.0) * min(1.0, _WELL_COVERED_WIDTH / x.size(-1)) ** 2

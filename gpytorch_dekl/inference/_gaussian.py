@@ -18,11 +18,10 @@ from ._features import Layout
 _TRUST, _TRUST_STDDEV = 0.5, 0.5
 # The Fourier block keeps this part of the signal's variance. Rows near the data cannot ask for what a gap needs.
 _FOURIER_FLOOR = 0.7
-_EVIDENCE_STEPS, _FIRST_RATIO = 7, 10.0
+# The scales move slowly after this many steps, and a common factor on them is chosen afterwards.
+_EVIDENCE_STEPS = 7
 # Float32 features cannot resolve less noise than this.
 _MIN_NOISE = 1e-8
-# Beside the held-out rows, the evidence counts this little: it cannot see that the features have overfitted.
-_EVIDENCE_WEIGHT = 0.1
 
 
 class _Units(NamedTuple):
@@ -94,7 +93,7 @@ def _block_scales(gram: Gram, layout: Layout) -> tuple[Tensor, float]:
     """
     cross, squares = gram.cross.chunk(2, dim=-1)[0], gram.squares.chunk(2)[0]
     sizes, identity = [layout.num_linear, layout.num_fourier], torch.eye(len(cross)).to(cross)
-    linear = fourier = _FIRST_RATIO
+    linear = fourier = 1.0
     for _ in range(_EVIDENCE_STEPS):
         scales = layout.spread(linear, fourier).to(cross).sqrt()[:, None]
         covariance = torch.cholesky_inverse(torch.linalg.cholesky(identity + scales * gram.matrix * scales.mT))
@@ -129,7 +128,7 @@ def _choose(
             squares = choice.combine(targets - mean).square() / spread
             # The evidence's noise counts as one more row.
             noise = ((squares.sum(0) + choice.noise) / (len(squares) + 1)).clamp_min(_MIN_NOISE)
-            loss, choice = _EVIDENCE_WEIGHT * loss + (noise * spread).log().sum(0), choice._replace(noise=noise)
+            loss, choice = loss + (noise * spread).log().sum(0), choice._replace(noise=noise)
         return (loss + step.square()).sum(), choice
 
     return evaluate(minimize(lambda raw: evaluate(raw)[0], spectrum.basis.new_zeros(2, num_outputs), bound=5.0))[1]

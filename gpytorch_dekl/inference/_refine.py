@@ -14,7 +14,7 @@ from .._utils.checks import check_computed
 from .._utils.inputs import Inputs, Placement
 from .._utils.modes import without_autocast
 from .._utils.rows import Rows
-from .._utils.sources import Data, Source, open_source, open_validation
+from .._utils.sources import CHUNK_SIZE, Data, Source, open_source, open_validation
 from .._weights import Gaussian, LowRankPlusDiagonal
 from ..likelihoods import CategoricalLikelihood, response_of
 from ..models import DEKL, FunctionMean, from_weights, is_stock
@@ -26,8 +26,6 @@ from ._gaussian import gaussian_posterior
 from ._laplace import laplace_posterior
 from ._network import RefinedFeatures, TrainedMean
 
-# The held-out rows that choose the last few numbers. More would add cost and no precision that matters.
-_MAX_CHECKS = 4096
 # The part of its rows that a head holds out while it chooses a prior scale, if it has no validation rows.
 _HELD_OUT_SHARE = 0.2
 
@@ -97,7 +95,8 @@ def refine(
         elif not trained.has_learned and validation is None:
             shuffled, count = design.shuffled(generator), int(_HELD_OUT_SHARE * len(design))
             training, held_out = shuffled[count:], shuffled[:count]
-        checks = held_out.shuffled(generator)[:_MAX_CHECKS].whole() if held_out else None
+        # One chunk of them chooses the last few numbers. More would add cost and no precision that matters.
+        checks = held_out.shuffled(generator)[:CHUNK_SIZE].whole() if held_out else None
 
         if response.is_gaussian:
             posterior, noise = gaussian_posterior(design, checks, layout, has_learned=trained.has_learned)

@@ -2,7 +2,7 @@
 
 from ._dekl import DEKL, from_weights
 from ._exact import ExactLogEvidence, log_evidence
-from ._fourier import fit_fourier, fit_kernel, posterior_on
+from ._fourier import MAX_KERNEL_TARGETS, fit_fourier, fit_kernel, posterior_on
 from ._groups import parameter_groups
 from ._layer import DEKLLayer
 from ._merge import merge

@@ -15,7 +15,7 @@ from ._dekl import DEKL, from_weights
 from ._rbf import LEAST_NOISE, gp_evidence, rbf, sample_for_kernel
 
 # Each target that shapes the kernel costs a Cholesky factor in every step.
-_MAX_TARGETS = 8
+MAX_KERNEL_TARGETS = 8
 # Weak log-normal priors, which decide only where there are few rows.
 _PRIOR_STDDEV, _PRIOR_LOG_NOISE = 1.5, -4.0
 # Length scales and noises, in prior deviations. From one start, wiggles would pass for noise or noise for wiggles.
@@ -100,8 +100,8 @@ def fit_kernel(x: Tensor, y: Tensor, precision: Tensor, generator: torch.Generat
     # The cubic cost of the subset stays a small part of the linear cost of training.
     size = min(250 + len(x) // 30, 1000)
     x, y, precision = sample_for_kernel(x, y, precision[:, None], size=size, generator=generator)
-    kernel = FittedKernel(*_maximize_evidence(x, y[:, :: math.ceil(y.size(-1) / _MAX_TARGETS)], precision))
-    return kernel if y.size(-1) <= _MAX_TARGETS else kernel._replace(noise=_best_noise(kernel, x, y, precision))
+    kernel = FittedKernel(*_maximize_evidence(x, y[:, :: math.ceil(y.size(-1) / MAX_KERNEL_TARGETS)], precision))
+    return kernel if y.size(-1) <= MAX_KERNEL_TARGETS else kernel._replace(noise=_best_noise(kernel, x, y, precision))
 
 
 def _best_noise(kernel: FittedKernel, x: Tensor, y: Tensor, precision: Tensor) -> Tensor:
