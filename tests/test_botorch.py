@@ -14,7 +14,6 @@ from botorch.acquisition.thompson_sampling import PathwiseThompsonSampling
 from botorch.fit import fit_gpytorch_mll
 from botorch.generation import MaxPosteriorSampling
 from botorch.models import SingleTaskGP
-from botorch.models.gpytorch import GPyTorchModel
 from botorch.models.transforms import Log, Normalize, Standardize
 from botorch.models.transforms.input import ChainedInputTransform, InputPerturbation
 from botorch.optim import optimize_acqf
@@ -318,7 +317,6 @@ def test_adapters_load_only_on_demand_and_name_their_extra():
     assert 'pip install "gpytorch-dekl[botorch]"' in result.stderr.splitlines()[-1]
 
 
-@pytest.mark.skipif(not issubclass(DEKLSurrogate, GPyTorchModel), reason="needs BoTorch 0.18")
 @pytest.mark.parametrize("m", [1, 2])
 def test_perturbed_inputs_work_as_in_the_exact_gp(m):
     (surrogate, gp, seen), X = twins(m), points(3, 2)

@@ -1,7 +1,6 @@
 """What experimenters bring to the surrogate, against known truths."""
 
 import math
-import warnings
 from itertools import product
 
 import pytest
@@ -132,7 +131,7 @@ def test_conditioning_on_a_missing_outcome_changes_only_the_others(is_fantasy):
     assert after.mean[0, 1].item() == pytest.approx(0.5, abs=0.1)
 
 
-@pytest.mark.parametrize("penalty", [-999.0, -1e9, 1e6, -12345.678])
+@pytest.mark.parametrize("penalty", [-999.0, -999999.0, 9999.9])
 @pytest.mark.parametrize("is_later", [False, True])
 def test_a_penalty_does_not_flatten_the_rest(penalty, is_later):
     X, failed, test = points(25) * 0.7, 1 - 0.05 * points(2), points(100) * 0.7
@@ -166,13 +165,41 @@ def test_a_search_leaves_a_region_that_fails():
     assert experiment(X).max() > 0.53
 
 
-def test_heavy_tails_and_breakthroughs_are_no_penalties():
-    X = points(30)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        fit_surrogate(X, -(12 * X[:, :1]).exp())
-        surrogate = fit_surrogate(X[:10], 0.01 * smooth(X[:10]), bounds=SQUARE)
-        surrogate.condition_on_observations(X[10:11], X.new_tensor([[87.3]]))
+@pytest.mark.filterwarnings("error:Y holds")
+@pytest.mark.parametrize("seed", range(8))
+def test_far_results_are_measurements_in_either_direction(seed):
+    torch.manual_seed(seed)
+    X, far = points(24), [0.0, -1e6, 12345.678, -100.0][seed % 4]
+    is_far = X[:, :1] <= X[:, 0].kthvalue(1 + seed).values
+    Y = torch.where(is_far, far, 90 + smooth(X))
+    gap, exact = abs(far - 90), torch.zeros_like(Y)
+    for sign in (1, -1):
+        fitted = fit_surrogate(X, sign * Y, train_Yvar=exact, bounds=SQUARE)
+        assert (mean(fitted, X) - sign * Y).abs().max() < 0.3 * gap
+
+    near, new = ~is_far[:, 0], X.new_tensor([[1.5, 1.5]])
+    before = fit_surrogate(X[near], Y[near], bounds=SQUARE)
+    after = before.condition_on_observations(new, new.new_tensor([[far]]), noise=exact[:1])
+    assert mean(after, new).item() == pytest.approx(far, abs=0.01 * gap)
+
+
+@pytest.mark.filterwarnings("error:Y holds")
+@pytest.mark.parametrize("is_later", [False, True])
+def test_nines_among_results_of_their_size_are_measurements(is_later):
+    X, new = points(10), 1 + points(1).expand(2, -1)
+    Y = torch.cat([smooth(X), X.new_tensor([[990.0], [999]])])
+    surrogate = fit_surrogate(X, Y[:10]) if is_later else fit_surrogate(torch.cat([X, new]), Y)
+    for row in (10, 11) if is_later else ():
+        surrogate = surrogate.condition_on_observations(new[:1], Y[row, None])
+    assert mean(surrogate, new[:1]).item() == pytest.approx(995, rel=0.05)
+
+
+@pytest.mark.filterwarnings("ignore:Y holds")
+def test_a_penalty_is_the_same_beside_a_gradient():
+    X, new, test = points(12), points(2), points(20)
+    surrogate, Y = fit_surrogate(X, smooth(X), bounds=SQUARE), torch.cat([smooth(new[:1]), X.new_tensor([[-999]])])
+    plain, tracked = (surrogate.condition_on_observations(each, Y) for each in (new, new.clone().requires_grad_()))
+    assert_close(mean(tracked, test), mean(plain, test))
 
 
 @pytest.mark.parametrize(("start", "step"), [(0, 1), (0, 1e-9), (0, -1e9), (300, 1e-3), (1e-12, 5)])
@@ -220,6 +247,57 @@ def test_a_file_holds_all_that_predicts_and_conditions(kind, tmp_path):
         each.condition_on_observations(X[9:], Y[9:], noise=0.1 * Y[9:].abs()).posterior(X, observation_noise=True)
         for each in (DEKLSurrogate.load(tmp_path / "surrogate.pt"), surrogate)
     )
+    assert_close((ours.mean, ours.variance), (theirs.mean, theirs.variance))
+
+
+def numbers_in(content):
+    if isinstance(content, dict):
+        content = list(content.values())
+    if isinstance(content, list | tuple):
+        return torch.cat([torch.zeros(0), *map(numbers_in, content)])
+    is_number = isinstance(content, torch.Tensor | float)
+    return torch.as_tensor(content, dtype=torch.float64).flatten() if is_number else torch.zeros(0)
+
+
+def stored(surrogate, folder):
+    surrogate.save(folder / "surrogate.pt")
+    return numbers_in([torch.load(folder / "surrogate.pt", weights_only=True), surrogate.state_dict()])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_no_stored_number_is_one_rows(seed, tmp_path):
+    torch.manual_seed(seed)
+    X = 1e3 * (1 + points(20 + 5 * seed, 1 + seed))
+    Y = 1e4 * (1 + points(len(X), 1 + seed % 2))
+    variances = 1e8 * (1 + torch.rand_like(Y))  # Wider than the outcomes, so that they set the scale.
+    surrogate = fit_surrogate(X[1:], Y[1:], train_Yvar=variances[1:] if seed < 2 else None)
+    surrogate = surrogate.condition_on_observations(X[:1], Y[:1])
+
+    low, high = X[1:].aminmax(dim=0)
+    secrets = numbers_in([X, Y, variances, variances.sqrt(), (low + high) / 2, (high - low) / 12**0.5])
+    numbers = stored(surrogate, tmp_path)
+    assert not any(torch.isclose(numbers, secret, rtol=1e-9).any() for secret in secrets)
+
+
+def test_the_first_result_after_a_flat_start_and_the_highest_level_are_not_stored(tmp_path):
+    X, found = mixed_points(8, num_levels=3), points(1, 1)
+    surrogate = fit_surrogate(X, 0 * X[:, :1], cat_dims=[1]).condition_on_observations(mixed_points(1), found)
+    assert not torch.isclose(stored(surrogate, tmp_path), found, rtol=1e-9).any()
+    X[0, 1] = 7
+    assert fit_surrogate(X, 0 * X[:, :1], cat_dims=[1]).model.num_features == surrogate.model.num_features
+
+
+@pytest.mark.parametrize("m", [1, 2])
+def test_observations_with_gradients_are_stored_as_any_others(m, tmp_path):
+    X = points(12)
+    surrogate = fit_surrogate(X[:8], X[:8, :m], bounds=SQUARE)
+    plain = surrogate.condition_on_observations(X[8:10], X[8:10, :m])
+    tracked = surrogate.condition_on_observations(X[8:10].clone().requires_grad_(), X[8:10, :m])
+    assert_close(stored(tracked, tmp_path), stored(plain, tmp_path))
+
+    fantasy = tracked.condition_on_observations(X[10:], torch.rand(3, 2, m, dtype=torch.float64))
+    fantasy.save(tmp_path / "fantasy.pt")
+    ours, theirs = DEKLSurrogate.load(tmp_path / "fantasy.pt").posterior(X), fantasy.posterior(X)
     assert_close((ours.mean, ours.variance), (theirs.mean, theirs.variance))
 
 

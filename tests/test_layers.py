@@ -22,6 +22,7 @@ FOLDERS = sorted({path.stem for path in PACKAGE.iterdir()} - {"__init__", "__pyc
 LIBRARIES = dict.fromkeys(["torch", "numpy", "scipy"], "_utils")
 LIBRARIES |= {"gpytorch": "kernels", "linear_operator": "kernels", "tqdm": "training"}
 ADAPTERS = {"sklearn": "sklearn", "narwhals": "sklearn", "botorch": "botorch", "matplotlib": "plotting"}
+ADAPTERS |= {"ax": "botorch"}
 
 
 def imports(path):

@@ -2,7 +2,7 @@
 
 from ._classification import fit_classifier, recalibrated_link
 from ._encoding import Table
-from ._exploration import fit_explorer
+from ._exploration import fit_for_search
 from ._members import Settings
 from ._regression import RegressionFit, fit_regressor
 from ._revisions import recalibrated_observation, standardised_residuals, update_regressor, widened_support

@@ -30,7 +30,7 @@ _FLAT_SHORTENING = 0.25
 _COLUMN_VARIANCE = 4.8
 
 
-class Outcomes(NamedTuple):
+class NoisyTargets(NamedTuple):
     """Standardised outcomes and their noise, each ``(N, T)``.
 
     Attributes:
@@ -99,12 +99,12 @@ class SearchPrior(NamedTuple):
 
 
 def fit_search_prior(
-    space: Space, inputs: Tensor, outcomes: Outcomes, is_flat: Tensor, generator: torch.Generator
+    space: Space, inputs: Tensor, outcomes: NoisyTargets, is_flat: Tensor, generator: torch.Generator
 ) -> SearchPrior:
     """Fit the outcomes that vary. Those that are flat ``(T,)`` keep the median variances, and have no noise."""
     num_columns, num_outcomes = space.num_columns, len(is_flat)
     inputs, *parts = sample_for_kernel(inputs, *outcomes, size=_MAX_ROWS, generator=generator)
-    outcomes = Outcomes(*parts)
+    outcomes = NoisyTargets(*parts)
 
     def scales(raw: Tensor) -> SearchPrior:
         common, own, rbf_variance, bowl_variance, noise = raw.split([1, num_columns, *[num_outcomes] * 3])

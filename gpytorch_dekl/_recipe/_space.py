@@ -13,8 +13,8 @@ from ._scales import scaler_within
 
 # Each level is a feature, and a fit costs the cube of their number.
 _MAX_LEVELS = 1000
-# Without bounds, this many levels beyond the highest that was tried can still be predicted.
-_SPARE_LEVELS = 32
+# Without bounds, levels come in blocks of this size, with one to spare. So their number does not tell the highest one.
+_LEVEL_BLOCK = 16
 
 
 class Space(NamedTuple):
@@ -35,16 +35,24 @@ class Space(NamedTuple):
         """Check what the user says of the space of these float64 points."""
         categories = _check_cat_dims(cat_dims, x)
         numbers = [column for column in range(x.size(-1)) if column not in categories]
-        ends = torch.stack(x.aminmax(dim=0)) if bounds is None else _check_bounds(bounds, x)
+        bounds = None if bounds is None else _check_bounds(bounds, x)
         parts: list[nn.Module] = []
         columns = list(numbers)
         if numbers:
+            ends = _box_around(x) if bounds is None else bounds
             parts.append(nn.Sequential(Select(numbers), scaler_within(ends[:, numbers])))
         if categories:
+            ends = torch.stack(x.aminmax(dim=0)) if bounds is None else bounds
             levels = [_levels(column, ends[:, column], is_open=bounds is None) for column in categories]
             parts.append(OneHot(categories, [each.start for each in levels], [len(each) for each in levels]))
             columns += [column for column, each in zip(categories, levels, strict=True) for _ in each]
         return cls(Concatenated(parts).to(x.device), torch.tensor(columns, device=x.device), x.size(-1))
+
+
+def _box_around(x: Tensor) -> Tensor:
+    """Return the ends of a uniform distribution with the points' moments. Their extremes would be single rows'."""
+    half_width = 3**0.5 * (x - x[0]).std(0, correction=0)  # The shift makes that of a constant column exactly 0.
+    return torch.stack([x.mean(0) - half_width, x.mean(0) + half_width])
 
 
 def _levels(column: int, ends: Tensor, *, is_open: bool) -> range:
@@ -56,7 +64,9 @@ def _levels(column: int, ends: Tensor, *, is_open: bool) -> range:
         )
     if not is_open:
         return range(lowest, highest + 1)
-    return range(0 if 0 < lowest <= _MAX_LEVELS else lowest, highest + 1 + _SPARE_LEVELS)
+    first_block = 0 if 0 < lowest <= _MAX_LEVELS else lowest // _LEVEL_BLOCK
+    last_block = highest // _LEVEL_BLOCK + 1
+    return range(first_block * _LEVEL_BLOCK, (last_block + 1) * _LEVEL_BLOCK)
 
 
 def _check_cat_dims(cat_dims: Sequence[int] | None, x: Tensor) -> list[int]:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._recipe import Settings, Space, extremes, fit_explorer
-from ._failures import after_failures, in_failing_regions, penalty_sides
+from .._recipe import Settings, Space, are_close, extremes, fit_for_search
+from ._failures import in_failing_regions, penalty_sides
 from ._likelihoods import likelihood_of
 from ._observations import check_observations, check_variances
 from ._record import OutcomeRecord
@@ -35,10 +35,11 @@ def fit_surrogate(
 
     Args:
         train_X: The points, ``(n, d)``.
-        train_Y: Their outcomes, ``(n, m)``. NaN means not measured. A value far from all others is taken for the
-            penalty of a failed run, with a warning.
+        train_Y: Their outcomes, ``(n, m)``. NaN means not measured. A code of nines far from all other values, such as
+            -999, is the penalty for a failed run, with a warning. Every other value is a measurement.
         train_Yvar: The variances of their noise, ``(n, m)``. By default, and where it is NaN, they are learned.
-        bounds: The lower and upper ends of the search space, ``(2, d)``. The default is the range of the points.
+        bounds: The lower and upper ends of the search space, ``(2, d)``. The default is a box with the points' means
+            and deviations.
         cat_dims: The columns that hold levels with no order, coded as whole numbers.
         hidden_sizes: The widths of each learner's hidden layers. The default follows n.
         num_steps: The learners' training steps. The default follows n.
@@ -72,9 +73,8 @@ def fit_surrogate(
     # Where failing is the rule, the model must bend to the worst ordinary value, or the search would keep returning.
     is_guess = in_failing_regions(space.encoder(x), sides)
     y = torch.where(is_guess, y.clamp(*extremes(ordinary)), ordinary)
-    found = fit_explorer(x, y, variances, is_guess, space, settings)
-    record = OutcomeRecord(ordinary, found.scale, found.misfit)
-    model = after_failures(found.model, x, sides.masked_fill(is_guess, 0), record)
-    surrogate = DEKLSurrogate(model, likelihood_of(found.noise))
-    surrogate._record = record
+    found = fit_for_search(x, y, variances, is_guess, space, settings)
+    surrogate = DEKLSurrogate(found.model, likelihood_of(found.noise))
+    surrogate._record = OutcomeRecord(found.center, found.scale, found.nugget, is_flat=are_close(*extremes(y)))
+    surrogate._observe_failures(x, sides.masked_fill(is_guess, 0))
     return surrogate.requires_grad_(False)

@@ -1,58 +1,65 @@
 """What a fitted surrogate remembers of its outcomes, to judge the next ones by."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._recipe import are_close, extremes
 
-# Enough to show an outcome's ordinary range.
-_NUM_VALUES = 16
+_FIELDS = ("center", "scale", "nugget", "is_flat")
 
 
 class OutcomeRecord(nn.Module):
-    """Its tensors are buffers, so that they move and are saved with the surrogate.
+    """Averages over the rows of the fit, each ``(m,)``. They are buffers, so they move and are saved with a surrogate.
+
+    Later rows do not update them: the change in a mean would give away the row that made it.
 
     Attributes:
-        values: Some of each outcome's ordinary values with its extremes, in order and filled with repeats: ``(K, m)``.
-        scale: The outcomes' deviations, ``(m,)``. While all values are equal, it is a guess.
-        misfit: What to add to a variance that the user gives, ``(m,)``.
+        center: The outcomes' means.
+        scale: Their deviations. That of a flat outcome is a guess.
+        nugget: The variance that the features cannot follow, to add to a noise that the user gives.
+        is_flat: Whether all of an outcome's values so far are equal.
     """
 
-    values: Tensor
+    center: Tensor
     scale: Tensor
-    misfit: Tensor
+    nugget: Tensor
+    is_flat: Tensor
 
-    def __init__(self, values: Tensor, scale: Tensor, misfit: Tensor) -> None:
+    def __init__(self, center: Tensor, scale: Tensor, nugget: Tensor, is_flat: Tensor) -> None:
         super().__init__()
-        self.register_buffer("values", torch.stack([_summarise(column) for column in values.mT], dim=-1))
-        self.register_buffer("scale", scale)
-        self.register_buffer("misfit", misfit)
+        for name, value in zip(_FIELDS, (center, scale, nugget, is_flat), strict=True):
+            self.register_buffer(name, value)
 
     @classmethod
     def from_state(cls, state: Mapping[str, Tensor], prefix: str) -> "OutcomeRecord | None":
         """Return a copy of the one in a state dict, if it has one."""
-        if f"{prefix}values" not in state:
+        if f"{prefix}center" not in state:
             return None
-        return cls(*(state[prefix + name].detach().clone() for name in ("values", "scale", "misfit")))
+        return cls(*(state[prefix + name].detach().clone() for name in _FIELDS))
 
     @property
-    def distinct_values(self) -> Tensor:
-        """The values, with NaN for the filling."""
-        is_repeat = nn.functional.pad(self.values.diff(dim=0) == 0, (0, 0, 1, 0))
-        return self.values.masked_fill(is_repeat, torch.nan)
+    def usual_range(self) -> Tensor:
+        """The ends ``(2, m)`` of a uniform distribution with the outcomes' moments."""
+        half_width = 3**0.5 * self.scale.masked_fill(self.is_flat, 0)
+        return torch.stack([self.center - half_width, self.center + half_width])
 
     def after(self, y: Tensor) -> "OutcomeRecord":
-        """Return the record with new outcomes. The first that differs from a flat start sets the scale."""
-        values = torch.cat([self.values, y])
-        low, high = extremes(values)
-        starts_to_vary = are_close(*extremes(self.values)) & ~are_close(low, high)
-        scale = torch.where(starts_to_vary, high - low, self.scale)
-        return OutcomeRecord(values, scale, self.misfit * (scale / self.scale).square())
+        """Return the record after outcomes ``(n, m)``. The first that differs from a flat start sets the scale."""
+        low, high = extremes(torch.cat([self.center[None], y]))
+        is_flat = self.is_flat & are_close(low, high)
+        step = (high - low).log2().round().exp2()  # Rounded, or it would be that row's outcome.
+        scale = torch.where(self.is_flat & ~is_flat, step, self.scale)
+        return OutcomeRecord(self.center, scale, self.nugget * (scale / self.scale).square(), is_flat)
 
 
-def _summarise(values: Tensor) -> Tensor:
-    distinct = values[~values.isnan()].unique()
-    places = torch.linspace(0, len(distinct) - 1, _NUM_VALUES, dtype=torch.float64, device=values.device)
-    return distinct[places.round().long()]
+def migrate_record(state: dict[str, Any], prefix: str) -> None:
+    """Replace a record of format 2, which held 16 of each outcome's values, by today's."""
+    if f"{prefix}values" in state:
+        values = state.pop(f"{prefix}values")
+        is_flat = are_close(*extremes(values))
+        state[f"{prefix}center"] = torch.where(is_flat, values[0], values.mean(0))
+        state[f"{prefix}nugget"] = state.pop(f"{prefix}misfit")
+        state[f"{prefix}is_flat"] = is_flat

@@ -11,12 +11,13 @@ from gpytorch.mlls import MarginalLogLikelihood
 from gpytorch.models import GP
 from torch import Tensor
 
+from .._tables import is_code
 from .._utils.checks import broadcast_batch_shapes
 from .._utils.rows import fingerprint
 from ._batches import as_batch
 from ._fit import fit_surrogate
 from ._likelihoods import likelihood_of
-from ._observations import check_observations, check_transformed
+from ._observations import check_observations, check_transformed, check_variances
 from ._surrogate import DEKLSurrogate
 
 
@@ -24,7 +25,7 @@ class SingleTaskDEKL(DEKLSurrogate, GP):
     """:func:`fit_surrogate` with the constructor of ``SingleTaskGP``, for Ax and ``batch_cross_validation``.
 
     It is fitted once it is built, and ``fit_gpytorch_mll`` leaves it as it is. It loads the state dict of a model of
-    the same observations. That of other observations is a warm start in BoTorch, which needs none here and is skipped.
+    the same observations and ``train_Yvar``. Any other is a warm start, which is not needed here and is skipped.
 
     Args:
         train_X: The points, ``(n, d)``, or ``(b, n, d)`` for b data sets that are fitted one after another.
@@ -33,7 +34,7 @@ class SingleTaskDEKL(DEKLSurrogate, GP):
         input_transform: None is needed. It must leave the columns in ``cat_dims`` as they are.
         outcome_transform: None is needed, but ``Log`` helps with outcomes that span orders of magnitude.
         bounds: The untransformed ends of the search space, ``(2, d)``. The default is those of a ``Normalize``, or
-            else the range of the points.
+            else as for :func:`fit_surrogate`. Ax passes those of its search space.
         cat_dims: As for :func:`fit_surrogate`.
         hidden_sizes: As for :func:`fit_surrogate`.
         num_steps: As for :func:`fit_surrogate`.
@@ -43,8 +44,6 @@ class SingleTaskDEKL(DEKLSurrogate, GP):
         >>> SingleTaskDEKL(train_X, train_X[:, :1]).posterior(train_X).mean.shape
         torch.Size([10, 1])
     """
-
-    _observations: Tensor
 
     def __init__(
         self,
@@ -65,7 +64,9 @@ class SingleTaskDEKL(DEKLSurrogate, GP):
             x = input_transform.to(X).train()(X)
             bounds = _transformed_bounds(bounds, input_transform.eval(), X)
         if outcome_transform is not None:
-            y, variances = outcome_transform.train()(Y, variances, X=x)
+            has_failed = is_code(Y.movedim(-2, 0)).movedim(0, -2)  # A transform would make a code a measurement.
+            y, variances = outcome_transform.train()(Y.masked_fill(has_failed, torch.nan), variances, X=x)
+            y = torch.where(has_failed, Y, y)
         x, y = check_transformed(x, y, Y)
 
         def fit(x: Any, y: Any, variances: Tensor | None, bounds: Tensor | None) -> DEKLSurrogate:
@@ -92,7 +93,8 @@ class SingleTaskDEKL(DEKLSurrogate, GP):
             model, likelihood, record = fitted.model, fitted.likelihood, fitted._record
         super().__init__(model, likelihood, input_transform=input_transform, outcome_transform=outcome_transform)
         self._record = record
-        self.register_buffer("_observations", torch.tensor(list(fingerprint(X, Y).encode()), device=X.device))
+        self.register_buffer("_observations", _checksum(X, Y))
+        self.register_buffer("_known_noise", _checksum(check_variances(train_Yvar, Y, allow_zero=True)))
 
     @classmethod
     def construct_inputs(
@@ -109,12 +111,18 @@ class SingleTaskDEKL(DEKLSurrogate, GP):
         """A model list asks for this, but there are no training inputs to transform."""
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        saved = state_dict.setdefault(f"{prefix}_observations", self._observations)
-        if saved.tolist() != self._observations.tolist():  # In Ax's cross-validation, it has seen the held-out rows.
+        own = {prefix + name: checksum for name, checksum in self.named_buffers(recurse=False)}
+        saved = {name: state_dict.setdefault(name, own[name]) for name in own}  # Format 2 has none of the noise.
+        # A fit to other data is of no use. In Ax's cross-validation, it has even seen the held-out rows.
+        if any(saved[name].tolist() != own[name].tolist() for name in own):
             for name in [name for name in state_dict if name.startswith(prefix)]:
                 del state_dict[name]
             state_dict.update(self.state_dict(prefix=prefix))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def _checksum(*tensors: Tensor) -> Tensor:
+    return torch.tensor(list(fingerprint(*tensors).encode()), device=tensors[0].device)
 
 
 def _transformed_bounds(bounds: Tensor | None, transform: InputTransform, X: Tensor) -> Tensor | None:

@@ -1,9 +1,8 @@
 """The surrogate model."""
 
 import copy
-import inspect
 from collections.abc import Callable
-from importlib.metadata import version
+from itertools import takewhile
 from typing import Any, cast
 
 import torch
@@ -26,22 +25,21 @@ from .._weights import FullRank, Update
 from ..likelihoods import constant_noise, without_gaps
 from ..models import DEKL, Basis, FeaturesAndMean, weights_by_output
 from ..variational import layout_of, with_weights
-from ._failures import after_failures, penalty_sides
+from ._failures import imputed, penalty_sides
 from ._fantasies import Fantasies
 from ._likelihoods import likelihood_of
 from ._observations import check_noise, check_observations, check_points, check_transformed, check_variances
 from ._precision import KeepsPrecision, widen
-from ._record import OutcomeRecord
+from ._record import OutcomeRecord, migrate_record
 
 # This part of each variance is independent between points, so that repeated points have a Cholesky factor.
-_NUGGET = 1e-10
+_JITTER = 1e-10
 # A likelihood holds the logarithm of its noise, which comes back this far off at most.
 _ROUNDING = 1e-12
-_TRANSFORMS_TAKE_X = "X" in inspect.signature(PosteriorTransform.forward).parameters  # Not yet in BoTorch 0.16.
 
 
 class DEKLSurrogate(KeepsPrecision, Model, FantasizeMixin):
-    """A fitted :class:`~gpytorch_dekl.DEKL` as a BoTorch model. It keeps no data.
+    """A fitted :class:`~gpytorch_dekl.DEKL` as a BoTorch model. It keeps no table of its data.
 
     ``to(dtype)``, which BoTorch calls by itself, never lowers its precision. Results have the dtype of the points.
 
@@ -134,7 +132,7 @@ class DEKLSurrogate(KeepsPrecision, Model, FantasizeMixin):
         X = check_points(X)
         x = self.transform_inputs(widen(X, self.model.covar_module))
         mean, root = self._predict(x)
-        noise = _NUGGET * root.square().sum(-1) + torch.finfo(X.dtype).tiny
+        noise = _JITTER * root.square().sum(-1) + torch.finfo(X.dtype).tiny
         if isinstance(observation_noise, Tensor) or observation_noise:
             added = observation_noise if isinstance(observation_noise, Tensor) else self._usual_noise()
             noise = noise + check_noise(added, mean.mT.shape, allow_zero=True)
@@ -155,7 +153,7 @@ class DEKLSurrogate(KeepsPrecision, Model, FantasizeMixin):
             posterior = transform.untransform_posterior(posterior, X=x)
         if posterior_transform is None:
             return posterior
-        return posterior_transform(posterior, X=X) if _TRANSFORMS_TAKE_X else posterior_transform(posterior)
+        return posterior_transform(posterior, X=X)
 
     def condition_on_observations(self, X: Tensor, Y: Tensor, noise: Tensor | None = None) -> "DEKLSurrogate":
         """Return a surrogate that has also seen these points, in closed form. It shares this one's learners.
@@ -167,42 +165,53 @@ class DEKLSurrogate(KeepsPrecision, Model, FantasizeMixin):
         Args:
             X: ``(..., n, d)``, untransformed.
             Y: ``(..., n, m)``, untransformed. It may have more batch dimensions than X. NaN means not measured.
+                A result of :func:`fit_surrogate` takes a far code of nines in ``(n, m)`` for a failed run.
             noise: Their variances ``(..., n, m)``, in the transformed outcomes. By default, and where it is NaN, they
                 are the likelihood's.
         """
-        self._has_relatives = True
-        result = copy.copy(self)
-        result._modules = dict(self._modules)
+        result = self._relative()
         if isinstance(X, Tensor) and X.dim() > 1 and X.size(-2) == 0 == Y.numel():
             return result
-        x, y = self._transform_observations(X, Y)
-        given = check_variances(noise, y, allow_zero=self._record is not None)
-        has_gradient = torch.is_grad_enabled() and (x.requires_grad or y.requires_grad or given.requires_grad)
-        if self._fantasies.updates or has_gradient or max(x.dim(), y.dim(), given.dim()) > 2:
-            y, noise = without_gaps(y, self._noise_of(given))
-            update = Update.observe(*self._predict(x), y.mT.double(), noise.mT)
-            result._fantasies = Fantasies([*self._fantasies.updates, update])
-        elif self._record is None:
-            result._observe(x, y, given)
-        else:
-            sides = penalty_sides(y, self._record)
-            y = y.masked_fill(sides != 0, torch.nan)
-            result._adopt_record(record := self._record.after(y))
-            result._observe(x, y, given)
-            result.model = after_failures(result.model, x, sides, record)
+        X, Y = (widen(part, self.model.covar_module) for part in check_observations(X, Y, self.num_outputs))
+        x = self.input_transform.preprocess_transform(X) if hasattr(self, "input_transform") else X
+        broadcast_batch_shapes(X=x.shape[:-2], Y=Y.shape[:-2], model=self.batch_shape)
+        given = check_variances(noise, Y, allow_zero=self._record is not None)
+        if self._record is None or Y.dim() > 2:
+            result._observe(x, self._transform_outcomes(x, Y), self._noise_of(given))
+            return result
+
+        sides = penalty_sides(Y, known=self._ordinary_outcomes(x))
+        y = self._transform_outcomes(x, Y.masked_fill(sides != 0, torch.nan))
+        if not self._fantasies.updates:  # They are in units of the model's present spread.
+            result._adopt_record(self._record.after(y.detach()))
+        result._observe(x, y, result._noise_of(given))
+        result._observe_failures(x, sides)
         return result
 
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the state, which reveals what :meth:`save` says a file does."""
+        return Model.state_dict(self._settled(), *args, **kwargs)
+
     def save(self, path: archive.FilePath) -> None:
-        """Write the surrogate to one file, atomically. Of the observations it holds at most 16 values of each outcome.
+        """Write the surrogate to one file, atomically.
+
+        The file lists no points and no outcomes. It holds the bounds, or else each column's mean and deviation; each
+        outcome's mean, deviation and noise; and the posterior. A batch of fantasies adds a correction for each of its
+        points and of any later ones, from which they can be worked out.
+
+        **The posterior does not hide the runs.** Its mean passes through those that had little noise, so whoever knows
+        a point can read its outcome. Its variance dips at the points, so they can be found too, above all when there
+        are fewer than its 500 or so features. Share the file only with those who may see the runs.
 
         A surrogate with transforms, or with a network that is not made of this library's parts, is refused.
         """
         if hasattr(self, "input_transform") or hasattr(self, "outcome_transform"):
             raise TypeError("A file cannot hold BoTorch's transforms. Use state_dict instead.")
+        settled = self._settled()
         content = {
-            "model": pack_model(self.model),
+            "model": pack_model(settled.model),
             "noise": self._usual_noise().expand(1, self.num_outputs)[0].cpu(),
-            "fantasies": dict(self._fantasies.state_dict()),
+            "fantasies": dict(settled._fantasies.state_dict()),
             "record": {} if self._record is None else dict(self._record.state_dict()),
         }
         archive.save(path, "DEKLSurrogate", content)
@@ -213,6 +222,7 @@ class DEKLSurrogate(KeepsPrecision, Model, FantasizeMixin):
         with archive.reading(path, "DEKLSurrogate") as content:
             surrogate = DEKLSurrogate(unpack_model(content["model"]), likelihood_of(content["noise"]))
             surrogate._fantasies = Fantasies.from_state(content["fantasies"], "")
+            migrate_record(content["record"], "")
             surrogate._record = OutcomeRecord.from_state(content["record"], "")
         return surrogate.requires_grad_(False).to(device)
 
@@ -224,6 +234,7 @@ class DEKLSurrogate(KeepsPrecision, Model, FantasizeMixin):
         if any(name.startswith(f"{prefix}model.") for name in state_dict):
             device = next(self.model.parameters()).device
             self._fantasies = Fantasies.from_state(state_dict, f"{prefix}_fantasies.").to(device)
+            migrate_record(state_dict, f"{prefix}_record.")
             record = OutcomeRecord.from_state(state_dict, f"{prefix}_record.")
             self._record = None if record is None else record.to(device)
         if self._has_relatives:  # They share the learners, and their own q would no longer fit them.
@@ -231,32 +242,86 @@ class DEKLSurrogate(KeepsPrecision, Model, FantasizeMixin):
             self._has_relatives = False
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
-    def _transform_observations(self, X: Tensor, Y: Tensor) -> tuple[Tensor, Tensor]:
-        X, Y = (widen(part, self.model.covar_module) for part in check_observations(X, Y, self.num_outputs))
-        x = self.input_transform.preprocess_transform(X) if hasattr(self, "input_transform") else X
-        y = self.outcome_transform(Y, X=x)[0] if hasattr(self, "outcome_transform") else Y
-        x, y = check_transformed(x, y, Y)
-        broadcast_batch_shapes(X=x.shape[:-2], Y=y.shape[:-2], model=self.batch_shape)
-        return x, y
+    def _relative(self) -> "DEKLSurrogate":
+        """Return a copy that shares this one's modules, until it is given others."""
+        self._has_relatives = True
+        result = copy.copy(self)
+        result._modules = dict(self._modules)
+        return result
 
-    def _observe(self, x: Tensor, y: Tensor, given: Tensor) -> None:
-        y, noise = without_gaps(y, self._noise_of(given))
-        self.model = self.model.condition(x, y, noise=noise)
+    @torch.no_grad()
+    def _settled(self) -> "DEKLSurrogate":
+        """Return this posterior with no correction for a single row, as far as it can be had without a batch."""
+        updates = self._fantasies.updates
+        plain = list(takewhile(lambda update: update.step.dim() == 3, updates))
+        if not plain:
+            return self
+        weights = weights_by_output(self.model).map(Tensor.double).full_rank()
+        mean, root = weights.mean, weights.scale_tril
+        for update in plain:
+            mean, root = update.apply(mean, root)
+        rotation, triangle = torch.linalg.qr(root.mT)
+        signs = triangle.diagonal(dim1=-2, dim2=-1).sign().unsqueeze(-2)  # A Cholesky factor's diagonal is positive.
+        rotation, scale_tril = rotation * signs, triangle.mT * signs
+        result = self._relative()
+        result._set_weights(FullRank(mean, scale_tril))
+        later = updates[len(plain) :]
+        result._fantasies = Fantasies(
+            Update(each.design @ rotation, each.shrink @ rotation, rotation.mT @ each.step) for each in later
+        )
+        return result
+
+    def _transform_outcomes(self, x: Tensor, Y: Tensor) -> Tensor:
+        y = self.outcome_transform(Y, X=x)[0] if hasattr(self, "outcome_transform") else Y
+        return check_transformed(x, y, Y)[1]
+
+    @torch.no_grad()
+    def _ordinary_outcomes(self, x: Tensor) -> Tensor:
+        """Return untransformed values ``(K, m)`` that are no surprise: the usual range, and the predictions at x."""
+        predicted = self._predict(x)[0].mT
+        values = torch.stack(torch.broadcast_tensors(predicted, *cast(OutcomeRecord, self._record).usual_range))
+        if hasattr(self, "outcome_transform"):
+            values = self.outcome_transform.untransform(values, X=x)[0]
+        return values.flatten(0, -2)
+
+    def _observe(self, x: Tensor, y: Tensor, noise: Tensor) -> None:
+        """Condition in place on transformed observations: in the model if it can hold them, or else as a fantasy."""
+        y, noise = without_gaps(y, noise)
+        has_gradient = torch.is_grad_enabled() and (x.requires_grad or y.requires_grad or noise.requires_grad)
+        if self._fantasies.updates or has_gradient or max(x.dim(), y.dim(), noise.dim()) > 2:
+            update = Update.observe(*self._predict(x), y.mT.double(), noise.mT)
+            self._fantasies = Fantasies([*self._fantasies.updates, update])
+        else:
+            self.model = self.model.condition(x, y, noise=noise)
+
+    @torch.no_grad()
+    def _observe_failures(self, x: Tensor, sides: Tensor) -> None:
+        """Condition in place on a poor result wherever ``sides`` ``(n, m)`` is not 0."""
+        has_failed = sides.any(-1)
+        if has_failed.any():
+            x, sides = x[..., has_failed, :], sides[has_failed]
+            mean, root = self._predict(x)
+            self._observe(x, *imputed(mean.mT, root.square().sum(-1).mT, sides, cast(OutcomeRecord, self._record)))
+
+    def _set_weights(self, weights: FullRank) -> None:
+        """Replace the model by one with these weights ``(m, F)``."""
+        if self.model.num_outputs is None:
+            weights = weights.map(lambda part: part.squeeze(0))
+        self.model = with_weights(self.model, weights)
 
     def _noise_of(self, given: Tensor) -> Tensor:
         """Return the variances to condition with, from the user's, which may be NaN."""
-        misfit = 0 if self._record is None else self._record.misfit
-        return torch.where(given.isnan(), self._usual_noise(), given + misfit)
+        nugget = 0 if self._record is None else self._record.nugget
+        return torch.where(given.isnan(), self._usual_noise(), given + nugget)
 
     def _adopt_record(self, record: OutcomeRecord) -> None:
         """Take a later record, and give the model's spread any new scale that it has."""
         earlier, self._record = cast(OutcomeRecord, self._record), record
         if ((factor := record.scale / earlier.scale) != 1).any():
             weights = weights_by_output(self.model).full_rank()
-            weights = FullRank(weights.mean, factor[:, None, None] * weights.scale_tril)
-            self.model = with_weights(self.model, weights.map(lambda part: part.squeeze(0)))
-            known_noise = (self._usual_noise()[0] - earlier.misfit * (1 + _ROUNDING)).clamp_min(0)
-            self.likelihood = likelihood_of(known_noise + record.misfit)
+            self._set_weights(FullRank(weights.mean, factor[:, None, None] * weights.scale_tril))
+            known_noise = (self._usual_noise()[0] - earlier.nugget * (1 + _ROUNDING)).clamp_min(0)
+            self.likelihood = likelihood_of(known_noise + record.nugget)
 
     def _predict(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the float64 mean ``(..., m, q)`` and covariance root ``(..., m, q, F)`` at transformed inputs."""
@@ -276,9 +341,8 @@ class DEKLSurrogate(KeepsPrecision, Model, FantasizeMixin):
         return constant_noise(self.likelihood, self.num_outputs).detach().double()
 
 
-# BoTorch caches that factor only for a GPyTorchModel. Nothing is inherited. In 0.16, such a model cannot decline.
-if tuple(map(int, version("botorch").split(".")[:2])) >= (0, 18):
-    GPyTorchModel.register(DEKLSurrogate)
+# BoTorch caches that factor only for a GPyTorchModel. Nothing is inherited.
+GPyTorchModel.register(DEKLSurrogate)
 
 
 def _as_posterior(mean: Tensor, root: Tensor, noise: Tensor, join: Callable[[Any], Any]) -> Posterior:
