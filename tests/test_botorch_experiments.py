@@ -195,6 +195,18 @@ def test_nines_among_results_of_their_size_are_measurements(is_later):
 
 
 @pytest.mark.filterwarnings("ignore:Y holds")
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_failure_ranks_below_the_best_run_however_promising_it_was(seed, sign):
+    torch.manual_seed(seed)
+    X, failed = 0.7 * points(15, 2 + seed), 0.9 + 0.1 * points(1, 2 + seed)
+    Y, penalty = sign * X.sum(-1, keepdim=True), X.new_tensor([[-999 * sign]])
+    refitted = fit_surrogate(torch.cat([X, failed]), torch.cat([Y, penalty]))
+    for surrogate in (refitted, fit_surrogate(X, Y).condition_on_observations(failed, penalty)):
+        assert sign * mean(surrogate, failed) < (sign * mean(surrogate, X)).max()
+
+
+@pytest.mark.filterwarnings("ignore:Y holds")
 def test_a_penalty_is_the_same_beside_a_gradient():
     X, new, test = points(12), points(2), points(20)
     surrogate, Y = fit_surrogate(X, smooth(X), bounds=SQUARE), torch.cat([smooth(new[:1]), X.new_tensor([[-999]])])

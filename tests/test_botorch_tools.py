@@ -58,17 +58,22 @@ def test_a_warm_start_is_skipped_if_the_noise_has_changed(earlier, later):
     assert_close(new.posterior(X).variance, expected)
 
 
-@pytest.mark.parametrize("transform", [Log, lambda: Standardize(1)])
+@pytest.mark.filterwarnings("ignore:Y holds")
+@pytest.mark.parametrize("is_log", [False, True])
 @pytest.mark.parametrize("is_later", [False, True])
-def test_a_penalty_is_seen_before_the_outcome_transform(transform, is_later):
-    (X, Y), (test, truth) = data(15), data(20)
+def test_a_penalty_is_seen_before_the_outcome_transform(is_log, is_later):
+    (X, Y), test = data(15), data(20)[0]
     failed, penalty = X.new_tensor([[2, 2]]), X.new_tensor([[-999]])
-    known = (X, Y) if is_later else (torch.cat([X, failed]), torch.cat([Y, penalty]))
-    with pytest.warns(UserWarning, match="penalty for a failed run"):  # noqa: PT031
-        model = SingleTaskDEKL(*known, outcome_transform=transform())
-        model = model.condition_on_observations(failed, penalty) if is_later else model
-    assert_close(model.posterior(test).mean, truth, rtol=0.1, atol=0)
-    assert model.posterior(failed).mean < Y.max()
+
+    def latent_mean(Y, transform):
+        torch.manual_seed(1)
+        known = (X, Y) if is_later else (torch.cat([X, failed]), torch.cat([Y, penalty]))
+        model = SingleTaskDEKL(*known, outcome_transform=transform)
+        posterior = (model.condition_on_observations(failed, penalty) if is_later else model).posterior(test)
+        return posterior._posterior.mean if isinstance(transform, Log) else posterior.mean
+
+    found = latent_mean(Y, Log() if is_log else Standardize(1))
+    assert_close(found, latent_mean(Y.log() if is_log else Y, None), rtol=1e-4, atol=0)
 
 
 def ax_client(ranges, objective, *, levels=None, constraints=None, num_sobol=0):

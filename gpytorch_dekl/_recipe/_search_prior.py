@@ -17,15 +17,13 @@ from ._space import Space
 _NUM_FOURIER_FEATURES = 512
 # Each step of the fit costs the cube of the rows.
 _MAX_ROWS = 500
-# The medians of the log-normal priors. That of a length scale is √D, because distances grow so.
-_BOWL_VARIANCE, _NOISE = 0.3, math.exp(-4)
+# The median of the noise's log-normal prior. The other variances' is 1, and a length scale's √D, as distances grow so.
+_NOISE = math.exp(-4)
 # The deviation of the noise's logarithm. That of every other scale is 1.
 _NOISE_SPREAD = 1.5
 # The common length scale and the noise, in prior deviations. The evidence often has two peaks: a smooth function with
 # much noise, and a detailed one with little.
 _STARTS = ((0, 1), (-2, -1))
-# Equal outcomes say nothing of smoothness. With length scales this much shorter, the space between them stays unknown.
-_FLAT_SHORTENING = 0.25
 # The variance of a bowl's terms for one uniform column of weight 1: 0.8 from the square and 4 from the slope.
 _COLUMN_VARIANCE = 4.8
 
@@ -111,7 +109,7 @@ def fit_search_prior(
         return SearchPrior(
             lengthscale=math.sqrt(num_columns) * (common + own).exp(),
             rbf_variance=rbf_variance.exp(),
-            bowl_variance=_BOWL_VARIANCE * bowl_variance.exp(),
+            bowl_variance=bowl_variance.exp(),
             noise=_NOISE * (_NOISE_SPREAD * noise).exp() * ~is_flat,
         )
 
@@ -124,8 +122,6 @@ def fit_search_prior(
     def start(common: float, noise: float) -> Tensor:
         return inputs.new_tensor([common, *[0] * (num_columns + 2 * num_outcomes), *[noise] * num_outcomes])
 
-    if is_flat.all():
-        return scales(start(math.log(_FLAT_SHORTENING), 0))
     optima = [minimize(loss, start(*each), bound=6.0, max_steps=40) for each in _STARTS]
     # On many rows the kernel may prefer more detail than the block's finitely many features can hold.
     return scales(min(optima, key=lambda raw: loss(raw, as_features=True).item()))

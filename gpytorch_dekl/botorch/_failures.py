@@ -41,6 +41,8 @@ def imputed(mean: Tensor, variance: Tensor, sides: Tensor, record: OutcomeRecord
     """Return a poor result and its noise for each failure, from the prediction ``(..., n, m)``. The rest is NaN."""
     low, high = record.usual_range
     result = mean.clamp(low, high) + _DISAPPOINTMENT * sides * variance.sqrt()
-    result = result.clamp(low, high)
-    result = torch.where(sides < 0, result.minimum(mean), result.maximum(mean))  # Never better than predicted.
+    # It is never better than the prediction or the mean result, which keeps it out of the best runs.
+    poor_if_low = result.clamp(low, record.center).minimum(mean)
+    poor_if_high = result.clamp(record.center, high).maximum(mean)
+    result = torch.where(sides < 0, poor_if_low, poor_if_high)
     return result.masked_fill(sides == 0, torch.nan), _NOISE_SHARE * variance + record.nugget
