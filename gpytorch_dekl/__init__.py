@@ -8,7 +8,7 @@ bars. To build your own model, use :class:`DEKLKernel` in an ``ExactGP``, or wit
 
 from .baselines import DeepEnsemble, EnsembleLogLikelihood
 from .diagnostics import learner_correlation
-from .inference import refine
+from .inference import cross_fit, refine
 from .kernels import DEKLKernel
 from .learners import Ensemble, FourierFeatures, MixedFeatures, MLPEnsemble, NoveltyScorer, PeriodicFeatures
 from .likelihoods import CategoricalLikelihood, CountLikelihood, HeteroscedasticGaussianLikelihood
@@ -37,6 +37,7 @@ __all__ = [
     "MixedFeatures",
     "NoveltyScorer",
     "PeriodicFeatures",
+    "cross_fit",
     "fit",
     "fit_fourier",
     "learner_correlation",

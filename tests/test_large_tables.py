@@ -9,10 +9,10 @@ from estimators import regressor, table
 from scipy import sparse
 from torch.testing import assert_close
 
-from gpytorch_dekl._recipe import _regression, _strangeness
-from gpytorch_dekl._recipe._folds import Folds
+from gpytorch_dekl._recipe import _novelty
 from gpytorch_dekl._utils import memory
 from gpytorch_dekl._weights import FullRank
+from gpytorch_dekl.inference import Folds, _pooling
 from gpytorch_dekl.sklearn import _base
 
 
@@ -52,7 +52,7 @@ def test_a_fit_in_blocks_is_the_whole_fit(fitted, small_blocks):
 
 
 def test_a_sample_of_the_rows_is_enough_to_calibrate(monkeypatch):
-    for module in (_regression, _strangeness):
+    for module in (_pooling, _novelty):
         monkeypatch.setattr(module, "MAX_CALIBRATED_ROWS", 300)
     X, y = table(2000)
     model = regressor().fit(X[:1000], y[:1000])
@@ -64,7 +64,8 @@ def test_a_sample_of_the_rows_is_enough_to_calibrate(monkeypatch):
 def test_a_sampled_row_is_held_out_by_the_same_members():
     generator = torch.Generator().manual_seed(0)
     folds = Folds.draw(torch.ones(200, dtype=torch.float64), 6, generator)
-    sample, rows = folds.sample(50, generator)
+    sample = folds.sample(50, generator)
+    rows = sample.origin
     assert len(rows.unique()) == 50
     for whole, part in zip(folds.parts(), sample.parts(), strict=True):
         assert set(rows[part].tolist()) == set(whole.tolist()) & set(rows.tolist())
@@ -75,13 +76,14 @@ def test_predictions_follow_a_change_to_the_model():
     model = regressor().fit(X, y)
     before, _ = model.predict_uncertainty(X)
     with torch.no_grad():
-        _, root = model.model_.variational_parameters()
-        root.mul_(2)
+        _, *roots = model.model_.variational_parameters()
+        for root in roots:
+            root.mul_(2)
     np.testing.assert_allclose(model.predict_uncertainty(X)[0], 2 * before)
 
 
 def test_many_targets_are_each_learned(monkeypatch):
-    monkeypatch.setattr(_regression, "_FEW_TARGETS", 2)
+    monkeypatch.setattr(_pooling, "_FEW_TARGETS", 2)
     X, y = table(600)
     Y = np.stack([y, -10 * y, table(600, seed=1)[1]], axis=-1)
     mean, std = regressor(num_steps=150).fit(X[:200], Y[:200]).predict(X[200:], return_std=True)

@@ -18,9 +18,9 @@ from gpytorch_dekl import (
     fit_fourier,
     merge,
 )
-from gpytorch_dekl._recipe._folds import Folds
-from gpytorch_dekl._recipe._fourier_block import fit_blocks
-from gpytorch_dekl._recipe._muon import orthogonalize
+from gpytorch_dekl.inference import Folds
+from gpytorch_dekl.inference._muon import orthogonalize
+from gpytorch_dekl.inference._ridges import fit_ridge
 from gpytorch_dekl.training._free_energy import free_energy, has_free_energy
 
 
@@ -52,14 +52,17 @@ def test_fit_fourier_finds_the_exact_gp(device):
     assert model(x + 100).stddev.min() > 10 * model(x).stddev.median()
 
 
-def test_leave_one_out_predictions_match_refits():
-    (x, y), weight = regression_data(12), torch.rand(12, dtype=torch.float64) + 0.5
-    folds, is_known = Folds.draw(weight, 6, torch.Generator()), torch.tensor([[True]])
-    ((block, *moments),) = fit_blocks([512], x, y[:, None], is_known, weight, folds, torch.Generator().manual_seed(1))
-    mean, variance = map(folds.by_row, moments)
-    noise = fit_fourier(x, y, precision=weight, generator=torch.Generator().manual_seed(1))[1] * weight.mean() / weight
-    _, expected_mean, expected_variance = dense_gp(gram(block.network(x)), y[:-1], noise[:-1])
-    torch.testing.assert_close((mean[-1, 0], variance[-1, 0]), (expected_mean[0], expected_variance[0, 0]))
+def test_a_ridges_held_out_predictions_match_refits():
+    (x, y), weight = regression_data(24), torch.rand(24, dtype=torch.float64) + 0.5
+    folds, network = Folds.draw(torch.ones(24).double(), 6, torch.Generator()), FourierFeatures(3, 16).double()
+    ridge = fit_ridge(network, x, y[:, None], weight[:, None], folds, x.new_tensor([0.1]))
+    fold = folds.parts()[0]
+    others = torch.tensor(sorted(set(range(24)) - set(fold.tolist())))
+    noise = 0.1 * weight.mean() / weight
+    _, mean, covariance = dense_gp(gram(network(x[torch.cat([others, fold])])), y[others], noise[others])
+    errors = (mean - y[fold]) * (1 + 2 * 3 / 24) ** 0.5  # Akaike's correction for three length scales.
+    torch.testing.assert_close(ridge.mean[: len(fold), 0] - y[fold], errors)
+    torch.testing.assert_close(ridge.variance[: len(fold), 0], covariance.diagonal())
 
 
 def moments_by_output(model, x):

@@ -1,7 +1,5 @@
 """The regressor's whole distribution, against SciPy's and against known truths."""
 
-import copy
-
 import numpy as np
 import pytest
 import torch
@@ -106,15 +104,21 @@ def test_gaussian_noise_stays_gaussian():
         distribution.cdf([1, 2, 3])
 
 
-def test_a_positive_trend_leaves_the_range_and_a_negative_row_lifts_the_bound():
+def test_a_positive_trend_leaves_the_range():
     rng = np.random.default_rng(0)
     x = rng.uniform(0, 3, (300, 1))
     y = np.exp(x[:, 0] + 0.1 * rng.normal(size=300))
     model = regressor(num_steps=100).fit(x, y)
     assert model.predict([[3.6]], quantiles=0.5) > y.max()
     assert model.predict([[-9]], quantiles=1e-9) == 0
+
+
+def test_a_negative_row_lifts_a_bound_that_holds_no_mass():
+    X, y = table(50)
+    model = regressor().fit(X, y + 2)
+    assert model.predict([[0, 0]], quantiles=0) == 0
     with pytest.warns(match="far from its prediction"):
-        assert copy.deepcopy(model).update([[0]], [-0.1]).predict([[-9]], quantiles=1e-9) < 0
+        assert model.update([[0, 0]], [-0.1]).predict([[0, 0]], quantiles=0) < 0
 
 
 def test_whole_numbers_on_a_grid_are_not_counts():

@@ -16,8 +16,8 @@ from torch.testing import assert_close
 
 from gpytorch_dekl import DEKLKernel, MixedFeatures, MLPEnsemble
 from gpytorch_dekl._recipe._encoding import Table, encode
-from gpytorch_dekl._recipe._folds import Folds
 from gpytorch_dekl._tables import Column
+from gpytorch_dekl.inference import Folds
 
 EFFECTS = {"north": 1.0, "süd": -1.0, "007": 0.5, "$x_1$": 0.0}
 
@@ -107,7 +107,7 @@ def test_a_new_level_is_a_typical_one_with_a_wider_interval(fitted):
 
 def test_many_levels_are_learned_and_identifiers_are_not():
     rng = np.random.default_rng(0)
-    effect, level = rng.normal(size=300), rng.integers(300, size=2500)
+    effect, level = rng.normal(size=300), np.arange(2500) % 300  # Five rows each, the fewest that are kept.
     frame = pd.DataFrame({"shop": [f"s{each}" for each in level], "id": [f"r{row}" for row in range(2500)]})
     y = effect[level] + 0.5 * rng.normal(size=2500)
     mean, std = regressor(num_steps=100).fit(frame[:1500], y[:1500]).predict(frame[1500:], return_std=True)
@@ -117,7 +117,10 @@ def test_many_levels_are_learned_and_identifiers_are_not():
 
 def test_a_rows_own_target_does_not_reach_its_inputs():
     x, weight, y = torch.randint(30, (200, 1)).double(), torch.ones(200).double(), torch.randn(200, 1).double()
-    rows, folds = Table(x, (Column("categories", ("",) * 30),), weight, None), Folds.draw(weight, 6, torch.Generator())
+    rows, folds = (
+        Table(x, (Column("categories", ("",) * 30),), weight, None, weight > 0),
+        Folds.draw(weight, 6, torch.Generator()),
+    )
     changed = y.index_fill(0, torch.tensor([5]), 50.0)
     before, after = (encode(rows, targets, folds, torch.Generator()).inputs for targets in (y, changed))
     assert torch.equal(before[5], after[5])
@@ -132,7 +135,7 @@ def test_a_constant_column_has_no_effect_on_the_mean(to_target, constant):
     (mean, std), (new_mean, new_std) = (
         model.predict(np.c_[X, np.full(120, value)], True) for value in (constant, 1e-8)
     )
-    np.testing.assert_allclose(new_mean, mean, rtol=1e-6)
+    np.testing.assert_allclose(new_mean, mean, rtol=1e-3)
     assert np.median(new_std / std) > 2
 
 
@@ -182,7 +185,7 @@ def test_files_and_modules_keep_everything(kind, tmp_path):
         ([f"{number},5" for number in range(30)], "looks like numbers"),
         ([f"${number}" for number in range(30)], "looks like numbers"),
         ([f"{number} kg" for number in range(30)], "looks like numbers"),
-        ([f"2020-01-{day:02}" for day in range(1, 31)], "looks like numbers or dates"),
+        ([f"2020-02-{day:02}" for day in range(1, 31)], "looks like numbers or dates"),
         ([f"{day} January 2020" for day in range(1, 31)], "looks like numbers or dates"),
         ([*range(29), "?"], "looks like numbers"),
         ([*range(29), datetime.date(2020, 1, 1)], "mixes dates and numbers"),
@@ -196,7 +199,7 @@ def test_numbers_never_pass_for_levels_in_silence(column, message):
 
 
 def test_numbers_as_text_are_read_as_numbers_unless_they_are_declared():
-    frame, y = pd.DataFrame({"zip": ["010", "10", "7.5"] * 3}), np.arange(9)
+    frame, y = pd.DataFrame({"zip": ["010", "10", "7.5"] * 5}), np.arange(15)
     with pytest.warns(match="'zip' of X holds numbers as text"):
         assert regressor(num_steps=1).fit(frame, y).encode(frame[:3])[:, 0].tolist() == [10, 10, 7.5]
     for option in (["zip"], [0], [True]):

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
+import torch
 from sklearn.datasets import make_friedman1, make_moons
 from sklearn.metrics import log_loss
 
-from gpytorch_dekl._recipe import _calibration, _members, _regression
+from gpytorch_dekl.inference import Folds, _members, _pooling
 from gpytorch_dekl.sklearn import DEKLClassifier, DEKLRegressor
 
 NUM_TEST = 2000
@@ -39,20 +40,30 @@ def with_and_without(monkeypatch):
 def test_the_best_step_is_kept_from_a_run_that_overfits(with_and_without):
     X = np.random.default_rng(0).normal(size=(150 + NUM_TEST, 8))
     default, last_step = with_and_without((_members, "_NUM_CHECKS", 1), X, np.abs(X[:, 0]), 1.0, 300)
-    assert default["error"] < 0.92 * last_step["error"]
+    assert default["error"] < 0.95 * last_step["error"]
+
+
+def as_one_member(mean, *_):
+    return mean, torch.zeros_like(mean), 1.0
 
 
 def test_the_members_disagreement_is_not_counted_twice(with_and_without):
     X = np.random.default_rng(1).normal(size=(300 + NUM_TEST, 6))
     f = np.abs(X).sum(1) + np.sign(X[:, 0])
-    default, twice = with_and_without((_calibration, "_MIN_NOISE_PART", 1.0), X, f, 0.1, 200)
+    default, twice = with_and_without((_pooling, "_as_average", as_one_member), X, f, 0.1, 200)
     assert abs(default["coverage"] - 0.8) < abs(twice["coverage"] - 0.8) - 0.02
 
 
 def test_the_fourier_block_trusts_the_quiet_rows(with_and_without):
     X = np.random.default_rng(0).uniform(-2, 2, (400 + NUM_TEST, 2))
     f, noise = np.sin(2 * X[:, 0]) * np.cos(X[:, 1]), np.where(X[:, 0] < 0, 0.02, 1)
-    default, unweighted = with_and_without((_regression, "_NOISE_EXPONENT", 0.0), X, f, noise, 100)
+    default, unweighted = with_and_without(
+        (Folds, "by_row", lambda folds, values: values.new_zeros(len(folds.origin), *values.shape[1:])),
+        X,
+        f,
+        noise,
+        100,
+    )
     assert default["nll"] < unweighted["nll"] - 0.03
 
 

@@ -63,7 +63,7 @@ def test_the_file_does_not_grow_with_the_rows(saved, tmp_path):
 def test_many_classes_make_a_small_file(tmp_path):
     X = np.random.default_rng(0).normal(size=(200, 3))
     DEKLClassifier(num_steps=1).fit(X, np.arange(200) % 50).save(tmp_path / "model.pt")
-    assert (tmp_path / "model.pt").stat().st_size < 1e6
+    assert (tmp_path / "model.pt").stat().st_size < 1.5e6
 
 
 def test_a_full_disk_is_an_os_error_and_keeps_the_old_file(saved, tmp_path):

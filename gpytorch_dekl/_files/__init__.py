@@ -2,4 +2,4 @@
 
 from . import archive, version1
 from .estimators import FittedEstimator, FittedFunction, load_estimator, save_estimator
-from .networks import model_of_the_mean, pack_model, stored_model, unpack_model
+from .networks import StoredNetwork, model_of_the_mean, pack_model, stored_model, unpack_model

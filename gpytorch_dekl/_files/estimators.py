@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from .._tables import Column
+from .._tables import Column, Level
 from ..models import DEKL
-from . import archive, parts, version1
+from . import archive, parts, version1, version2
 from .networks import pack_model, stored_model, unpack_model
 
 
@@ -64,13 +64,15 @@ def load_estimator(path: archive.FilePath, kind: str) -> FittedEstimator:
     """Read any format."""
     with archive.reading(path, kind) as content:
         if content["format_version"] == 1:
-            columns, novelty = (Column("numbers"),) * content["in_features"], None
+            columns, novelty = (Column("numbers", takes_missing=False),) * content["in_features"], None
             network, weights, offset, noise = version1.estimator(content)
             model = stored_model(network, len(columns), weights, offset)
         else:
-            columns = tuple(Column(*column) for column in content["columns"])
+            model = unpack_model(content["model"])
+            content = version2.estimator(content, model.num_outputs) if content["format_version"] == 2 else content
+            columns = tuple(_unpack_column(*column) for column in content["columns"])
             novelty = None if content["novelty"] is None else parts.unpack(content["novelty"])
-            model, noise = unpack_model(content["model"]), parts.unpack(content["noise"])
+            noise = parts.unpack(content["noise"])
         return FittedEstimator(
             dict(content["options"]),
             {name: np.array(values, dtype=dtype) for name, (dtype, values) in content["arrays"].items()},
@@ -80,8 +82,12 @@ def load_estimator(path: archive.FilePath, kind: str) -> FittedEstimator:
         )
 
 
+def _unpack_column(kind: Any, levels: Any, *others: Any) -> Column:
+    return Column(kind, tuple(Level(*level) for level in levels), *others)
+
+
 def _pack_option(value: Any) -> Any:
-    """Keep plain values. An object, such as a splitter or a random state, served only the fit and becomes ``None``."""
+    """Keep plain values. An object, such as a random state, served only the fit and becomes ``None``."""
     if isinstance(value, Mapping):
         return {archive.plain(key): _pack_option(part) for key, part in value.items()}
     if isinstance(value, list | tuple | range | torch.Size) or getattr(value, "ndim", 0) > 0:

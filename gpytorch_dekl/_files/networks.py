@@ -7,10 +7,10 @@ import torch
 from gpytorch.means import ConstantMean, ZeroMean
 from torch import Tensor, nn
 
-from .._tables import Linearised, Observation
+from .._tables import Linearised, ObservationModel
 from .._weights import Gaussian
 from ..kernels import DEKLKernel
-from ..models import DEKL, from_weights, is_stock, weights_by_output
+from ..models import DEKL, constant_mean, from_weights, is_stock, weights_by_output
 from ..variational import (
     BlockVariationalDistribution,
     LowRankVariationalDistribution,
@@ -72,9 +72,7 @@ def stored_model(network: nn.Module, in_features: int, weights: Gaussian, offset
     num_targets, num_features = weights.mean.shape
     options: dict[str, Any] = {"num_outputs": num_targets if num_targets > 1 else None}
     if offset is not None:
-        offset = offset.squeeze(0)
-        options["mean_module"] = ConstantMean(batch_shape=offset.shape).to(offset)
-        options["mean_module"].constant = offset
+        options["mean_module"] = constant_mean(offset.squeeze(0))
     network = StoredNetwork(network, in_features, num_features).to(weights.mean.device)
     return from_weights(network, weights.map(lambda part: part.squeeze(0)), **options).eval()
 
@@ -102,12 +100,12 @@ def unpack_model(content: dict[str, Any]) -> DEKL:
     return stored_model(parts.unpack(content["features"]), content["in_features"], weights, content["offset"])
 
 
-def model_of_the_mean(model: DEKL, observation: Observation) -> DEKL:
+def model_of_the_mean(model: DEKL, observation: ObservationModel) -> DEKL:
     """Return a regressor's model in the targets' own units: the latent one itself, or else its linearisation."""
-    if not observation.is_latent:
+    if observation.keeps_mean:
         return model
     network, weights = cast(StoredNetwork, model.feature_network), weights_by_output(model).full_rank()
-    linearised = Linearised(observation.num_targets, observation.num_features, observation.misfit)
+    linearised = Linearised(observation.num_targets, observation.num_features)
     linearised.observation, linearised.mean, linearised.scale_tril = observation, weights.mean, weights.scale_tril
     linearised.offset = model.mean_module.constant.detach().view(-1, 1)
     linearised.typical_slope = observation.outcome.warp.values.diff().median(-1, keepdim=True).values

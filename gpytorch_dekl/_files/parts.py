@@ -12,22 +12,34 @@ from gpytorch.variational import CholeskyVariationalDistribution
 from torch import Tensor, nn
 
 from .._tables import (
+    BaseRateSoftmax,
     Bowl,
     Calendar,
-    CalibratedSoftmax,
+    Clamp,
     Departures,
+    Indicators,
     InputScaler,
     Linearised,
     Lookup,
-    Observation,
+    NoveltySoftmax,
+    ObservationModel,
     OneHot,
     ProbitSoftmax,
     Radius,
-    Scale,
     Select,
 )
-from ..learners import Concatenated, FourierFeatures, MixedFeatures, MLPEnsemble, NoveltyScorer, PeriodicFeatures
+from ..learners import (
+    Affine,
+    Concatenated,
+    FourierFeatures,
+    MixedFeatures,
+    MLPEnsemble,
+    NoveltyScorer,
+    PeriodicFeatures,
+    Scale,
+)
 from ..variational import BlockVariationalDistribution, LowRankVariationalDistribution
+from . import version2
 from .archive import RefusedError
 
 Part = dict[str, Any]
@@ -95,14 +107,25 @@ def _without_global_draws(module: type) -> Callable[..., nn.Module]:
     return lambda **arguments: module(generator=torch.Generator(), **arguments)
 
 
+_observation_arguments = _attributes(
+    "num_targets",
+    "num_features",
+    "is_linear",
+    "is_latent",
+    "lack_of_fit",
+    "num_masses",
+    "num_rows",
+    "is_correlated",
+    "recentres",
+)
 _KINDS = {
     # Feature networks.
     "calendar": _Kind(Calendar, _attributes("in_features", "dates")),
     "select": _Kind(Select, _attributes("columns", "fills")),
     "lookup": _Kind(Lookup, _attributes("columns", "num_levels")),
     "mixed": _Kind(MixedFeatures, _mixed_arguments, _make_mixed),
-    "departures": _Kind(Departures, _attributes("in_features", "num_gaps", "out_features", "inner_factor")),
-    "linearised": _Kind(Linearised, _attributes("num_targets", "num_features", "misfit")),
+    "departures": _Kind(Departures, _attributes("in_features", "num_gaps", "out_features", "inner_factor", "has_ramp")),
+    "linearised": _Kind(Linearised, lambda linearised: _observation_arguments(linearised.observation)),
     "novelty": _Kind(NoveltyScorer, _attributes("in_features", "num_centers")),
     "scaler": _Kind(InputScaler, _attributes("in_features", "linear_range")),
     "periodic": _Kind(PeriodicFeatures, _periodic_arguments, _without_global_draws(PeriodicFeatures)),
@@ -116,6 +139,10 @@ _KINDS = {
     "bowl": _Kind(Bowl, _attributes("in_features")),
     "radius": _Kind(Radius, _attributes("scale")),
     "scale": _Kind(Scale, _attributes()),
+    "softmax": _Kind(nn.Softmax, _attributes("dim")),
+    "clamp": _Kind(Clamp, _attributes("in_features")),
+    "affine": _Kind(Affine, _attributes("in_features", "out_features")),
+    "indicators": _Kind(Indicators, _attributes("columns", "codes")),
     # Families of q.
     "cholesky": _Kind(
         CholeskyVariationalDistribution,
@@ -135,9 +162,10 @@ _KINDS = {
         },
     ),
     # From the latent function to the target.
-    "observation": _Kind(Observation, _attributes("num_targets", "num_features", "is_linear", "is_latent", "misfit")),
-    "calibrated_softmax": _Kind(CalibratedSoftmax, _attributes("num_classes", "onset", "doubt")),
-    "probit_softmax": _Kind(ProbitSoftmax, _attributes("slope")),
+    "observation": _Kind(ObservationModel, _observation_arguments),
+    "base_rate_softmax": _Kind(BaseRateSoftmax, _attributes("num_classes")),
+    "calibrated_softmax": _Kind(NoveltySoftmax, _attributes("num_classes", "onset", "doubt")),
+    "probit_softmax": _Kind(ProbitSoftmax, _attributes("num_classes", "slope")),
 }
 _NAMES = {kind.module: name for name, kind in _KINDS.items()}
 _CONTAINERS: dict[str, Callable[[list[nn.Module]], nn.Module]] = {
@@ -169,7 +197,7 @@ def unpack(part: Part, *, with_state: bool = True) -> nn.Module:
     if part["name"] in _CONTAINERS:
         return _CONTAINERS[part["name"]]([unpack(each, with_state=with_state) for each in part["parts"]])
     kind = _look_up(_KINDS, part["name"])
-    module = (kind.make or kind.module)(**part["arguments"]).double()
+    module = (kind.make or kind.module)(**version2.arguments(part["name"], part["arguments"])).double()
     if with_state:
         state = dict(part["state"])
         for key in [key for key in state if key.startswith(_TRIANGULAR)]:

@@ -9,9 +9,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from .._tables import NoiseCurve, Observation, PowerNoise, ProbitSoftmax
+from .._tables import ObservationModel, ProbitSoftmax
 from .._weights import FullRank
-from . import parts
+from ..likelihoods import NoiseCurve, PowerNoise
+from . import parts, version2
 
 State = dict[str, Tensor]
 
@@ -55,11 +56,11 @@ def estimator(content: dict[str, Any]) -> tuple[nn.Module, FullRank, Tensor | No
     weights = FullRank(mean, q["chol_variational_covar"].view(*mean.shape, -1).tril())
     features = network(take(state, "model.covar_module.feature_network."))
     if content["kind"] == "DEKLClassifier":
-        return features, weights, None, ProbitSoftmax(_PROBIT_SLOPE)
+        return features, weights, None, ProbitSoftmax(num_outputs, _PROBIT_SLOPE)
 
     on_members = state["noise.weight"]  # Their features come first.
     curve = NoiseCurve(*state["noise.curve"].unbind(-1)).times(state["noise.y_scale"].square())
-    observation = Observation(*mean.shape)
+    observation = ObservationModel(*mean.shape, num_rows=version2.ASSUMED_ROWS)
     observation.noise = PowerNoise.of(pad(on_members, (0, mean.size(-1) - on_members.size(-1))), curve)
     return features, weights, state["model.mean_module.raw_constant"].view(num_outputs), observation
 

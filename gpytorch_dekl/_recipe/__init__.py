@@ -3,8 +3,8 @@
 from ._classification import fit_classifier, recalibrated_link
 from ._encoding import Table
 from ._exploration import fit_for_search
-from ._members import Settings
-from ._regression import RegressionFit, fit_regressor
-from ._revisions import recalibrated_observation, standardised_residuals, update_regressor, widened_support
-from ._scales import are_close, extremes
+from ._networks import Settings
+from ._new_levels import with_levels
+from ._regression import fit_regressor
 from ._space import Space
+from ._updates import LaterRows, best_spread, predicted_moments, update_regressor, with_spread

@@ -1,40 +1,21 @@
-"""Classification: softmax members, merged into one model of the logits and calibrated on held-out rows."""
+"""Classification: a cross-fit of the logits, which falls back on the base rates at unfamiliar rows."""
 
 import copy
-from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, one_hot
+from torch.nn.functional import one_hot
 
 from .._files import FittedFunction, stored_model
-from .._tables import CalibratedSoftmax
-from .._utils.minimize import minimize
-from .._utils.random import fill_normal
-from .._weights import LowRankPlusDiagonal, mix
+from .._tables import BaseRateSoftmax, Softmax
+from ..inference import Folds, HeldOut, calibrate_latent, fit_latent
 from ..learners import Concatenated
-from ..likelihoods import CategoricalLikelihood
-from ..models import DEKL, from_weights, weights_by_output
-from ._encoding import Encoding, Table, encode
-from ._folds import Folds
-from ._members import (
-    MAX_CALIBRATED_ROWS,
-    MAX_FEATURES_PER_LEARNER,
-    NUM_LEARNERS,
-    NUM_MEMBERS,
-    Settings,
-    held_out_means,
-    member_network,
-    train_members,
-)
-from ._strangeness import fit_novelty
-
-_INITIAL_STDDEV = 0.1
-# See CalibratedSoftmax. Ordinary rows are hardly ever this strange.
-_ONSET, _DOUBT = 1.25, 5.0
-# The prior deviations of a change in the log of the sharpness, and in a class's bias.
-_SHARPNESS_STDDEV, _BIAS_STDDEV = 0.5, 0.2
-_SHARPNESSES = (0.15, 0.2, 0.27, 0.36, 0.48, 0.62, 0.8, 1.0, 1.3)
+from ..likelihoods import CategoricalLikelihood, response_of
+from ._departures import fit_departures
+from ._encoding import Table, encode
+from ._networks import NUM_MEMBERS, Settings, pose
+from ._novelty import fit_novelty
 
 
 def fit_classifier(table: Table, labels: Tensor, class_weight: Tensor, settings: Settings) -> FittedFunction:
@@ -42,42 +23,30 @@ def fit_classifier(table: Table, labels: Tensor, class_weight: Tensor, settings:
     generator, num_classes = settings.generator, len(class_weight)
     folds = Folds.draw(table.weight, NUM_MEMBERS, generator, groups=table.groups, strata=labels)
     encoding = encode(table, _as_numbers(labels, num_classes), folds, generator)
-    members = _build_members(encoding, num_classes, settings).to(labels.device)
+    likelihood = CategoricalLikelihood.of_labels(labels, num_classes, table.weight)
+    found = fit_latent(pose(encoding, num_classes, folds, settings), response_of(likelihood), labels)
 
-    def log_loss(logits: Tensor, labels: Tensor, checks: Folds) -> Tensor:
-        """Members grow too sure long before they stop learning, and calibration will mend that."""
-        losses = [checks.merged_loss(_log_losses, factor * logits, labels) for factor in _SHARPNESSES]
-        return torch.stack(losses).min()
-
-    train_members(members, CategoricalLikelihood(num_classes), encoding.inputs, labels, folds, log_loss, settings)
-    link = CalibratedSoftmax(num_classes, _ONSET, _DOUBT).to(labels.device)
-    link.log_weight = class_weight.log()
-    folds, rows = folds.sample(MAX_CALIBRATED_ROWS, generator)
-    logits, labels = held_out_means(members, encoding.inputs[rows], folds), labels[rows][folds.held_out]
-    link = _calibrated(link, logits, lambda logits: folds.num_units * folds.merged_loss(_log_losses, logits, labels))
-    return FittedFunction(_assemble(encoding, members), link, fit_novelty(table.x, encoding, generator))
+    # Logits need no more than float32, which halves a file.
+    features = nn.Sequential(encoding.encoder, found.network.float()).double()
+    found = found._replace(weights=found.weights.map(lambda part: part.float().double()))
+    departures = fit_departures(table, encoding, lambda x: features(x) @ found.weights.mean.mT, generator)
+    network = nn.Sequential(encoding.calendar, Concatenated([features, departures.module]))
+    weights = found.weights.extended(departures.module.out_features)
+    link = BaseRateSoftmax(num_classes).to(labels.device)
+    link.log_weight, link.log_base = class_weight.log(), cast(Tensor, likelihood.log_base)
+    model = stored_model(network, encoding.calendar.in_features, weights, found.offset)
+    return FittedFunction(model, link, fit_novelty(table, encoding, generator))
 
 
-def recalibrated_link(link: CalibratedSoftmax, logits: Tensor, labels: Tensor) -> CalibratedSoftmax:
+def recalibrated_link(link: Softmax, logits: Tensor, labels: Tensor) -> Softmax:
     """Return a copy whose sharpness and bias suit the moderated logits ``(N, C)`` of unseen rows."""
-    return _calibrated(link, logits, lambda logits: _log_losses(logits, labels).sum())
-
-
-def _log_losses(logits: Tensor, labels: Tensor) -> Tensor:
-    return cross_entropy(logits, labels, reduction="none")
-
-
-def _calibrated(link: CalibratedSoftmax, logits: Tensor, total_loss: Callable[[Tensor], Tensor]) -> CalibratedSoftmax:
-    def unpack(raw: Tensor) -> tuple[Tensor, Tensor]:
-        return link.sharpness * (_SHARPNESS_STDDEV * raw[0]).exp(), link.bias + _BIAS_STDDEV * raw[1:]
-
-    def loss(raw: Tensor) -> Tensor:
-        sharpness, bias = unpack(raw)
-        return total_loss(sharpness * logits + bias) + 0.5 * raw.square().sum()
-
-    best = minimize(loss, logits.new_zeros(1 + link.num_classes), bound=20.0, max_steps=100)
+    logits = link.sharpness * logits + link.bias
+    weight = torch.full_like(logits[:, 0], 1 / len(labels))
+    held_out = HeldOut(logits[None], torch.zeros_like(logits[None]), weight, len(labels))
+    found = calibrate_latent(held_out, response_of(CategoricalLikelihood(link.num_classes)), labels)
     calibrated = copy.deepcopy(link)
-    calibrated.sharpness, calibrated.bias = unpack(best)
+    calibrated.sharpness = found.sharpness * link.sharpness
+    calibrated.bias = found.sharpness * link.bias + found.bias
     return calibrated
 
 
@@ -85,23 +54,3 @@ def _as_numbers(labels: Tensor, num_classes: int) -> Tensor:
     """Return standardised indicators of the classes. Of two classes, one says it all."""
     indicators = one_hot(labels, num_classes).double()[:, int(num_classes == 2) :]
     return (indicators - indicators.mean(0)) / indicators.var(0).mean().sqrt().clamp_min(1 / len(labels))
-
-
-def _build_members(encoding: Encoding, num_classes: int, settings: Settings) -> DEKL:
-    """Their Σ is diagonal, so that the merged one grows with the classes as the weights do."""
-    width = min(num_classes, MAX_FEATURES_PER_LEARNER)
-    network = member_network(encoding, width, settings)
-    mean = torch.empty(NUM_MEMBERS, num_classes, NUM_LEARNERS * width, dtype=torch.float32)
-    mean = fill_normal(mean, settings.generator) / mean.size(-1) ** 0.5
-    weights = LowRankPlusDiagonal.diagonal(mean, torch.full_like(mean, _INITIAL_STDDEV))
-    return from_weights(network, weights, num_outputs=num_classes)
-
-
-@torch.no_grad()
-def _assemble(encoding: Encoding, members: DEKL) -> DEKL:
-    weights = weights_by_output(members.double())
-    # The softmax ignores a shift of all logits, so members that differ by one do not disagree.
-    weights.mean = weights.mean - weights.mean.mean(-2, keepdim=True)
-    merged = mix(weights.unbind(0), weights.mean.new_full((NUM_MEMBERS,), 1 / NUM_MEMBERS))
-    network = nn.Sequential(encoding.calendar, encoding.encoder, Concatenated([members.feature_network]))
-    return stored_model(network, encoding.calendar.in_features, merged)

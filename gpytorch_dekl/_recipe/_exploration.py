@@ -1,19 +1,18 @@
 """Regression for choosing experiments: often few rows and no noise, in a known search space."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from .._tables import Calendar
-from .._weights import FullRank
-from ..models import DEKL, LEAST_NOISE, from_weights
-from ._encoding import Encoding
-from ._folds import Folds
-from ._fourier_block import Block, leave_one_out
-from ._members import NUM_MEMBERS, Settings, held_out_means
-from ._regression import assemble, fit_members, in_units, squared_error
-from ._scales import are_close, extremes, moments
+from .._utils.copies import label_copies
+from .._utils.scales import are_close, extremes, moments
+from .._weights import Gram, LowRankPlusDiagonal, Spectrum
+from ..inference import MEAN, Blend, Folds, LinearModel, Members, Problem, pool, squared_error, train_on_real_targets
+from ..models import DEKL, LEAST_NOISE
+from ._networks import NUM_MEMBERS, Settings, member_network
+from ._regression import in_units
 from ._search_prior import NoisyTargets, fit_search_prior
 from ._space import Space
 
@@ -60,26 +59,32 @@ def fit_for_search(
     center, scale = _units(y, variances.nan_to_num(), is_flat)
     given = (variances.nan_to_num() / scale.square() + _GUESS_NOISE * is_guess).masked_fill(is_missing, _MISSING_NOISE)
     outcomes = NoisyTargets(((y - center) / scale).nan_to_num(), given, is_learned)
-    encoding = Encoding(Calendar(x.size(-1), []), [0] * x.size(-1), space.encoder, space.encoder(x), {})
+    inputs = space.encoder(x)
 
-    prior = fit_search_prior(space, encoding.inputs, outcomes, is_flat, settings.generator)
+    prior = fit_search_prior(space, inputs, outcomes, is_flat, settings.generator)
     margin = 1 + _MARGIN_ROWS / (~is_missing).sum(0).double()
     block = prior.block(space, margin, settings.generator)
     learned, nugget = margin * prior.noise, torch.full_like(scale, LEAST_NOISE)
-    model = in_units(encoding.calendar, nn.Sequential(space.encoder, block.network), block.weights, center, scale)
+    network, weights = block
 
     if len(x) >= _MIN_ROWS_FOR_MEMBERS and not is_flat.all():
-        nugget, block_error = _check_block(block, encoding.inputs, outcomes, learned)
-        members, error = _try_members(encoding, outcomes, settings)
+        nugget, block_error = _check_block(block, inputs, outcomes, learned)
+        folds = Folds.draw(inputs.new_ones(len(inputs)), NUM_MEMBERS, settings.generator, groups=label_copies(x, y))
+        untrained = member_network(inputs, {}, 2 * y.size(-1), settings)
+        problem = Problem([untrained], inputs.float(), nn.Sequential(), folds, settings.schedule, settings.generator)
+        members, error = _try_members(problem, outcomes)
         if (is_better := (error < block_error) & ~is_flat).any():
             learned = torch.where(is_better, learned.minimum(error), learned)
             unexplained = error - _mean(outcomes.noise(learned), _is_plain(outcomes))
             nugget = torch.where(is_better, unexplained.clamp_min(LEAST_NOISE), nugget)
             share = torch.full_like(scale, _WHOLE_SHARE).masked_fill(is_better, _EVEN_SHARE)
-            # Widened, so that its share of the mixture has the covariance of the prior itself.
-            widened = FullRank(block.weights.mean, block.weights.scale_tril / share.sqrt()[:, None, None])
-            model = assemble(encoding, members, block._replace(weights=widened), share, center, scale)
+            # Whatever its share, the prior keeps its own covariance.
+            blend = Blend(
+                torch.stack([1 - share, share], dim=-1), torch.stack([1 - share, torch.ones_like(share)], dim=-1)
+            )
+            network, weights = pool(problem, [each.unbind(1)[MEAN] for each in members.weights()], [block], blend)
 
+    model = in_units(Calendar(x.size(-1), []), nn.Sequential(space.encoder, network.double()), weights, center, scale)
     noise = outcomes.noise(learned) + nugget
     model = model.condition(x, center + scale * outcomes.values, noise=noise * scale.square())
     typical_noise = _mean(noise, ~is_missing & ~is_guess)
@@ -100,17 +105,16 @@ def _units(y: Tensor, variances: Tensor, is_flat: Tensor) -> tuple[Tensor, Tenso
     return center, stddev.maximum(noise.sqrt())
 
 
-def _check_block(block: Block, inputs: Tensor, outcomes: NoisyTargets, learned: Tensor) -> tuple[Tensor, Tensor]:
+def _check_block(block: LinearModel, inputs: Tensor, outcomes: NoisyTargets, learned: Tensor) -> tuple[Tensor, Tensor]:
     """Return the variance that the block's finitely many features cannot follow, and its error on unseen rows."""
-    priors = [from_weights(block.network, weights).eval() for weights in block.weights.unbind(0)]
+    features, stddevs = block.network(inputs), cast(LowRankPlusDiagonal, block.weights).stddev
     nugget, is_plain = torch.full_like(learned, LEAST_NOISE), _is_plain(outcomes)
     for _ in range(_NUGGET_ROUNDS):
-        noise = outcomes.noise(learned) + nugget
-        by_outcome = [
-            leave_one_out(prior.condition(inputs, values, noise=own), inputs, values, own)
-            for prior, values, own in zip(priors, outcomes.values.mT, noise.mT, strict=True)
-        ]
-        mean, variance = torch.stack(by_outcome, dim=-1)
+        noise, by_outcome = outcomes.noise(learned) + nugget, []
+        for stddev, values, precision in zip(stddevs, outcomes.values.split(1, dim=-1), 1 / noise.mT, strict=True):
+            spectrum = Spectrum(Gram.of(features, values, precision), stddev)
+            by_outcome.append(torch.stack(spectrum.leave_one_out(spectrum.rotate(features), values, 1.0, precision)))
+        mean, variance = torch.cat(by_outcome, dim=-1)
         squares = (outcomes.values - mean).square()
         # An average that is weighted by precision, since the quiet rows show a nugget best.
         excess = _mean(squares / (variance + noise) - 1, is_plain) / _mean(1 / noise, is_plain)
@@ -118,17 +122,13 @@ def _check_block(block: Block, inputs: Tensor, outcomes: NoisyTargets, learned: 
     return nugget, _mean(squares, is_plain)
 
 
-def _try_members(encoding: Encoding, outcomes: NoisyTargets, settings: Settings) -> tuple[DEKL, Tensor]:
+def _try_members(problem: Problem, outcomes: NoisyTargets) -> tuple[Members, Tensor]:
     """Return the members, and the mean squared error ``(T,)`` of their average on unseen rows."""
-    inputs, is_plain = encoding.inputs, _is_plain(outcomes)
-    folds = Folds.draw(inputs.new_ones(len(inputs)), NUM_MEMBERS, settings.generator)
+    is_plain, folds = _is_plain(outcomes), problem.folds
     targets = outcomes.values.masked_fill(~is_plain, torch.nan)
-    members = fit_members(encoding, targets, folds, settings)
-    outputs, targets = held_out_means(members, inputs, folds), targets[folds.held_out]
-    totals = [
-        squared_error(output[None], target[:, None], folds) for output, target in zip(outputs, targets.mT, strict=True)
-    ]
-    return members, torch.stack(totals) / is_plain.double().mean(0)
+    members = train_on_real_targets(problem, targets)
+    by_outcome = zip(members.held_out(folds).unbind(1), targets[folds.held_out].unbind(1), strict=True)
+    return members, torch.stack([squared_error(*each, folds) for each in by_outcome]) / is_plain.double().mean(0)
 
 
 def _is_plain(outcomes: NoisyTargets) -> Tensor:

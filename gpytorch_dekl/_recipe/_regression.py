@@ -1,222 +1,142 @@
-"""Regression: heteroscedastic members and a Fourier block on a suitable scale of the target, merged into one model."""
-
-from typing import NamedTuple
+"""Regression: a cross-fit of each target's bulk on a suitable scale, and the shape of its distribution."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from .._files import FittedFunction, stored_model
-from .._tables import Calendar, Departures, NoiseCurve, Observation, Outcome, PowerNoise, Scale
-from .._utils.random import fill_normal
-from .._weights import FullRank, LowRankPlusDiagonal, mix
-from ..learners import Concatenated
-from ..likelihoods import HeteroscedasticGaussianLikelihood
-from ..models import DEKL, from_weights, weights_by_output
-from ._calibration import Calibration, HeldOut, calibrate
+from .._tables import Calendar, Clamp, Departures, ObservationModel, Outcome, Select
+from .._utils.scales import normal_scores
+from .._weights import KNOWN, Gaussian
+from ..inference import Folds, RealFit, fit_real, resample
+from ..learners import Affine, Concatenated, Scale
+from ..likelihoods import PowerNoise
+from ..models import DEKL
+from ._departures import fit_departures
 from ._encoding import Encoding, Table, encode
-from ._folds import Folds, resample
-from ._fourier_block import Block, fit_blocks
-from ._members import (
-    MAX_CALIBRATED_ROWS,
-    MAX_FEATURES_PER_LEARNER,
-    NUM_LEARNERS,
-    NUM_MEMBERS,
-    Settings,
-    held_out_means,
-    latent_means,
-    member_network,
-    train_members,
-)
-from ._outliers import wild_rows
+from ._far_values import far_rows, fit_masses, joined_masses
+from ._networks import NUM_MEMBERS, Settings, pose
+from ._novelty import fit_novelty
 from ._pilot import Pilot
-from ._residuals import fit_residual
-from ._scales import moments, normal_scores
-from ._strangeness import fit_departures, fit_novelty
+from ._residuals import correlation_root, fit_residual
 from ._warps import LatentTarget, latent_target
 
-# The members' two outputs.
-_MEAN, _LOG_NOISE = 0, 1
-_BETA = 0.5
-# The Fourier block follows the members' noise only in part, because that is not calibrated yet.
-_NOISE_EXPONENT = 0.5
-# A fit is too short for Σ to shrink far, so it starts narrow.
-_INITIAL_STDDEV = 0.02
-# With more targets than this, the members' Σ is diagonal and the Fourier block is the small one, to save memory.
-_FEW_TARGETS = 8
-# A prediction costs the square of the Fourier features. The large block must gain this many nats on held-out rows.
-_BLOCK_SIZES, _MIN_GAIN = (256, 512), 0.01
-# See Observation.
-_MISFIT = 0.15
+# See ObservationModel.
+_LACK_OF_FIT = 0.15
 # About the error that rounding alone would make.
 _MIN_ERROR_OF_COUNTS = 0.25
+# In deviations of the target. An error of this much covers all the values that it has had.
+_LEAST_ROOM = 2.0
 
 
-class RegressionFit(NamedTuple):
-    """The fitted function, and which of the targets ``(N, T)`` were left out as wild."""
-
-    function: FittedFunction
-    is_wild: Tensor
-
-
-def fit_regressor(table: Table, y: Tensor, settings: Settings) -> RegressionFit:
+def fit_regressor(table: Table, y: Tensor, settings: Settings) -> FittedFunction:
     """Fit float64 targets ``(N, T)`` in any units. Each has two or more values that are not NaN."""
     generator = settings.generator
     folds = Folds.draw(table.weight, NUM_MEMBERS, generator, groups=table.groups)
     encoding = encode(table, torch.stack([normal_scores(target) for target in y.mT], dim=-1), folds, generator)
-    targets, is_wild = _latent_targets(y, encoding, generator)
+    targets, is_far = _latent_targets(y, table, encoding, generator)
     latent = torch.stack([target.values for target in targets], dim=-1)
-    # A row of little weight must not set the scale, and nor must one row of huge weight.
-    center, scale = moments(latent, table.weight.clamp_max(table.weight.median()))
-    latent = (latent - center) / scale
+    found = fit_real(pose(encoding, 2 * y.size(-1), folds, settings), latent)
+    scores = _fit_shapes(targets, found, y.masked_fill(is_far, torch.nan), generator)
 
-    members = fit_members(encoding, latent, folds, settings)
-    folds, rows = folds.sample(MAX_CALIBRATED_ROWS, generator)
-    sample = encoding._replace(inputs=encoding.inputs[rows])
-    fourier, calibrations = _calibrated_block(members, sample, latent[rows], table.weight[rows], folds, generator)
-    for place, calibration in enumerate(calibrations):
-        predicted = center[place] + scale[place] * calibration.mean, scale[place] * calibration.variance.sqrt()
-        _fit_shape(targets[place], *predicted, y[rows, place][folds.held_out], calibration.weight, generator)
+    features = nn.Sequential(encoding.encoder, found.network).double()
+    departures = fit_departures(table, encoding, lambda x: features(x) @ found.weights.mean.mT, generator)
+    _limit_by_bounds(departures.module, targets, found)
+    masses = [fit_masses(table, encoding, *each, folds, settings) for each in zip(y.mT, is_far.mT, strict=True)]
 
-    def average_mean(inputs: Tensor) -> Tensor:
-        return latent_means(members, inputs.float())[..., _MEAN, :].mean(-2)
+    # The cross-fit's features are followed by a trend for each target, the masses' chances, and the departures.
+    trend = _trend(encoding, departures.trend * found.member_share)
+    features[1] = Concatenated([found.network, trend, *(network for each in masses for network in each.networks)])
+    known = torch.eye(y.size(-1), y.size(-1) + sum(each.weight.size(-1) for each in masses)).to(y)
+    num_departures = departures.module.out_features
+    weights = found.weights.followed_by(known, torch.full_like(known, KNOWN)).extended(num_departures)
+    network = Concatenated([features.double(), departures.module])
+    model = in_units(encoding.calendar, network, weights, found.center, found.scale)
 
-    departures = fit_departures(table.x, encoding, average_mean, generator)
-    shares = torch.stack([calibration.share for calibration in calibrations])
-    model = assemble(encoding, members, fourier, shares, center, scale, departures)
-    observation = _observation(targets, calibrations, members, model.num_features, departures.out_features, scale)
-    return RegressionFit(FittedFunction(model, observation, fit_novelty(table.x, encoding, generator)), is_wild)
-
-
-def fit_members(encoding: Encoding, y: Tensor, folds: Folds, settings: Settings) -> DEKL:
-    """Train the members on standardised targets, in float32, to their lowest held-out squared error."""
-    members = _build_members(encoding, y.size(-1), settings).to(y.device)
-    likelihood = HeteroscedasticGaussianLikelihood(beta=_BETA, allow_missing=bool(y.isnan().any()))
-    train_members(members, likelihood, encoding.inputs, y.float().mT, folds, squared_error, settings)
-    return members
+    observation = _observation(targets, found, model.num_features, num_departures, table.num_distinct)
+    masses = [each._replace(weight=each.weight / found.scale.max()) for each in masses]
+    observation.masses = joined_masses(masses, found.weights.mean.size(-1) + y.size(-1), model.num_features)
+    observation.correlation_root = correlation_root(scores, found.folds) if y.size(-1) > 1 else None
+    return FittedFunction(model, observation, fit_novelty(table, encoding, generator))
 
 
-def squared_error(outputs: Tensor, y: Tensor, folds: Folds) -> Tensor:
-    """Estimate the error of the members' average, from their held-out outputs ``(T, M, 2)`` and targets ``(M, T)``."""
-    return folds.merged_loss(lambda mean, y: (mean - y).square(), outputs[..., _MEAN].mT, y)
-
-
-@torch.no_grad()
-def assemble(
-    encoding: Encoding,
-    members: DEKL,
-    other: Block,
-    share: Tensor,
-    center: Tensor,
-    scale: Tensor,
-    departures: Departures | None = None,
-) -> DEKL:
-    """Mix the members with another block, which has ``share`` ``(T,)``, in float64 and in the latent targets' units."""
-    both = weights_by_output(members.double())  # (T, K, 2, F)
-    each_member = both.unbind(2)[_MEAN].unbind(1)
-    member_shares = ((1 - share) / NUM_MEMBERS).expand(NUM_MEMBERS, -1)
-    mixture = mix([*each_member, other.weights], torch.cat([member_shares, share[None]])).full_rank()
-    blocks: list[nn.Module] = [nn.Sequential(encoding.encoder, Concatenated([members.feature_network, other.network]))]
-    if departures is not None:  # No training row says anything of their weights, which keep their prior.
-        blocks.append(departures)
-        mixture = mixture.extended(departures.out_features)
-    return in_units(encoding.calendar, Concatenated(blocks), mixture, center, scale)
-
-
-def in_units(calendar: Calendar, features: nn.Module, weights: FullRank, center: Tensor, scale: Tensor) -> DEKL:
+def in_units(calendar: Calendar, features: nn.Module, weights: Gaussian, center: Tensor, scale: Tensor) -> DEKL:
     """Turn the features and the weights ``(T, F)`` of standardised targets into a model of the targets themselves."""
     # The targets share the features, which carry the largest scale. Each one's weights carry the rest.
-    rest = scale / scale.max()
-    weights = FullRank(rest[:, None] * weights.mean, rest[:, None, None] * weights.scale_tril)
-    return stored_model(nn.Sequential(calendar, features, Scale(scale.max())), calendar.in_features, weights, center)
+    network = nn.Sequential(calendar, features, Scale(scale.max()))
+    return stored_model(network, calendar.in_features, weights.times(scale / scale.max()), center)
 
 
-def _latent_targets(y: Tensor, encoding: Encoding, generator: torch.Generator) -> tuple[list[LatentTarget], Tensor]:
-    """Return each target on its own scale, with NaN for the wild values, and which those are."""
-    numbers, targets, wild = encoding.numbers(encoding.inputs), [], []
+def _latent_targets(
+    y: Tensor, table: Table, encoding: Encoding, generator: torch.Generator
+) -> tuple[list[LatentTarget], Tensor]:
+    """Return each target's bulk on its own scale, with NaN for the far values, and which those are."""
+    numbers, targets, far = encoding.numbers(encoding.inputs), [], []
     for values in y.mT:
-        pilot = Pilot(numbers, (~values.isnan()).nonzero()[:, 0], generator)
-        wild.append(is_wild := wild_rows(values, pilot))
-        if is_wild.any():
-            values = values.masked_fill(is_wild, torch.nan)
-            pilot = Pilot(numbers, (~values.isnan()).nonzero()[:, 0], generator)
-        targets.append(latent_target(values, pilot, generator))
-    return targets, torch.stack(wild, dim=-1)
+        pilot = Pilot(numbers, table.is_first & ~values.isnan(), generator)
+        far.append(is_far := far_rows(values, pilot))
+        if is_far.any():
+            values = values.masked_fill(is_far, torch.nan)
+            pilot = Pilot(numbers, table.is_first & ~values.isnan(), generator)
+        targets.append(latent_target(values, table.is_first, pilot, generator))
+    return targets, torch.stack(far, dim=-1)
 
 
-def _build_members(encoding: Encoding, num_targets: int, settings: Settings) -> DEKL:
-    """Return a batch ``(T, K)`` of models with two outputs. A member's targets share its learners."""
-    width = min(2 * num_targets, MAX_FEATURES_PER_LEARNER)
-    network = member_network(encoding, width, settings)
-    # Each output starts as the average of one feature of every learner, or of a random blend if there are too few.
-    blend = torch.eye(2 * num_targets, width, dtype=torch.float32)
-    if width < 2 * num_targets:
-        blend = fill_normal(blend, settings.generator) / width**0.5
-    average = blend.repeat(1, NUM_LEARNERS) / NUM_LEARNERS
-    mean = average.view(num_targets, 1, 2, -1).expand(-1, NUM_MEMBERS, -1, -1)
-    weights = LowRankPlusDiagonal.diagonal(mean, torch.full_like(mean, _INITIAL_STDDEV))
-    return from_weights(network, weights if num_targets > _FEW_TARGETS else weights.full_rank(), num_outputs=2)
+def _fit_shapes(targets: list[LatentTarget], found: RealFit, y: Tensor, generator: torch.Generator) -> Tensor:
+    """Settle each outcome's rounding and residual, and return the held-out rows' normal scores ``(M, T)``."""
+    y = y[found.folds.origin[found.folds.held_out]]
+    means, stddevs = found.center + found.scale * found.mean, found.scale * found.variance.sqrt()
+    scores = []
+    for target, values, mean, stddev in zip(targets, y.mT, means.mT, stddevs.mT, strict=True):
+        outcome, known = target.outcome, (~values.isnan()).nonzero()[:, 0]
+        rows = resample(known, found.folds.weight, len(known))
+        # Whole numbers that are predicted almost exactly come from a grid, and need not be whole between its points.
+        median = outcome.warp(mean[None, rows])[0].clamp(outcome.lower, outcome.upper)
+        error = (median - values[rows]).square().mean().sqrt()
+        if not target.has_mass:  # The values behind a mass were drawn for this rounding.
+            outcome.rounding *= error > min(_MIN_ERROR_OF_COUNTS, 0.5 * values[rows].std().item())
+        fit_residual(outcome, mean[rows], stddev[rows], values[rows], generator)
+        residuals = outcome.residuals(mean[None], stddev[None], values[None].nan_to_num(), generator)[0]
+        scores.append(normal_scores(residuals.masked_fill(values.isnan(), torch.nan)))
+    return torch.stack(scores, dim=-1)
 
 
-def _calibrated_block(
-    members: DEKL, encoding: Encoding, y: Tensor, weight: Tensor, folds: Folds, generator: torch.Generator
-) -> tuple[Block, list[Calibration]]:
-    """Fit the Fourier block, and calibrate each target's mixture of it and the members."""
-    mean, log_noise = held_out_means(members, encoding.inputs, folds).movedim(0, -1).unbind(1)  # (M, T) each
-    precision = (-_NOISE_EXPONENT * folds.by_row(log_noise.mean(-1))).softmax(0)
-    is_known = ~y.isnan()
-    if not is_known.all():
-        error = (y[folds.held_out] - mean).square().nanmean(0).sqrt()
-        y = torch.where(is_known, y, folds.by_row(mean) + error * fill_normal(torch.empty_like(y), generator))
-    weights = folds.weight[:, None] * is_known[folds.held_out]
-    columns = y[folds.held_out], weights / weights.sum(0), mean, log_noise
-
-    sizes = _BLOCK_SIZES[:1] if y.size(-1) > _FEW_TARGETS else _BLOCK_SIZES
-    candidates: list[tuple[float, Block, list[Calibration]]] = []
-    numbers = encoding.numbers(encoding.inputs)
-    for block, *fourier in fit_blocks(sizes, numbers, y, is_known, weight * precision, folds, generator):
-        by_target = zip(*(column.mT for column in (*columns, *fourier)), strict=True)
-        calibrations = [calibrate(HeldOut(*each), folds) for each in by_target]
-        loss = sum(each.loss for each in calibrations) / len(calibrations) + _MIN_GAIN * len(candidates)
-        candidates.append((loss, block, calibrations))
-    _, block, calibrations = min(candidates, key=lambda candidate: candidate[0])
-    return block._replace(network=nn.Sequential(encoding.numbers, block.network)), calibrations
+def _limit_by_bounds(departures: Departures, targets: list[LatentTarget], found: RealFit) -> None:
+    """Beside a bound, a mean can only have so wide a distribution round it before most of that lies on the bound."""
+    bounds = torch.cat([torch.stack([target.outcome.lower, target.outcome.upper], dim=-1) for target in targets])
+    is_latent = bounds.new_tensor([target.is_latent for target in targets], dtype=torch.bool)
+    room = ((bounds - found.center[:, None]).abs().amin(-1) / found.scale).masked_fill(is_latent, 0)
+    departures.limit = departures.limit.where(departures.limit.isfinite(), room.max().clamp_min(_LEAST_ROOM))
 
 
-def _fit_shape(
-    target: LatentTarget, mean: Tensor, stddev: Tensor, y: Tensor, weight: Tensor, generator: torch.Generator
-) -> None:
-    """Settle an outcome's rounding and residual, from held-out latent moments."""
-    outcome, known = target.outcome, weight.nonzero()[:, 0]
-    rows = resample(known, weight, len(known))
-    mean, stddev, y = mean[rows], stddev[rows], y[rows]
-    # Whole numbers that are predicted almost exactly come from a grid of inputs, and need not be whole between them.
-    error = (outcome.warp(mean[None])[0].clamp(outcome.lower, outcome.upper) - y).square().mean().sqrt()
-    if not target.has_mass:  # The values behind a mass were drawn for this rounding.
-        outcome.rounding *= error > min(_MIN_ERROR_OF_COUNTS, 0.5 * y.std().item())
-    fit_residual(outcome, mean, stddev, y, generator)
+def _trend(encoding: Encoding, slopes: Tensor) -> nn.Module:
+    """Return a feature for each target: its ``slopes`` ``(D, T)`` times how far the scaled numbers leave their range.
+
+    There the members stand still, and the part of a column's effect that is a line goes on.
+    """
+    num_inputs = encoding.inputs.size(-1)
+    slopes = pad(slopes, (0, 0, 0, num_inputs - len(slopes)))
+    filled = Select(range(num_inputs), fills=True)
+    both = Concatenated([filled, nn.Sequential(Clamp.of(encoding.ranges), filled)])
+    return nn.Sequential(both, Affine.of(torch.cat([slopes, -slopes]))).to(slopes.device)
 
 
 def _observation(
-    targets: list[LatentTarget],
-    calibrations: list[Calibration],
-    members: DEKL,
-    num_features: int,
-    num_departures: int,
-    scale: Tensor,
-) -> Observation:
-    """Return what goes with the model of :func:`assemble`, whose features begin with the members'."""
+    targets: list[LatentTarget], found: RealFit, num_features: int, num_departures: int, num_rows: int
+) -> ObservationModel:
+    """Return what goes with a model whose features begin with those of the cross-fit, and end with the departures."""
     outcome, is_latent = Outcome.stack([target.outcome for target in targets]), any(each.is_latent for each in targets)
     is_free = bool((outcome.lower.isinf() & outcome.upper.isinf() & (outcome.rounding == 0)).all())
-    is_linear = is_free and not is_latent
-    observation = Observation(len(targets), num_features, is_linear=is_linear, is_latent=is_latent, misfit=_MISFIT)
-    observation.to(scale.device)
+    observation = ObservationModel(
+        len(targets),
+        num_features,
+        is_linear=is_free and not is_latent,
+        is_latent=is_latent,
+        lack_of_fit=_LACK_OF_FIT,
+        num_rows=num_rows,
+    ).to(found.scale.device)
     observation.outcome = outcome
-    observation.departures[:, -num_departures:] = (scale / scale.max()).square()[:, None]
-
-    log_noise = weights_by_output(members).mean[:, :, _LOG_NOISE].flatten(1) / NUM_MEMBERS / scale.max()
-    curve = NoiseCurve(*map(torch.stack, zip(*(each.noise for each in calibrations), strict=True)))
-    observation.noise = PowerNoise.of(
-        pad(log_noise, (0, num_features - log_noise.size(-1))), curve.times(scale.square())
-    )
+    observation.departures[:, -num_departures:] = (found.scale / found.scale.max()).square()[:, None]
+    log_noise = pad(found.log_noise / found.scale.max(), (0, num_features - found.log_noise.size(-1)))
+    observation.noise = PowerNoise.of(log_noise, found.noise.times(found.scale.square()))
     return observation

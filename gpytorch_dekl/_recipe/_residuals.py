@@ -4,13 +4,12 @@ import torch
 from torch import Tensor
 
 from .._tables import Outcome
+from ..inference import Folds
 from ._warps import curve_of_ranks
 
 # Gaussian residuals have an Anderson-Darling statistic above this less than once in 20 times, if nothing was fitted.
 _GAUSSIAN_LIMIT = 2.5
 _NUM_ROUNDS = 6
-# The most extreme residuals are too erratic to set the slope of a tail.
-_NUM_TRIMMED = 2
 _MIN_ROWS = 50
 
 
@@ -21,7 +20,6 @@ def fit_residual(outcome: Outcome, mean: Tensor, stddev: Tensor, y: Tensor, gene
     mean, stddev, y = mean[None], stddev[None], y[None]
     gaussian = outcome.residual
     scores = torch.special.ndtri((torch.arange(y.numel()).to(y) + 0.5) / y.numel())
-    kept = slice(_NUM_TRIMMED, -_NUM_TRIMMED)
     # At a count or a mass the residual is drawn from the shape so far, which is stochastic EM.
     has_draws = not torch.equal(*outcome.interval(mean, stddev, y))
     for _ in range(_NUM_ROUNDS if has_draws else 1):
@@ -30,8 +28,19 @@ def fit_residual(outcome: Outcome, mean: Tensor, stddev: Tensor, y: Tensor, gene
         if not trust > 0:
             outcome.residual = gaussian
             return
-        outcome.residual = curve_of_ranks(scores[kept], scores.lerp(residuals, trust)[kept])
+        outcome.residual = curve_of_ranks(scores, scores.lerp(residuals, trust))
     outcome.residual.values -= outcome.residual_moments()[0]  # The latent function stays the mean.
+
+
+def correlation_root(scores: Tensor, folds: Folds) -> Tensor:
+    """Return a root of the correlations of the held-out rows' normal scores ``(M, T)``, which are 0 where missing."""
+    is_known = (scores != 0).to(scores.dtype)
+    pairs = is_known.mT @ (folds.weight[:, None] * is_known)
+    # One more row, of no correlation, stands in for targets that are never known together.
+    covariance = scores.mT @ (folds.weight[:, None] * scores) / (pairs + 1 / folds.num_units)
+    covariance.diagonal().add_(1 / folds.num_units)
+    values, vectors = torch.linalg.eigh(covariance)
+    return torch.nn.functional.normalize((vectors * values.clamp_min(0).sqrt()) @ vectors.mT, dim=-1)
 
 
 def _anderson_darling(ordered: Tensor) -> Tensor:

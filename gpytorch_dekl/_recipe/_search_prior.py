@@ -8,10 +8,10 @@ from torch import Tensor
 
 from .._tables import Bowl
 from .._utils.minimize import minimize
-from .._weights import FullRank
+from .._weights import LowRankPlusDiagonal
+from ..inference import LinearModel
 from ..learners import Concatenated, FourierFeatures
 from ..models import LEAST_NOISE, gp_evidence, rbf, sample_for_kernel
-from ._fourier_block import Block
 from ._space import Space
 
 _NUM_FOURIER_FEATURES = 512
@@ -63,10 +63,10 @@ class SearchPrior(NamedTuple):
     def feature_covariance(self, space: Space, inputs: Tensor, generator: torch.Generator) -> Tensor:
         """Return the approximation to :meth:`covariance` that one random block makes."""
         block = self.block(space, torch.ones_like(self.noise), generator)
-        root: Tensor = block.network(inputs) @ block.weights.scale_tril
+        _, root = block.weights.predict(block.network(inputs))
         return root @ root.mT
 
-    def block(self, space: Space, widening: Tensor, generator: torch.Generator) -> Block:
+    def block(self, space: Space, widening: Tensor, generator: torch.Generator) -> LinearModel:
         """Return it as features of the inputs, and weights whose variances are multiplied by ``widening`` ``(T,)``."""
         lengthscale = self.lengthscale[space.column]
         fourier = FourierFeatures(
@@ -79,8 +79,8 @@ class SearchPrior(NamedTuple):
         )
         smooth = self.rbf_variance[:, None].expand(-1, _NUM_FOURIER_FEATURES)
         variances = widening[:, None] * torch.cat([smooth, self._term_variances(len(lengthscale) + 2)], dim=-1)
-        weights = FullRank(torch.zeros_like(variances), variances.sqrt().diag_embed())
-        return Block(Concatenated([fourier, self._bowl(space)]), weights)
+        weights = LowRankPlusDiagonal.diagonal(torch.zeros_like(variances), variances.sqrt())
+        return LinearModel(Concatenated([fourier, self._bowl(space)]), weights)
 
     def _bowl(self, space: Space) -> Bowl:
         """A column bends the bowl as much as it bends the RBF part, and all its terms together have a variance of 1."""

@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from .._tables import Outcome, RisingCurve
+from .._utils.privacy import MIN_CELL, cell_means
 from .._utils.random import fill_uniform
+from .._utils.scales import are_close
 from ._pilot import Pilot
-from ._scales import are_close
 
 # Fewer rows can all be positive by chance. And they need this many to show a shape.
 _MIN_ROWS_FOR_SIGN, _MIN_ROWS_FOR_SHAPE = 10, 100
-# An extreme value is a mass if it has this many rows, this share of all, and this many times the next value's.
-_MASS_ROWS, _MASS_SHARE, _MASS_RATIO = 5, 0.01, 3
+# An extreme value is a mass if it has this share of all rows, and this many times the next value's.
+_MASS_SHARE, _MASS_RATIO = 0.01, 3
 # Larger whole numbers are amounts, for which the rounding does not matter.
 _MAX_COUNT = 10_000
 # A less plain warp must lower the pilot's pinball loss by this part, and by this many standard errors.
@@ -39,9 +40,9 @@ class LatentTarget(NamedTuple):
     has_mass: bool
 
 
-def latent_target(y: Tensor, pilot: Pilot, generator: torch.Generator) -> LatentTarget:
+def latent_target(y: Tensor, is_first: Tensor, pilot: Pilot, generator: torch.Generator) -> LatentTarget:
     """Choose the warp under which the pilot's quantiles do best, for targets ``(N,)`` that may hold NaN."""
-    known = y[~y.isnan()]
+    known = y[is_first & ~y.isnan()]
     outcome, has_mass = _support(known)
     if len(known) < _MIN_ROWS_FOR_SHAPE or are_close(known.min(), known.max()):
         return LatentTarget(y, outcome, is_latent=False, has_mass=False)
@@ -105,29 +106,31 @@ def _support(y: Tensor) -> tuple[Outcome, bool]:
         return outcome, False
     has_mass, may_have_shape = False, len(y) >= _MIN_ROWS_FOR_SHAPE
     for bound, sign, end, neighbour in ((outcome.lower, 1, 0, 1), (outcome.upper, -1, -1, -2)):
-        is_frequent = may_have_shape and counts[end] >= max(_MASS_ROWS, _MASS_SHARE * len(y))
+        is_frequent = may_have_shape and counts[end] >= max(MIN_CELL, _MASS_SHARE * len(y))
         if is_frequent and (values[end] == 0 or len(values) == 2 or counts[end] >= _MASS_RATIO * counts[neighbour]):
             bound.copy_(values[end])
             has_mass = True
         elif sign * values[end] >= 0:
             bound.zero_()
+        elif values[0] >= 0 and values[-1] <= 1:  # A fraction.
+            bound.fill_(1)
     outcome.rounding.fill_(may_have_shape and values.equal(values.round()) and values.abs().max().item() <= _MAX_COUNT)
     return outcome, has_mass
 
 
 def _warps(y: Tensor, outcome: Outcome, generator: torch.Generator) -> Iterator[RisingCurve]:
     """Yield the square root and the logarithm for a target that is never negative, and then the ranks."""
-    least, most = y.aminmax()
-    if least >= 0:
+    if y.min() >= 0:
+        least, most = cell_means(y.sort().values)[[0, -1]]
         # The curves reach well past the data, so that a trend can leave it.
         roots = _knots(least.sqrt() / 2, 1.5 * most.sqrt())
         yield RisingCurve.through(roots, roots.square())
-        shift = y[y > 0].kthvalue(1 + int((y > 0).sum()) // 20).values if least == 0 else 0
+        shift = cell_means(y[y > 0].sort().values, max_cells=10)[0] if y.min() == 0 else 0
         logs = _knots((least + shift).log() - 1, (most + shift).log() + 1)
         yield RisingCurve.through(logs, logs.exp() - shift)
 
     is_inside = (y > outcome.lower) & (y < outcome.upper)
-    if len(y[is_inside].unique()) > 2:
+    if len(y[is_inside].unique()) > 2 and is_inside.sum() >= 2 * MIN_CELL:
         spread = y + outcome.rounding * fill_uniform(torch.empty_like(y), -0.5, 0.5, generator)
         below = (y <= outcome.lower).sum()
         ranks = below + 0.5 + torch.arange(int(is_inside.sum())).to(y)
@@ -136,6 +139,7 @@ def _warps(y: Tensor, outcome: Outcome, generator: torch.Generator) -> Iterator[
 
 def curve_of_ranks(scores: Tensor, values: Tensor) -> RisingCurve:
     """Return the curve through sorted values at their normal scores. Beyond them it is as steep as in the middle."""
+    scores, values = cell_means(scores), cell_means(values)
     inner = _knots(scores[0], scores[-1], RisingCurve.NUM_KNOTS - 2)
     right = torch.searchsorted(scores, inner).clamp(1, len(scores) - 1)
     part = (inner - scores[right - 1]) / (scores[right] - scores[right - 1])

@@ -4,14 +4,15 @@ Files name these modules, so a released one never changes what it computes: new 
 """
 
 from .codes import is_code
-from .columns import CALENDAR_LEVELS, Calendar, Column, Kind, Lookup, Select
+from .columns import CALENDAR_LEVELS, Calendar, Column, Indicators, Kind, Lookup, Select
 from .curves import RisingCurve
 from .departures import Departures
 from .distribution import TargetDistribution, targets_last
-from .links import CalibratedSoftmax, ProbitSoftmax
+from .levels import Level, level_codes
+from .links import BaseRateSoftmax, NoveltySoftmax, ProbitSoftmax, Softmax
+from .masses import FarMasses
 from .moments import ClassProbabilities, Linearised, RegressionMoments
-from .noise import NoiseCurve, PowerNoise
-from .observation import Moments, Observation
+from .observation import Moments, ObservationModel
 from .outcomes import Outcome
-from .scaling import InputScaler, Radius, Scale
+from .scaling import Clamp, InputScaler, Radius
 from .search import Bowl, OneHot

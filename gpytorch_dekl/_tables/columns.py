@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._utils.checks import check_width
+from .levels import Level
 
 Kind = Literal["numbers", "categories", "dates", "dates with a time zone", "durations"]
 
@@ -18,10 +19,21 @@ CALENDAR_LEVELS = (0, 0, 0, 0, 7, 24)
 
 
 class Column(NamedTuple):
-    """A category is coded by its place in ``levels``, or as -1. Dates are seconds since 1970, and durations seconds."""
+    """How a column becomes numbers. Dates are seconds since 1970 on the local clock, and durations seconds.
+
+    Attributes:
+        kind: What it holds.
+        levels: A category is coded by its place among these, or as -1.
+        has_words: Whether most levels are words, so that a column of numbers must be another column.
+        zone: The time zone whose clock counts: a name or an offset. If it is empty, each date keeps its own.
+        takes_missing: Whether the model can read NaN in it.
+    """
 
     kind: Kind
-    levels: tuple[str, ...] = ()
+    levels: tuple[Level, ...] = ()
+    has_words: bool = False
+    zone: str = ""
+    takes_missing: bool = True
 
     @property
     def is_date(self) -> bool:
@@ -63,6 +75,21 @@ class Calendar(nn.Module):
                 parts += [angle.sin(), angle.cos()]
             parts += [(seconds / _DAY).floor() % 7, (seconds / _HOUR).floor() % 24]
         return torch.cat(parts, dim=-1) if self.dates else x
+
+
+class Indicators(nn.Module):
+    """For each of some columns, 1 where it holds a given code."""
+
+    _codes: Tensor
+
+    def __init__(self, columns: Sequence[int], codes: Sequence[int]) -> None:
+        super().__init__()
+        self.columns, self.codes, self.select = list(columns), list(codes), Select(columns)
+        self.register_buffer("_codes", torch.tensor(self.codes, dtype=torch.long), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Map ``(..., N, D)`` to ``(..., N, len(columns))``."""
+        return (self.select(x) == self._codes).double()
 
 
 class Lookup(nn.Module):

@@ -16,6 +16,7 @@ class Departures(nn.Module):
         num_gaps: The number of intervals for each column, with the two beyond its ends.
         out_features: The number of features.
         inner_factor: How many times the slope holds between values.
+        has_ramp: Whether it has the last two attributes.
 
     Attributes:
         low: With ``high``, each column's empty intervals, ``(num_gaps, D)``. The first two lie below and
@@ -23,6 +24,8 @@ class Departures(nn.Module):
         slope: The error for each unit of distance from an interval's nearer end, ``(D,)``.
         limit: The most that a column gives, ``(D,)``.
         if_missing: What NaN gives, ``(D,)``.
+        local_slope: The error also grows this fast, ``(D,)``: a rough effect, as of a subject's number, is soon lost.
+        roughness: The most that ``local_slope`` gives, ``(D,)``.
     """
 
     low: Tensor
@@ -30,14 +33,18 @@ class Departures(nn.Module):
     slope: Tensor
     limit: Tensor
     if_missing: Tensor
+    local_slope: Tensor
+    roughness: Tensor
 
-    def __init__(self, in_features: int, num_gaps: int, out_features: int, inner_factor: float) -> None:
+    def __init__(
+        self, in_features: int, num_gaps: int, out_features: int, inner_factor: float, has_ramp: bool = False
+    ) -> None:
         super().__init__()
         self.in_features, self.num_gaps, self.out_features = in_features, num_gaps, out_features
-        self.inner_factor = inner_factor
+        self.inner_factor, self.has_ramp = inner_factor, has_ramp
         for name in ("low", "high"):
             self.register_buffer(name, torch.zeros(num_gaps, in_features, dtype=torch.float64))
-        for name in ("slope", "limit", "if_missing"):
+        for name in ("slope", "limit", "if_missing", *("local_slope", "roughness") * has_ramp):
             self.register_buffer(name, torch.zeros(in_features, dtype=torch.float64))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -45,7 +52,10 @@ class Departures(nn.Module):
         values = x.nan_to_num().unsqueeze(-2)
         depths = torch.minimum(values - self.low, self.high - values).clamp_min(0)
         distance = depths[..., 1, :] - depths[..., 0, :] + self.inner_factor * depths[..., 2:, :].sum(-2)
-        errors = torch.where(x.isnan(), self.if_missing, (self.slope * distance).clamp(-self.limit, self.limit))
+        errors = (self.slope * distance).clamp(-self.limit, self.limit)
+        if self.has_ramp:
+            errors = errors + (self.local_slope * distance).clamp(-self.roughness, self.roughness)
+        errors = torch.where(x.isnan(), self.if_missing, errors)
         if self.in_features == self.out_features:
             return errors
         turns = pad(errors, (0, -self.in_features % self.out_features)).unflatten(-1, (-1, self.out_features))

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .observation import Moments
-from .outcomes import Outcome
+from .observation import Moments, ObservationModel
 
 # The normal score that stands for the probabilities 0 and 1.
 _ENDLESS = 1e300
@@ -19,9 +18,12 @@ class TargetDistribution:
     Its shape is ``(N,)`` or ``(N, T)``, and every argument broadcasts against that.
     """
 
-    def __init__(self, outcome: Outcome, moments: Moments) -> None:
-        self._outcome, self._moments = outcome, moments
+    # Inside, values are (S, T, N) for S arguments of each row, and the far masses' (A, 1, T, N).
+    def __init__(self, observation: ObservationModel, moments: Moments) -> None:
+        self._outcome, self._moments = observation.outcome, moments
         self._shape = targets_last(moments.mean).shape
+        self._values, self._chances = observation.mass_values[:, None, :, None], moments.chances[:, None]
+        self._rest = 1 - self._chances.sum(0)
 
     def mean(self) -> np.ndarray:
         """Return the means."""
@@ -37,34 +39,68 @@ class TargetDistribution:
 
     def cdf(self, y: Any) -> np.ndarray:
         """Return P(Y ≤ y)."""
-        return targets_last(_normal_cdf(self._outcome.interval(*self._align(y))[1]))
+        y, shape = self._align(y)
+        return _restore(self._rest * _normal_cdf(self._score(y)) + self._chance_where(self._values <= y), shape)
 
     def sf(self, y: Any) -> np.ndarray:
         """Return P(Y > y)."""
-        return targets_last(_normal_cdf(-self._outcome.interval(*self._align(y))[1]))
+        y, shape = self._align(y)
+        return _restore(self._rest * _normal_cdf(-self._score(y)) + self._chance_where(self._values > y), shape)
 
     def ppf(self, q: Any) -> np.ndarray:
         """Return the quantiles at the probabilities ``q``."""
-        mean, stddev, q = self._align(q)
+        q, shape = self._align(q)
         if not ((q >= 0) & (q <= 1)).all():
             raise ValueError(f"Probabilities must be from 0 to 1, got {q[~((q >= 0) & (q <= 1))][0].item()}.")
-        y = self._outcome(mean, stddev, torch.special.ndtri(q).clamp(-_ENDLESS, _ENDLESS))
-        lower, upper = (end.view(-1, *[1] * (q.dim() - 1)) for end in (self._outcome.lower, self._outcome.upper))
-        return targets_last(torch.where(q == 0, lower, torch.where(q == 1, upper, y)))
+        return _restore(self._quantiles(q), shape)
 
     def logpdf(self, y: Any) -> np.ndarray:
-        """Return the log density. At a count, or at a bound that holds a mass, it is the log probability."""
-        return targets_last(self._outcome.log_prob(*self._align(y)))
+        """Return the log density. At a count, or at a value that holds a mass, it is the log probability."""
+        y, shape = self._align(y)
+        in_bulk = self._of_bulk(self._outcome.log_prob, y) + self._rest.log()
+        chance = self._chance_where(self._values == y)
+        return _restore(torch.where(chance > 0, chance.log(), in_bulk), shape)
 
     def rvs(self, size: int | tuple[int, ...] | None = None, random_state: Any = None) -> np.ndarray:
         """Draw independent values. As in SciPy, ``size`` is the whole shape, such as ``(100, N)``."""
-        shape = self._shape if size is None else size
-        if isinstance(random_state, np.random.RandomState):
-            return self.ppf(random_state.random_sample(shape))
+        shape = self._shape if size is None else tuple(np.atleast_1d(size).tolist())
+        if np.broadcast_shapes(shape, self._shape) != shape:
+            raise ValueError(f"size must end in the distribution's shape, as {(100, *self._shape)} does; got {size}.")
         return self.ppf(np.random.default_rng(random_state).random(shape))
 
-    def _align(self, values: Any) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the latent mean and deviation, and the values, each ``(T, ..., N)``."""
+    def _at_scores(self, scores: Tensor) -> Tensor:
+        """Return the quantiles at standard normal scores ``(S, T, N)``."""
+        return self._quantiles(_normal_cdf(scores))
+
+    def _quantiles(self, q: Tensor) -> Tensor:
+        """The least y that gathers q: from the bulk alone, or from a far value, those below it and the bulk."""
+        y = self._bulk_quantiles(q / self._rest)
+        for value in self._values:
+            remainder = q - self._chance_where(self._values <= value)
+            from_bulk = self._bulk_quantiles(remainder / self._rest).masked_fill(remainder <= 0, -torch.inf)
+            y = y.minimum(
+                from_bulk.maximum(value).masked_fill(self._chance_where(self._values == value) == 0, torch.inf)
+            )
+        return y
+
+    def _bulk_quantiles(self, q: Tensor) -> Tensor:
+        y = self._of_bulk(self._outcome, torch.special.ndtri(q.clamp(0, 1)).clamp(-_ENDLESS, _ENDLESS))
+        y = torch.where(q == 0, self._outcome.lower[:, None], torch.where(q == 1, self._outcome.upper[:, None], y))
+        return y.masked_fill(~(q <= 1), torch.inf)
+
+    def _score(self, y: Tensor) -> Tensor:
+        return self._of_bulk(lambda *arguments: self._outcome.interval(*arguments)[1], y)
+
+    def _of_bulk(self, method: Any, values: Tensor) -> Tensor:
+        """Call a method of the outcome, which has the targets first."""
+        mean, stddev = self._moments.latent_mean[:, None], self._moments.latent_stddev[:, None]
+        return method(mean, stddev, values.transpose(0, 1).contiguous()).transpose(0, 1)
+
+    def _chance_where(self, is_counted: Tensor) -> Tensor:
+        return (self._chances * is_counted).sum(0)
+
+    def _align(self, values: Any) -> tuple[Tensor, tuple[int, ...]]:
+        """Return the values as ``(S, T, N)``, and the shape that they broadcast to."""
         values = np.asarray(values, dtype=np.float64)
         try:
             values = np.broadcast_to(values, np.broadcast_shapes(values.shape, self._shape))
@@ -73,16 +109,16 @@ class TargetDistribution:
                 f"The shape {values.shape} does not broadcast with the distribution's, {self._shape}. Put several "
                 f"values for each row in front, as in {(3, *[1] * len(self._shape))}."
             ) from None
-        mean, stddev = self._moments.latent_mean, self._moments.latent_stddev
-        tensor = mean.new_tensor(values)
-        tensor = tensor.unsqueeze(0) if len(mean) == 1 else tensor.movedim(-1, 0)
-        shape = (len(mean), *[1] * (tensor.dim() - 2), -1)
-        return mean.reshape(shape), stddev.reshape(shape), tensor
+        return self._moments.mean.new_tensor(values).reshape(-1, *self._moments.mean.mT.shape).mT, values.shape
 
 
 def targets_last(values: Tensor) -> np.ndarray:
     """Move the dimension of targets from first to last, and drop it if there is one target."""
     return values.movedim(0, -1).squeeze(-1).cpu().numpy()
+
+
+def _restore(values: Tensor, shape: tuple[int, ...]) -> np.ndarray:
+    return values.mT.reshape(shape).cpu().numpy()
 
 
 def _normal_cdf(score: Tensor) -> Tensor:

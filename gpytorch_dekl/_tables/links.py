@@ -6,53 +6,81 @@ from torch import Tensor, nn
 from ..likelihoods import moderated_logits
 
 
-class ProbitSoftmax(nn.Module):
-    """MacKay's probit approximation, applied to each logit on its own."""
-
-    def __init__(self, slope: float) -> None:
-        super().__init__()
-        self.slope = slope
-
-    def forward(self, mean: Tensor, variance: Tensor, novelty: None = None) -> Tensor:
-        """Draw each logit towards zero as far as it is uncertain."""
-        return (mean * (1 + self.slope * variance).rsqrt()).softmax(-1)
-
-
-class CalibratedSoftmax(nn.Module):
-    """A softmax with a temperature and a bias, which is less sure of strange rows.
-
-    The temperature stands for the logits' variance near the data, so that is not used.
-
-    Args:
-        num_classes: C.
-        onset: The novelty score above which the logits are in doubt.
-        doubt: Their deviation is then this times the square of the excess.
+class Softmax(nn.Module):
+    """A softmax with a temperature and a bias. Subclasses say how doubt draws the logits together.
 
     Attributes:
         sharpness: The inverse of the temperature.
-        bias: What calibration adds to the logits, ``(C,)``.
+        bias: What a calibration adds to the logits, ``(C,)``.
         log_weight: What the classes' weights add, ``(C,)``.
     """
 
     sharpness: Tensor
     bias: Tensor
     log_weight: Tensor
+    needs_novelty = False
 
-    def __init__(self, num_classes: int, onset: float, doubt: float) -> None:
+    def __init__(self, num_classes: int) -> None:
         super().__init__()
-        self.num_classes, self.onset, self.doubt = num_classes, onset, doubt
+        self.num_classes = num_classes
         self.register_buffer("sharpness", torch.ones((), dtype=torch.float64))
         for name in ("bias", "log_weight"):
             self.register_buffer(name, torch.zeros(num_classes, dtype=torch.float64))
 
     def forward(self, mean: Tensor, variance: Tensor, novelty: Tensor | None = None) -> Tensor:
         """Return the probabilities."""
-        return (self.sharpness * self.moderate(mean, novelty) + self.bias + self.log_weight).softmax(-1)
+        return (self.sharpness * self.moderate(mean, variance, novelty) + self.bias + self.log_weight).softmax(-1)
 
-    def moderate(self, mean: Tensor, novelty: Tensor | None) -> Tensor:
-        """Return the logits before calibration, drawn together as far as they are in doubt."""
-        return mean if novelty is None else moderated_logits(mean, self.doubt_variance(novelty).expand_as(mean))
+    def moderate(self, mean: Tensor, variance: Tensor, novelty: Tensor | None) -> Tensor:
+        """Return the logits before the temperature and the bias."""
+        raise NotImplementedError
 
-    def doubt_variance(self, novelty: Tensor) -> Tensor:
+    def doubt_variance(self, novelty: Tensor | None) -> Tensor | float:
+        """Return the variance that the link adds to the model's."""
+        return 0.0
+
+
+class BaseRateSoftmax(Softmax):
+    """Falls back on the base rates, whose logs are ``log_base`` ``(C,)``, as far as the logits are uncertain."""
+
+    log_base: Tensor
+
+    def __init__(self, num_classes: int) -> None:
+        super().__init__(num_classes)
+        self.register_buffer("log_base", torch.zeros(num_classes, dtype=torch.float64))
+
+    def moderate(self, mean: Tensor, variance: Tensor, novelty: Tensor | None) -> Tensor:
+        """As :class:`~gpytorch_dekl.CategoricalLikelihood` does."""
+        return moderated_logits(mean, variance, self.log_base)
+
+
+class ProbitSoftmax(Softmax):
+    """MacKay's probit approximation, applied to each logit on its own. Of format 1."""
+
+    def __init__(self, num_classes: int, slope: float) -> None:
+        super().__init__(num_classes)
+        self.slope = slope
+
+    def moderate(self, mean: Tensor, variance: Tensor, novelty: Tensor | None) -> Tensor:
+        """Draw each logit towards zero as far as it is uncertain."""
+        return mean * (1 + self.slope * variance).rsqrt()
+
+
+class NoveltySoftmax(Softmax):
+    """Doubts the logits by ``doubt`` times the square of the novelty score above ``onset``. Of format 2."""
+
+    needs_novelty = True
+
+    def __init__(self, num_classes: int, onset: float, doubt: float) -> None:
+        super().__init__(num_classes)
+        self.onset, self.doubt = onset, doubt
+
+    def moderate(self, mean: Tensor, variance: Tensor, novelty: Tensor | None) -> Tensor:
+        """The temperature stands for the logits' own variance, so that is not used."""
+        return moderated_logits(mean, torch.zeros_like(mean) + self.doubt_variance(novelty))
+
+    def doubt_variance(self, novelty: Tensor | None) -> Tensor | float:
         """Return ``(N, 1)``."""
+        if novelty is None:
+            return 0.0
         return (self.doubt * (novelty - self.onset).clamp_min(0).square()).square().unsqueeze(-1)

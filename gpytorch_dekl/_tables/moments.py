@@ -1,24 +1,24 @@
 """Fitted estimators as plain modules."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from .._utils.inputs import Inputs
 from .._utils.random import fill_normal
-from .._weights import FullRank
+from .._weights import KNOWN, FullRank
 from ..models import DEKL, Predictor
-from .links import CalibratedSoftmax, ProbitSoftmax
-from .observation import Moments, Observation
+from .links import Softmax
+from .observation import Moments, ObservationModel
 
-# The deviation of a weight that is known. Zero would make the covariance singular.
-_NEARLY_CERTAIN = 1e-12
 _NUM_DRAWS = 128
 
 
 class RegressionMoments(Predictor):
     """Maps x ``(N, D)`` to the mean and variance of y, ``(N,)`` or ``(N, T)``."""
 
-    def __init__(self, model: DEKL, observation: Observation) -> None:
+    def __init__(self, model: DEKL, observation: ObservationModel) -> None:
         super().__init__(model)
         self.observation = observation
 
@@ -29,7 +29,9 @@ class RegressionMoments(Predictor):
 
     def means(self, x: Inputs) -> Tensor:
         """Return the mean of y, ``(T, N)``."""
-        return super().means(x) if self.observation.is_linear else self.marginals(x).mean
+        return (
+            super().means(x) if self.observation.is_linear and self.observation.keeps_mean else self.marginals(x).mean
+        )
 
     def marginals(self, x: Inputs) -> Moments:
         """Return each row's moments."""
@@ -62,10 +64,9 @@ class Linearised(nn.Module):
     offset: Tensor
     typical_slope: Tensor
 
-    def __init__(self, num_targets: int, num_features: int, misfit: float) -> None:
+    def __init__(self, num_targets: int, num_features: int, **options: Any) -> None:
         super().__init__()
-        self.num_targets, self.num_features, self.misfit = num_targets, num_features, misfit
-        self.observation = Observation(num_targets, num_features, is_linear=False, is_latent=True, misfit=misfit)
+        self.num_targets, self.observation = num_targets, ObservationModel(num_targets, num_features, **options)
         shapes = {"mean": [num_features], "scale_tril": [num_features] * 2, "offset": [1], "typical_slope": [1]}
         for name, shape in shapes.items():
             self.register_buffer(name, torch.zeros(num_targets, *shape, dtype=torch.float64))
@@ -82,16 +83,16 @@ class Linearised(nn.Module):
         """Return the weights of its features: 1 for a target's own mean, and the latent ones less their mean."""
         own = torch.eye(self.num_targets).to(self.mean)
         scale_tril = nn.functional.pad(self.typical_slope[..., None] * self.scale_tril, (self.num_targets, 0) * 2)
-        scale_tril.diagonal(dim1=-2, dim2=-1)[:, : self.num_targets] = _NEARLY_CERTAIN * (own + _NEARLY_CERTAIN)
+        scale_tril.diagonal(dim1=-2, dim2=-1)[:, : self.num_targets] = KNOWN * (own + KNOWN)
         return FullRank(torch.cat([own, torch.zeros_like(self.mean)], dim=-1), scale_tril)
 
 
 class ClassProbabilities(Predictor):
     """Maps x ``(N, D)`` to the probability of each class, ``(N, C)``."""
 
-    def __init__(self, model: DEKL, link: CalibratedSoftmax | ProbitSoftmax, novelty: nn.Module | None) -> None:
+    def __init__(self, model: DEKL, link: Softmax, novelty: nn.Module | None) -> None:
         super().__init__(model)
-        self.link, self.novelty = link, novelty
+        self.link, self.novelty = link, novelty if link.needs_novelty else None
 
     def forward(self, x: Inputs) -> Tensor:  # type: ignore[override]
         """Pass the moments of the logits through the link."""
@@ -105,9 +106,7 @@ class ClassProbabilities(Predictor):
         """Return the model's part of the entropy and the noise's, ``(2, N)``."""
         mean, variance, novelty = self.logits(x)
         total = torch.special.entr(self.link(mean, variance, novelty)).sum(-1)
-        if novelty is not None and isinstance(self.link, CalibratedSoftmax):
-            variance = variance + self.link.doubt_variance(novelty)
-        stddev = variance.sqrt()
+        stddev = (variance + self.link.doubt_variance(novelty)).sqrt()
         # The same draws for every row, so that the result is a smooth function of it.
         draws = fill_normal(mean.new_empty(_NUM_DRAWS // 2, mean.size(-1)), torch.Generator().manual_seed(0))
         average, average_entropy = torch.zeros_like(mean), torch.zeros_like(total)

@@ -59,6 +59,11 @@ class Outcome(nn.Module):
         y_mean = y @ self._weights
         return y_mean, (y - y_mean.unsqueeze(-1)).square() @ self._weights
 
+    def unrounded_mean(self, mean: Tensor, stddev: Tensor) -> Tensor:
+        """Return the mean of y without the rounding, which is smooth in the latent mean: ``(T, N)``."""
+        y = self.warp(torch.addcmul(mean.unsqueeze(-1), stddev.unsqueeze(-1), self._residual_nodes()))
+        return y.clamp(*self._limits(y)[:2]) @ self._weights
+
     def residual_moments(self) -> tuple[Tensor, Tensor]:
         """Return the mean and the mean square of the residual, ``(T, 1)``."""
         residuals = self._residual_nodes()

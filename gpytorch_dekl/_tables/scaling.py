@@ -30,19 +30,36 @@ class InputScaler(nn.Module):
         inner = z.clamp(-self.linear_range, self.linear_range)
         return (inner + z.sign() * (z - inner).abs().log1p() - self.mean) / self.stddev
 
+    def invert(self, scaled: Tensor) -> Tensor:
+        """Undo the scaling of ``(..., D)``."""
+        compressed = scaled * self.stddev + self.mean
+        inner = compressed.clamp(-self.linear_range, self.linear_range)
+        z = inner + compressed.sign() * (compressed - inner).abs().expm1()
+        return self.median + (self.spread * z).nan_to_num()  # A constant column's spread is endless.
 
-class Scale(nn.Module):
-    """Multiplies features, which puts the prior of their weights in the target's units."""
 
-    factor: Tensor
+class Clamp(nn.Module):
+    """Keeps each column between two ends. NaN stays NaN."""
 
-    def __init__(self, factor: Tensor | float = 1.0) -> None:
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, in_features: int) -> None:
         super().__init__()
-        self.register_buffer("factor", torch.as_tensor(factor, dtype=torch.float64))
+        self.in_features = in_features
+        for name in ("low", "high"):
+            self.register_buffer(name, torch.zeros(in_features, dtype=torch.float64))
 
-    def forward(self, features: Tensor) -> Tensor:
-        """Scale ``(..., N, F)``."""
-        return self.factor * features
+    @classmethod
+    def of(cls, ends: Tensor) -> "Clamp":
+        """Take the ends ``(2, D)``."""
+        clamp = cls(ends.size(-1))
+        clamp.low, clamp.high = map(Tensor.clone, ends)
+        return clamp
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Clamp ``(..., N, D)``."""
+        return x.clamp(self.low, self.high)
 
 
 class Radius(nn.Module):

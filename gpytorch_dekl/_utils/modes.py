@@ -38,6 +38,6 @@ def batch_norms(module: nn.Module) -> list[nn.Module]:
 
 def resting_parts(module: nn.Module) -> list[nn.Module]:
     """Return the layers in eval mode of each frozen part, which has parameters but none that needs a gradient."""
-    if {parameter.requires_grad for parameter in module.parameters()} == {False} and not module.training:
+    if not module.training and {parameter.requires_grad for parameter in module.parameters()} == {False}:
         return [layer for layer in module.modules() if not layer.training]
     return [layer for child in module.children() for layer in resting_parts(child)]

@@ -1,13 +1,14 @@
 """The algebra of a Gaussian over feature weights, in plain torch. Equation numbers are the DEKL paper's."""
 
 from .conditioning import WhitenedRows, unwhiten
-from .gaussians import FullRank, Gaussian, LowRankPlusDiagonal, PointMass, draw
+from .gaussians import KNOWN, FullRank, Gaussian, LowRankPlusDiagonal, PointMass, draw
 from .mixtures import BlocksPlusLowRank, mix
 from .ridge import Ridge, lower_root
 from .spectrum import Gram, Spectrum
 from .updates import Update
 
 __all__ = [
+    "KNOWN",
     "BlocksPlusLowRank",
     "FullRank",
     "Gaussian",

@@ -14,6 +14,8 @@ from .._utils.modes import without_autocast
 from .._utils.random import fill_normal
 from .ridge import Ridge, lower_root
 
+# The deviation of a weight that is known. Zero would make the covariance singular.
+KNOWN = 1e-12
 # Columns of a triangular root that are multiplied at a time. Narrower stripes run below the processor's speed.
 _STRIPE_WIDTH = 96
 

@@ -4,6 +4,7 @@ The model is y = Φa + ε. A row of weight w has the noise variance σ²/w, and 
 s²σ²/penalty. A penalty is a number, or a tensor that broadcasts to ``(..., T)``: ``(P, 1)`` tries P of them at once.
 """
 
+import copy
 import math
 from collections.abc import Iterable
 from functools import reduce
@@ -64,6 +65,12 @@ class Spectrum:
         eigenvalues, vectors = torch.linalg.eigh(scales * gram.matrix * scales.mT)
         self.gram, self.basis, self.eigenvalues = gram, scales * vectors, eigenvalues.clamp_min(0)[:, None]
         self._cross = self.basis.mT @ gram.cross
+
+    def for_targets(self, rotated: Tensor, targets: Tensor) -> "Spectrum":
+        """Return the spectrum of the same unweighted rows with other targets, which needs no new decomposition."""
+        other = copy.copy(self)
+        other.gram, other._cross = self.gram._replace(squares=targets.square().sum(0)), rotated.mT @ targets
+        return other
 
     def rotate(self, features: Tensor) -> Tensor:
         """Return the float64 features ``(..., F)`` that u multiplies."""

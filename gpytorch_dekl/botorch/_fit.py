@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._recipe import Settings, Space, are_close, extremes, fit_for_search
+from .._recipe import Settings, Space, fit_for_search
+from .._utils.scales import are_close, extremes
 from ._failures import in_failing_regions, penalty_sides
 from ._likelihoods import likelihood_of
 from ._observations import check_observations, check_variances
@@ -66,7 +67,7 @@ def fit_surrogate(
 
     seed = int(torch.randint(2**62, (), device="cpu"))
     if num_steps is None:
-        num_steps = min(_LEAST_STEPS + len(x), Settings.for_rows(len(x), seed).num_steps)
+        num_steps = min(_LEAST_STEPS + len(x), Settings.for_rows(len(x), seed).schedule.num_steps)
     settings = Settings.for_rows(len(x), seed, hidden_sizes=hidden_sizes, num_steps=num_steps)
     space, sides = Space.around(x, bounds, cat_dims), penalty_sides(y)
     ordinary = y.masked_fill(sides != 0, torch.nan)

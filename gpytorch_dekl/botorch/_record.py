@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._recipe import are_close, extremes
+from .._utils.scales import are_close, extremes
 
 _FIELDS = ("center", "scale", "nugget", "is_flat")
 

@@ -1,5 +1,20 @@
-"""What follows training: a posterior over richer features, calibrated on rows that were held out."""
+"""From networks to honest error bars, in three stages: hold rows out, infer the weights, and calibrate."""
 
+from ._calibration import Blend, HeldOut, calibrate_latent
+from ._cross_fit import cross_fit
+from ._folds import Folds, resample
+from ._members import Members, Network, Problem, Schedule
+from ._pooling import (
+    MAX_CALIBRATED_ROWS,
+    MEAN,
+    RealFit,
+    fit_latent,
+    fit_real,
+    pool,
+    squared_error,
+    train_on_real_targets,
+)
 from ._refine import refine
+from ._ridges import PENALTIES, LinearModel, linear_features
 
-__all__ = ["refine"]
+__all__ = ["cross_fit", "refine"]

@@ -18,7 +18,7 @@ _NUM_FEATURES = 512
 # A head keeps its features as they are up to this many, which is the width of most pretrained networks.
 _MAX_HEAD_FEATURES = 2048
 # Up to this many columns are measurements, each with its own units and length scale. More are pixels or an embedding.
-_MAX_TABLE_WIDTH = 64
+MAX_TABLE_WIDTH = 64
 # In more columns than this the random features are too few to stand for a GP, and would overfit at its variance.
 _WELL_COVERED_WIDTH = 12
 # The frequencies follow Student's t, which makes the kernel a Matérn 5/2. An RBF is too sure of what a gap holds.
@@ -49,13 +49,13 @@ def choose_features(
     if linear.size(-1) > (width := _MAX_HEAD_FEATURES if is_head else _NUM_FEATURES):
         projection = projection_for(linear, width, generator)
         linear = linear @ projection
-    linear_units = Standardized(linear, by_column=is_head and linear.size(-1) <= _MAX_TABLE_WIDTH)
+    linear_units = Standardized(linear, by_column=is_head and linear.size(-1) <= MAX_TABLE_WIDTH)
 
     # Learned features can be blind to what is new in a row, so distances are taken in x wherever it has any.
     columns, input_units = linear, None
     if not is_head and isinstance(sample[0], Tensor) and sample[0].is_floating_point():
         columns = torch.cat(sample).to(linear.dtype)  # type: ignore[arg-type]
-        input_units = Standardized(columns, by_column=columns.size(-1) <= _MAX_TABLE_WIDTH)
+        input_units = Standardized(columns, by_column=columns.size(-1) <= MAX_TABLE_WIDTH)
     fourier, signal = _matern_features((input_units or linear_units)(columns), targets, generator)
     features = RefinedFeatures(network, tangent, projection, linear_units, input_units, fourier)
     return features, Layout(linear.size(-1) + 1, fourier.out_features, signal)
@@ -67,7 +67,7 @@ def _first_row(x: Inputs) -> Inputs:
 
 def _matern_features(x: Tensor, y: Tensor, generator: torch.Generator) -> tuple[FourierFeatures, float]:
     """Return features of unit variance for standardised columns, and the :class:`Layout`'s ``signal``."""
-    if x.size(-1) > _MAX_TABLE_WIDTH:
+    if x.size(-1) > MAX_TABLE_WIDTH:
         options = {"lengthscale": x.size(-1) ** 0.5, "device": x.device, "dtype": x.dtype, "generator": generator}
         features, signal = FourierFeatures(x.size(-1), _NUM_FEATURES, **options), 0.0
     else:

@@ -4,8 +4,7 @@ import copy
 from collections.abc import Iterator
 
 import torch
-from gpytorch.constraints import Positive
-from gpytorch.likelihoods import GaussianLikelihood, Likelihood, MultitaskGaussianLikelihood, SoftmaxLikelihood
+from gpytorch.likelihoods import Likelihood, SoftmaxLikelihood
 from gpytorch.mlls import MarginalLogLikelihood
 from gpytorch.models import GP
 from torch import Tensor, nn
@@ -16,7 +15,7 @@ from .._utils.modes import without_autocast
 from .._utils.rows import Rows
 from .._utils.sources import CHUNK_SIZE, Data, Source, open_source, open_validation
 from .._weights import Gaussian, LowRankPlusDiagonal
-from ..likelihoods import CategoricalLikelihood, response_of
+from ..likelihoods import CategoricalLikelihood, gaussian_likelihood, response_of
 from ..models import DEKL, FunctionMean, from_weights, is_stock
 from ..training import TargetRules
 from ._design import CHUNK_ROWS, Chunk, Design, Posterior, sample_rows
@@ -100,7 +99,7 @@ def refine(
 
         if response.is_gaussian:
             posterior, noise = gaussian_posterior(design, checks, layout, has_learned=trained.has_learned)
-            likelihood = _gaussian_likelihood(noise, num_outputs)
+            likelihood = gaussian_likelihood(noise, num_outputs)
         else:
             posterior = laplace_posterior(design, training, checks, layout, response)
     function = TrainedMean(trained.function, sample[0].x) if trained.has_learned else trained.function
@@ -146,17 +145,6 @@ def _chunks(source: Source, trained: Trained, features: RefinedFeatures) -> Iter
         values = check_computed(features(rows.x))
         offset = check_computed(trained.function(rows.x)).mT.to(values.dtype)
         yield Chunk(values, offset, rows.y.reshape(rows.num_rows, -1))
-
-
-def _gaussian_likelihood(noise: Tensor, num_outputs: int | None) -> Likelihood:
-    """The stock floor of 1e-4 would be in the target's own units."""
-    if num_outputs is None:
-        likelihood = GaussianLikelihood(noise_constraint=Positive()).to(noise)
-        likelihood.noise = noise
-    else:
-        likelihood = MultitaskGaussianLikelihood(num_outputs, noise_constraint=Positive()).to(noise)
-        likelihood.noise, likelihood.task_noises = noise.min() / 2, noise - noise.min() / 2
-    return likelihood
 
 
 def _assemble(features: RefinedFeatures, function: nn.Module, posterior: Posterior, num_outputs: int | None) -> DEKL:

@@ -1,5 +1,6 @@
 """Feature networks: modules that map ``(..., N, D)`` to ``(..., N, F)``."""
 
+from ._affine import Affine, Scale
 from ._concatenated import Concatenated
 from ._ensemble import Ensemble
 from ._fourier import FourierFeatures

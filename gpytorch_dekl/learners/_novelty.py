@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from .._utils.checks import check_count, check_width
+from .._utils.privacy import GRID_STEP, MIN_CELL
 from .._utils.random import permutation
 
 # The part of ordinary new rows whose score is under 1.
@@ -23,7 +24,7 @@ class NoveltyScorer(nn.Module):
 
     About 5% of new rows that are like the training rows score above 1. A score of 2 is twice as far away as that. It
     takes any features in which Euclidean distance makes sense, such as embeddings or standardised columns. It keeps the
-    clusters' centres, each the mean of two or more rows, and not the rows.
+    clusters' centres, each the mean of five or more distinct rows, and rounded.
 
     Args:
         in_features: The width D.
@@ -64,19 +65,22 @@ class NoveltyScorer(nn.Module):
             raise ValueError(f"features holds NaN or infinity at row {(~features.isfinite()).nonzero()[0, 0].item()}.")
         order = permutation(len(features), features.device, generator)
         rows = features[order[: _MAX_ROWS_PER_CENTER * self.num_centers]]
-        origin = rows.mean(0)
+        rows = rows.unique(dim=0)
+        rows = rows[permutation(len(rows), rows.device, generator)].repeat(1 + (len(rows) == 1), 1)
+        origin, step = rows.mean(0), 2 * GRID_STEP * rows.std(0).clamp_min(torch.finfo(rows.dtype).tiny)
         rows = rows - origin  # Distances by inner products would lose their precision far from zero.
 
         # The unit comes from rows that had no part in the clusters. They join afterwards.
         size, distances = max(1, round(_HELD_OUT_SHARE * len(rows))), []
         for start in range(0, min(len(rows), _ENOUGH_HELD_OUT), size):
             held_out, others = rows.roll(-start, 0).tensor_split([size])
-            centers = others[: min(self.num_centers, max(1, len(others) // 2))]
+            centers = others[: min(self.num_centers, max(1, len(others) // MIN_CELL))]
             for _ in range(_NUM_ROUNDS):
                 centers = _cluster_means(others, centers)
-            distances.append(_nearest(held_out, centers)[0])
+            distances.append(_nearest(held_out, (centers / step).round() * step)[0])
         unit = torch.cat(distances).quantile(_ORDINARY_SHARE)
-        centers = _cluster_means(rows, centers)
+        # Rows that differ may still be one person's, whose traits a mean would give exactly.
+        centers = (_cluster_means(rows, centers) / step).round() * step
 
         self.origin = origin
         # Repeats keep the shape that a state dict must have. Float32 is precise enough, and halves a file.
@@ -102,8 +106,11 @@ def _nearest(rows: Tensor, centers: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _cluster_means(rows: Tensor, centers: Tensor) -> Tensor:
-    """Take a step of k-means, and drop the clusters of one row, which would be that row."""
-    places = _nearest(rows, centers)[1]
-    counts = places.bincount(minlength=len(centers))
-    means = torch.zeros_like(centers).index_add(0, places, rows) / counts[:, None]
-    return means[counts >= min(2, len(rows))]
+    """Take a step of k-means. The smaller half of the clusters with too few rows give them up, until there are none."""
+    while True:
+        places = _nearest(rows, centers)[1]
+        counts = places.bincount(minlength=len(centers))
+        num_small = int((counts < min(MIN_CELL, len(rows))).sum())
+        if not num_small:
+            return torch.zeros_like(centers).index_add(0, places, rows) / counts[:, None]
+        centers = centers[counts.argsort(stable=True)[(num_small + 1) // 2 :]]

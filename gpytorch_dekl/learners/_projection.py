@@ -10,18 +10,20 @@ _RANDOM_PART = 0.25
 
 
 class Standardized(nn.Module):
-    """Centres columns and scales them to a mean variance of 1. NaN becomes the centre.
+    """Centres columns and scales them to a mean variance of 1.
 
     Args:
         sample: Rows ``(N, D)``.
         by_column: Whether each column has its own scale. That would magnify the rare bits of a fingerprint.
+        fills: Whether NaN becomes the centre.
     """
 
     center: Tensor
     scale: Tensor
 
-    def __init__(self, sample: Tensor, *, by_column: bool) -> None:
+    def __init__(self, sample: Tensor, *, by_column: bool, fills: bool = True) -> None:
         super().__init__()
+        self.fills = fills
         center = sample.double().nanmean(0).nan_to_num()
         variance = (sample - center).square().nanmean(0).nan_to_num()
         variance = variance if by_column else variance.mean().expand_as(variance)
@@ -31,7 +33,7 @@ class Standardized(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Scale ``(..., N, D)``."""
-        return (torch.where(x.isnan(), self.center, x) - self.center) / self.scale
+        return ((torch.where(x.isnan(), self.center, x) if self.fills else x) - self.center) / self.scale
 
 
 def projection_for(sample: Tensor, width: int, generator: torch.Generator) -> Tensor:

@@ -1,6 +1,7 @@
 """Class labels, under a softmax."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from gpytorch.likelihoods import Likelihood
 from torch import Tensor
 from torch.distributions import Categorical
 
-from .._utils.checks import check_count
+from .._utils.checks import check_count, check_positive
 
 # A probit with this squared slope is closest to the logistic function (MacKay, 1992).
 _PROBIT_SLOPE = math.pi / 8
@@ -25,6 +26,8 @@ class CategoricalLikelihood(Likelihood):
 
     Args:
         num_classes: C.
+        base_rates: How frequent each class is, ``(C,)``. Uncertain logits fall back on these.
+            By default they fall back on even odds.
 
     Shape:
         - Input: a ``MultitaskMultivariateNormal`` with mean ``(..., N, C)``, or logits of that shape.
@@ -36,10 +39,22 @@ class CategoricalLikelihood(Likelihood):
         torch.Size([100, 3])
     """
 
-    def __init__(self, num_classes: int) -> None:
+    log_base: Tensor | None
+
+    def __init__(self, num_classes: int, *, base_rates: Sequence[float] | Tensor | None = None) -> None:
         super().__init__()
         check_count("num_classes", num_classes, minimum=2)
         self.num_classes = num_classes
+        log_base = None if base_rates is None else check_positive("base_rates", base_rates, num_classes).log()
+        self.register_buffer("log_base", None if log_base is None else log_base.expand(num_classes).log_softmax(0))
+
+    @classmethod
+    def of_labels(cls, labels: Tensor, num_classes: int, weight: Tensor | None = None) -> "CategoricalLikelihood":
+        """Return one with the base rates of these labels ``(N,)``. Half a row of each class keeps them above zero."""
+        weight = torch.ones_like(labels, dtype=torch.float64) if weight is None else weight / weight.mean()
+        return cls(num_classes, base_rates=labels.long().bincount(weight, minlength=num_classes) + 0.5).to(
+            labels.device
+        )
 
     def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> Categorical:
         """Return p(y | f)."""
@@ -61,7 +76,7 @@ class CategoricalLikelihood(Likelihood):
     def marginal(self, function_dist: MultitaskMultivariateNormal, *args: Any, **kwargs: Any) -> Categorical:
         """Return the class probabilities ``(..., N, C)``, averaged over the logits by a probit approximation."""
         self._check_classes(function_dist.event_shape)
-        return Categorical(logits=moderated_logits(function_dist.mean, function_dist.variance))
+        return Categorical(logits=moderated_logits(function_dist.mean, function_dist.variance, self.log_base))
 
     def log_marginal(
         self, observations: Tensor, function_dist: MultitaskMultivariateNormal, *args: Any, **kwargs: Any
@@ -85,12 +100,15 @@ def expected_log_softmax(labels: Tensor, mean: Tensor, variance: Tensor) -> Tens
     return mean.gather(-2, index).squeeze(-2) - normaliser
 
 
-def moderated_logits(mean: Tensor, variance: Tensor) -> Tensor:
+def moderated_logits(mean: Tensor, variance: Tensor, log_base: Tensor | None = None) -> Tensor:
     """Return logits ``(..., C)`` whose softmax is close to the mean softmax of independent Gaussian ones.
 
     Each is measured from the likely classes' logit, so a shift of them all changes nothing. With few classes the
-    variance of that reference counts too: for two of equal variance, this is MacKay's formula.
+    variance of that reference counts too: for two of equal variance, this is MacKay's formula. With the
+    log base rates ``(C,)``, only what the logits add to those is in doubt.
     """
+    if log_base is not None:
+        return log_base.to(mean) + moderated_logits(mean - log_base.to(mean), variance)
     likely = mean.softmax(-1)
     reference = (likely * mean).sum(-1, keepdim=True)
     reference_variance = (likely * variance).sum(-1, keepdim=True) / (mean.size(-1) - 1)

@@ -1,6 +1,7 @@
 """Gaussian noise: that of GPyTorch's likelihoods, its margin, and that of a missing target."""
 
 from gpytorch import likelihoods
+from gpytorch.constraints import Positive
 from torch import Tensor
 
 # The float64 variance of a target that must not count, in any units.
@@ -29,7 +30,18 @@ def constant_noise(likelihood: likelihoods.Likelihood, num_outputs: int) -> Tens
     return noise.unsqueeze(-2)
 
 
-def noise_margin(num_rows: int) -> float:
+def gaussian_likelihood(noise: Tensor, num_outputs: int | None) -> likelihoods.Likelihood:
+    """Return one with the variances ``(T,)``. The stock floor of 1e-4 would be in the target's own units."""
+    if num_outputs is None:
+        likelihood = likelihoods.GaussianLikelihood(noise_constraint=Positive()).to(noise)
+        likelihood.noise = noise
+    else:
+        likelihood = likelihoods.MultitaskGaussianLikelihood(num_outputs, noise_constraint=Positive()).to(noise)
+        likelihood.noise, likelihood.task_noises = noise.min() / 2, noise - noise.min() / 2
+    return likelihood
+
+
+def noise_margin(num_rows: float) -> float:
     """Return the factor for a noise variance that was estimated from this many rows."""
     return 1 + _MARGIN_ROWS / num_rows
 

@@ -212,7 +212,7 @@ class _Softmax(Response):
         return expected_log_softmax(y, mean.mT, variance.mT)
 
     def log_marginal(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-        return self.log_density(y, moderated_logits(mean, variance))
+        return self.log_density(y, moderated_logits(mean, variance, getattr(self.likelihood, "log_base", None)))
 
     def curvature(self, y: Tensor, f: Tensor) -> Tensor:
         probabilities = f.softmax(-1)

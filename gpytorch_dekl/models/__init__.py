@@ -1,8 +1,8 @@
 """Ready-made DEKL models, and functions of them."""
 
-from ._dekl import DEKL, from_weights
+from ._dekl import DEKL, constant_mean, from_weights
 from ._exact import ExactLogEvidence, log_evidence
-from ._fourier import MAX_KERNEL_TARGETS, fit_fourier, fit_kernel, posterior_on
+from ._fourier import MAX_KERNEL_TARGETS, FittedKernel, fit_fourier, fit_kernel
 from ._groups import parameter_groups
 from ._layer import DEKLLayer
 from ._merge import merge

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from gpytorch.distributions import MultivariateNormal
-from gpytorch.means import Mean, ZeroMean
+from gpytorch.means import ConstantMean, Mean, ZeroMean
 from gpytorch.models import ApproximateGP
 from gpytorch.variational import CholeskyVariationalDistribution
 from torch import Tensor, nn
@@ -226,6 +226,13 @@ def from_weights(network: nn.Module, weights: Gaussian, **options: Any) -> DEKL:
 def _has_as_many_weights(model: DEKL, state: dict[str, Any], prefix: str) -> bool:
     saved = state.get(f"{prefix}variational_strategy._variational_distribution.variational_mean")
     return saved is not None and saved.shape == family_of(model).shape()
+
+
+def constant_mean(values: Tensor) -> ConstantMean:
+    """Return the mean with these values, one for each output, in their dtype."""
+    mean_module = ConstantMean(batch_shape=values.shape).to(values)
+    mean_module.constant = values
+    return mean_module
 
 
 def _count_features(network: nn.Module, num_features: Any) -> int:

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from scipy import sparse
 from sklearn.base import BaseEstimator, is_classifier
-from sklearn.model_selection import check_cv
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
@@ -20,13 +19,15 @@ from torch import Tensor
 from .._files import FittedEstimator, FittedFunction, archive, load_estimator, save_estimator
 from .._recipe import Settings, Table
 from .._tables import Column
+from .._utils.copies import label_copies
 from .._utils.memory import join_rows
 from ..models import DEKL, Predictor
 from ..variational import family_of
-from ._cells import split_table
-from ._columns import choose_columns, encode_table
-from ._inputs import as_dense, check_groups
-from ._warnings import warn_of_twins, warn_of_weights
+from ._cells import column_names, split_table
+from ._columns import choose_columns, encode_table, without_rare_levels
+from ._inputs import as_dense, check_groups, check_names
+from ._splits import pack_cv, read_splits, unpack_cv
+from ._warnings import warn_of_subjects
 
 Self = TypeVar("Self", bound="Estimator")
 RandomState = int | np.random.RandomState | None
@@ -35,8 +36,6 @@ RandomState = int | np.random.RandomState | None
 _CHUNK_NUMEL, _MAX_CHUNK_ROWS, _NUMEL_OF_OUTCOME = 2**22, 1024, 200
 # The cells of a table that are read at a time.
 _BLOCK_NUMEL = 2**19
-# Of splits that do not partition the rows, this many of the last are rehearsed. Each costs a fit.
-_MAX_REHEARSALS = 2
 # Kept outside the estimators, which must pickle. A forked child has none of the threads that held them.
 _LOCKS: WeakKeyDictionary["Estimator", threading.Lock] = WeakKeyDictionary()
 _PREDICTORS: WeakKeyDictionary["Estimator", tuple[tuple[Any, ...], Predictor]] = WeakKeyDictionary()
@@ -51,13 +50,13 @@ class Training(NamedTuple):
         table: Their inputs.
         y: Their targets.
         places: Their places in what the user gave.
-        rehearsals: Pairs of rows to fit and rows to calibrate on, such as earlier and later ones.
+        backtests: Pairs of rows to fit and rows to calibrate on, such as earlier and later ones.
     """
 
     table: Table
     y: Tensor
     places: np.ndarray
-    rehearsals: list[tuple[Tensor, Tensor]]
+    backtests: list[tuple[Tensor, Tensor]]
 
 
 class Estimator(BaseEstimator):
@@ -99,8 +98,9 @@ class Estimator(BaseEstimator):
     def encode(self, X: Any) -> Tensor:
         """Return a table as the float64 tensor ``(N, D)`` that ``model_`` and :meth:`to_module` take.
 
-        Numbers stay as they are, and a missing one is NaN. A date becomes seconds since 1970, and a duration seconds.
-        A category becomes its place among the sorted levels of the fit, or -1 if it is new.
+        Numbers stay as they are, and a missing one is NaN. A date becomes seconds since 1970 on the local clock of the
+        fit, and a duration seconds. A category becomes its place among the sorted levels that the fit kept, followed
+        by any that ``update`` added, or else -1.
         """
         check_is_fitted(self)
         return self._tensor(self._read(X))
@@ -111,12 +111,27 @@ class Estimator(BaseEstimator):
         About 5% of ordinary new rows score above 1, and a score of 2 is twice as far from the data as those begin. See
         :class:`~gpytorch_dekl.NoveltyScorer`. Rows that :meth:`update` added do not count.
         """
-        return self._map_rows(X, lambda _, x: self._require_format_2("novelty_score")(x)).cpu().numpy()
+        check_is_fitted(self)
+        if (scorer := self._function.novelty) is None:
+            raise ValueError("This estimator came from a file of format 1, which has no novelty_score. Fit it again.")
+        return self._map_rows(X, lambda _, x: scorer(x)).cpu().numpy()
 
     def save(self, path: archive.FilePath) -> None:
-        """Write the fitted estimator to one file, atomically. It holds no training rows."""
+        """Write the fitted estimator to one file, atomically.
+
+        It holds no rows, no level's name, and no statistic of fewer than five distinct rows. It does reveal:
+
+        - The names of the columns and of the classes, and the options.
+        - Each number's centre and spread, and its range and widest gaps to an eighth of that spread.
+        - For each level of five rows or more, its frequency, its mean target, and a digest by which someone who guesses
+          its name can confirm it. If one person has that many rows, pass ``groups`` to keep such levels out.
+        - The shape of the target's distribution, with the size of any far value to within a fifth, and the row count.
+        - The rounded centres of clusters of five rows or more.
+        - The model itself. Like any, it fits its own rows better than others, so it does not make them anonymous.
+        """
         check_is_fitted(self)
         options = {name: value for name, value in self.get_params(deep=False).items() if name != "device"}
+        options["cv"] = pack_cv(self.cv)
         arrays = {
             name: value for name, value in vars(self).items() if name.endswith("_") and isinstance(value, np.ndarray)
         }
@@ -134,6 +149,7 @@ class Estimator(BaseEstimator):
         _check_device(device)
         fitted = load_estimator(path, cls._kind)
         estimator = cls(**fitted.options, device=device)
+        estimator.cv = unpack_cv(estimator.cv)
         estimator.__dict__.update(fitted.arrays, n_features_in_=len(fitted.columns), hidden_sizes_=fitted.hidden_sizes)
         estimator._columns = fitted.columns
         torch.nn.ModuleList(part for part in fitted.function if part is not None).to(device)
@@ -147,14 +163,6 @@ class Estimator(BaseEstimator):
     def _present(self) -> FittedFunction:
         """Return the fitted function, with any model that the user has put in ``model_``."""
         return self._function._replace(model=self.model_)
-
-    def _require_format_2(self, ability: str) -> torch.nn.Module:
-        """Return the scorer of novelty, which is what a fit of the first release lacks."""
-        if self._function.novelty is None:
-            raise ValueError(
-                f"This estimator came from a file of format 1, which cannot serve {ability}. Fit it again."
-            )
-        return self._function.novelty
 
     @contextmanager
     def _fitting(self: Self) -> Iterator[Self]:
@@ -172,7 +180,9 @@ class Estimator(BaseEstimator):
     def _read_first(self, X: Any, y: Any) -> np.ndarray:
         """Record the columns of a training table, and return it encoded."""
         table = split_table(X := as_dense(X), "X")
-        validate_data(self, X, y, reset=True, skip_check_array=True)
+        validate_data(self, np.empty((0, len(table))), y, reset=True, skip_check_array=True)
+        if (names := column_names(X)) is not None:
+            self.feature_names_in_ = names
         self._columns = choose_columns(table, getattr(self, "feature_names_in_", ()), self.categorical_features)
         return encode_table(table, self._columns)
 
@@ -182,11 +192,12 @@ class Estimator(BaseEstimator):
             return X.astype(np.float64)
         X = as_dense(X)
         table = [cells._replace(first_row=first_row) for cells in split_table(X, "X")]
-        validate_data(self, X, reset=False, skip_check_array=True)
-        x = encode_table(table, self._columns)
-        if self._function.novelty is None and np.isnan(x).any():
-            self._require_format_2(f"NaN, as in {table[np.isnan(x).any(0).argmax()].where}")
-        return x
+        # Which frames scikit-learn can read the names of depends on both libraries' versions.
+        if (names := column_names(X)) is not None and hasattr(self, "feature_names_in_"):
+            check_names(names, self.feature_names_in_)
+        else:
+            validate_data(self, X, reset=False, skip_check_array=True)
+        return encode_table(table, self._columns)
 
     def _is_encoded(self, X: Any) -> bool:
         """Whether this is an array of finite floats that needs no more checks. For one row they are half the time."""
@@ -197,33 +208,33 @@ class Estimator(BaseEstimator):
 
     def _training(self, x: np.ndarray, y: np.ndarray, weights: np.ndarray, groups: Any) -> Training:
         """Check the folds that the user asks for, and keep the rows that have weight."""
-        units = None if groups is None else check_groups(groups, len(x))
-        places, rehearsals = np.flatnonzero(weights), []
-        if self.cv is not None:
-            splits = list(check_cv(self.cv, y, classifier=is_classifier(self)).split(x, y, groups))
-            tested = np.concatenate([test for _, test in splits])
-            if np.array_equal(np.sort(tested), np.arange(len(x))):
-                units = np.repeat(np.arange(len(splits)), [len(test) for _, test in splits])[tested.argsort()]
-            else:
-                rehearsals = [[np.flatnonzero(np.isin(places, rows)) for rows in split] for split in splits]
-        for rows in [np.arange(len(places)), *(train for train, _ in rehearsals[-_MAX_REHEARSALS:])]:
-            if (count := len(rows if units is None else np.unique(units[places[rows]]))) < 2:
-                raise ValueError(f"groups and cv must leave 2 or more groups or rows to train on; they leave {count}.")
-        warn_of_weights(weights)
+        subjects = None if groups is None else check_groups(groups, len(x))
+        splits = [] if self.cv is None else read_splits(self.cv, x, y, groups, classifier=is_classifier(self))
+        folds, backtests = (splits, []) if isinstance(splits, np.ndarray) else (subjects, splits)
+        places = np.flatnonzero(weights)
         if len(places) < len(x):
             x, y = x[places], y[places]
-        if units is None:
-            names = [repr(name) for name in getattr(self, "feature_names_in_", range(x.shape[1]))]
-            numbers = {names[place]: place for place, column in enumerate(self._columns) if column.kind == "numbers"}
-            warn_of_twins(x, y, numbers)
 
-        def tensor(values: np.ndarray) -> Tensor:
+        def tensor(values: Any) -> Tensor:
             return torch.as_tensor(values, device=self.device)
 
-        weight = tensor(weights[places] / weights.max())
-        table = Table(tensor(x), self._columns, weight, None if units is None else tensor(units[places]))
-        pairs = [(tensor(train), tensor(test)) for train, test in rehearsals[-_MAX_REHEARSALS:] if len(test)]
-        return Training(table, tensor(y), places, pairs)
+        copies = label_copies(tensor(x), tensor(y).view(len(y), -1)).cpu().numpy()
+        is_first = np.isin(np.arange(len(x)), np.unique(copies, return_index=True)[1])
+        units = copies if folds is None else folds[places]
+        pairs = [[np.flatnonzero(np.isin(places, rows)) for rows in backtest] for backtest in backtests]
+        for own in [units, *(units[train] for train, _ in pairs)]:
+            if (count := len(np.unique(own))) < 2:
+                raise ValueError(f"groups and cv must leave 2 or more groups or rows to train on; they leave {count}.")
+        if folds is None:
+            names = [repr(name) for name in getattr(self, "feature_names_in_", range(x.shape[1]))]
+            numbers = {names[place]: place for place, column in enumerate(self._columns) if column.kind == "numbers"}
+            warn_of_subjects(x[is_first], numbers)
+
+        self._columns = without_rare_levels(x, self._columns, is_first, None if subjects is None else subjects[places])
+        table = Table(
+            tensor(x), self._columns, tensor(weights[places] / weights.max()), tensor(units), tensor(is_first)
+        )
+        return Training(table, tensor(y), places, [(tensor(train), tensor(test)) for train, test in pairs if len(test)])
 
     def _settings(self, num_rows: int) -> Settings:
         """Return the sizes of a fit, and record the widths."""

@@ -1,8 +1,11 @@
 """One column of any table, as numbers or as text."""
 
 import datetime
+from collections.abc import Callable
+from functools import cache
 from numbers import Real
 from typing import Any, Literal, NamedTuple
+from zoneinfo import ZoneInfo
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -19,20 +22,18 @@ class Cells(NamedTuple):
     Attributes:
         where: How a message names it.
         values: Of any dtype. Among objects, a missing value is ``None``.
-        has_zone: Whether its ``datetime64`` values had a time zone. They are then in UTC.
         is_categorical: Whether its dtype said so.
         first_row: The place of its first value in the user's table.
     """
 
     where: str
     values: np.ndarray
-    has_zone: bool = False
     is_categorical: bool = False
     first_row: int = 0
 
-    def read(self) -> tuple[Kind | Literal["text", "nothing"], np.ndarray]:
-        """Return what it holds, and its float64 values. Text has none, and gives NaN."""
-        kind, numbers = self._read_objects() if self.values.dtype.kind == "O" else self._read_array()
+    def read(self, zone: str = "") -> tuple[Kind | Literal["text", "nothing"], np.ndarray]:
+        """Return what it holds, and its float64 values. Text has none, and gives NaN. See :class:`Column`."""
+        kind, numbers = self._read_objects(zone) if self.values.dtype.kind == "O" else self._read_array()
         if np.isinf(numbers).any():
             row = self.first_row + np.isinf(numbers).argmax()
             raise ValueError(f"{self.where} holds infinity, first at row {row}. Make it NaN.")
@@ -42,18 +43,34 @@ class Cells(NamedTuple):
         """Return each value as text, which is empty for a missing one. 3 and 3.0 are the same."""
         return list(map(_text, self.values.tolist()))
 
+    def parsed(self, parse: Callable[[str], Any]) -> "Cells":
+        """Return the column with a function's values for its texts, which raises ``ValueError`` if it has none."""
+        values = np.full(len(self.values), None)
+        for row, text in enumerate(self.texts()):
+            try:
+                values[row] = parse(text) if text else None
+            except ValueError:
+                raise ValueError(f"the text {text!r} at row {self.first_row + row}") from None
+        return self._replace(values=values)
+
+    def zone(self) -> str:
+        """Return the one time zone that its dates share, or else nothing."""
+        dates = [value for value in self.values if value is not None]
+        names = {getattr(date.tzinfo, "key", None) or getattr(date.tzinfo, "zone", f"{date:%z}") for date in dates}
+        return names.pop() if len(names) == 1 else ""
+
     def _read_array(self) -> tuple[Kind, np.ndarray]:
         if self.values.dtype.kind == "M":
-            return "dates with a time zone" if self.has_zone else "dates", _seconds(self.values)
+            return "dates", _seconds(self.values)
         if self.values.dtype.kind == "m":
             return "durations", self.values / _SECOND
         return "numbers", self.values.astype(np.float64)
 
-    def _read_objects(self) -> tuple[Kind | Literal["text"], np.ndarray]:
+    def _read_objects(self, zone: str) -> tuple[Kind | Literal["text"], np.ndarray]:
         if any(isinstance(value, str) for value in self.values):
             return "text", np.full(len(self.values), np.nan)
         try:
-            read = [(None, np.nan) if value is None else _kind_and_number(value) for value in self.values]
+            read = [(None, np.nan) if value is None else _kind_and_number(value, zone) for value in self.values]
         except TypeError as error:
             raise TypeError(f"{self.where} must be converted to numbers, dates or text first: {error}") from None
         kinds = {kind for kind, _ in read if kind is not None}
@@ -82,6 +99,14 @@ def split_table(table: Any, name: str) -> list[Cells]:
     return [Cells(f"Column {place} of {name}", column) for place, column in enumerate(columns)]
 
 
+def column_names(table: Any) -> np.ndarray | None:
+    """Return a frame's names, if all are text."""
+    frame = nw.from_native(table, pass_through=True)
+    if isinstance(frame, nw.DataFrame) and all(isinstance(name, str) for name in frame.columns):
+        return np.array(frame.columns, dtype=object)
+    return None
+
+
 def is_missing(value: Any) -> bool:
     """Whether this is one of the ways in which a library says that there is no value."""
     if isinstance(value, str):
@@ -92,10 +117,10 @@ def is_missing(value: Any) -> bool:
 
 def _of_series(series: Any, where: str) -> Cells:
     dtype = series.dtype
-    if dtype.is_integer() or dtype.is_float():
+    is_naive_time = isinstance(dtype, nw.Datetime | nw.Duration) and getattr(dtype, "time_zone", None) is None
+    # With a missing value, an array of integers would be one of floats, in which large identifiers collide.
+    if dtype.is_float() or is_naive_time or (dtype.is_integer() and not series.null_count()):
         return Cells(where, series.to_numpy())
-    if isinstance(dtype, nw.Datetime | nw.Date | nw.Duration):
-        return Cells(where, series.to_numpy(), has_zone=getattr(dtype, "time_zone", None) is not None)
     values = np.fromiter(map(_or_none, series.to_list()), dtype=object, count=len(series))
     return Cells(where, values, is_categorical=isinstance(dtype, nw.Categorical | nw.Enum))
 
@@ -117,9 +142,15 @@ def _text(value: Any) -> str:
     return str(int(value)) if isinstance(value, Real | np.bool_) and value % 1 == 0 else str(value)  # type: ignore[arg-type]
 
 
-def _kind_and_number(value: Any) -> tuple[Kind, float]:
+@cache
+def _time_zone(zone: str) -> datetime.tzinfo | None:
+    return datetime.datetime.strptime(zone, "%z").tzinfo if zone[0] in "+-" else ZoneInfo(zone)
+
+
+def _kind_and_number(value: Any, zone: str) -> tuple[Kind, float]:
     if isinstance(value, datetime.datetime) and value.tzinfo is not None:
-        return "dates with a time zone", value.timestamp()
+        local = value.astimezone(_time_zone(zone)) if zone else value
+        return "dates with a time zone", local.replace(tzinfo=datetime.UTC).timestamp()
     if isinstance(value, datetime.date | np.datetime64):
         return "dates", float(_seconds(np.array(value, dtype="datetime64[us]")))
     if isinstance(value, datetime.time):

@@ -30,7 +30,7 @@ class DEKLClassifier(ClassifierMixin, Estimator):
 
     Attributes:
         model_: The :class:`~gpytorch_dekl.DEKL` posterior of the logits, in float64, for the result of
-            :meth:`encode`. It leaves out the calibration and the classes' weights.
+            :meth:`encode`. It leaves out any :meth:`calibrate` and the classes' weights.
         classes_: The labels, in the order of the columns of :meth:`predict_proba`.
         hidden_sizes_: The widths that were used.
         n_features_in_: The number of columns.
@@ -88,11 +88,11 @@ class DEKLClassifier(ClassifierMixin, Estimator):
                 raise ValueError(f"A classifier needs at least 2 classes, but y has 1 class, {y[0]}.")
             weights, class_weight = draft._split_weights(labels, weights)
             training = draft._training(x, labels, weights, groups)
-            rehearsed = [draft._rehearse(training, class_weight, *rows) for rows in training.rehearsals]
+            tested = [draft._backtest(training, class_weight, *rows) for rows in training.backtests]
             settings = draft._settings(len(training.y))
             function = fit_classifier(training.table, training.y, class_weight, settings)
-            if rehearsed:
-                logits, later_labels = map(torch.cat, zip(*rehearsed, strict=True))
+            if tested:
+                logits, later_labels = map(torch.cat, zip(*tested, strict=True))
                 function = function._replace(noise=recalibrated_link(function.noise, logits, later_labels))
             draft._adopt(function)
         return self
@@ -100,7 +100,6 @@ class DEKLClassifier(ClassifierMixin, Estimator):
     def calibrate(self, X: Any, y: Any) -> "DEKLClassifier":
         """Fit the sharpness of the probabilities and the classes' biases to rows that the model has not seen."""
         x = self.encode(X)
-        self._require_format_2("calibrate")
         places = {label: place for place, label in enumerate(self.classes_.tolist())}
         labels = check_labels(y, len(x)).tolist()
         if strangers := [label for label in labels if label not in places]:
@@ -156,7 +155,7 @@ class DEKLClassifier(ClassifierMixin, Estimator):
             raise ValueError(f"class_weight must be finite, not negative and not all zero; got {self.class_weight}.")
         return weights / np.where(means > 0, means, 1)[labels], torch.as_tensor(given * means, device=self.device)
 
-    def _rehearse(self, training: Training, class_weight: Tensor, train: Tensor, test: Tensor) -> tuple[Tensor, Tensor]:
+    def _backtest(self, training: Training, class_weight: Tensor, train: Tensor, test: Tensor) -> tuple[Tensor, Tensor]:
         """Fit some of the rows, and return the logits and labels of others."""
         settings = self._settings(len(train))
         function = fit_classifier(training.table.take(train), training.y[train], class_weight, settings)
@@ -168,4 +167,4 @@ def _logits(function: FittedFunction, x: Tensor) -> Tensor:
     """Return the logits before calibration."""
     predictor = ClassProbabilities(*function)
     chunks = map(predictor.logits, x.split(CHUNK_SIZE))
-    return torch.cat([function.noise.moderate(mean, novelty) for mean, _, novelty in chunks])
+    return torch.cat([function.noise.moderate(*moments) for moments in chunks])

@@ -1,20 +1,28 @@
 """What each column of a table is, and its values as one number each."""
 
+import datetime
 import re
 import warnings
+from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import compress
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from .._tables import Column
+from .._tables import Column, Level, level_codes
+from .._utils.privacy import MIN_CELL
 from ._cells import Cells
 
-# Text that is meant as a number or a date, such as "1,250", "$3", "40%", "12 kg", "2020-01-31 09:00" or "5 Jan 2020".
+# Text that is meant as a number or a date, such as "1,250", "$3", "40%", "12.5kg", "31/1/2020 9:00" or "5 Jan 2020".
 _SIGNS, _MONTH = r"-+\N{MINUS SIGN}($€£", "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_UNIT = r"[%$€£)]|(°|[^\W\d])\D{0,11}"
+# One capital straight after a whole number, as in "12A", names a seat or a flat.
+_NOT_A_SEAT = r"(?!\d+(?-i:[A-Z])$)"
 _NUMERIC_TEXT = re.compile(
-    rf"([{_SIGNS}\s]|{_MONTH}[-\s])*\d([-+\d.,;:/'TZ\s]|{_MONTH}[-\s])*[%$€£)]?(\s[^\W\d]{{1,3}})?", re.IGNORECASE
+    rf"{_NOT_A_SEAT}([{_SIGNS}\s]|{_MONTH}[-\s])*\d([-+\d.,;:/'TZ\s]|{_MONTH}[-\s])*({_UNIT})?", re.IGNORECASE
 )
 # More different texts than this that look like numbers are not the names of levels.
 _MAX_NUMERIC_LEVELS = 20
@@ -56,20 +64,62 @@ def _declared(table: list[Cells], names: Sequence[str], option: Any) -> set[int]
     return {places[item] for item in items}
 
 
+def without_rare_levels(
+    x: np.ndarray, columns: Sequence[Column], is_first: np.ndarray, groups: np.ndarray | None
+) -> tuple[Column, ...]:
+    """Forget the levels of few rows or of one group, of which nothing may be stored, and code ``x`` anew in place."""
+    kept_columns = list(columns)
+    for place, column in enumerate(columns):
+        if column.kind == "categories":
+            codes, size = x[:, place].astype(int), len(column.levels)
+            codes = _with_rare_spellings_joined(codes, column.levels)
+            is_kept = np.bincount(codes[is_first], minlength=size) >= MIN_CELL
+            if groups is not None:
+                is_kept &= np.bincount(np.unique(np.stack([codes, groups]), axis=1)[0], minlength=size) > 1
+            x[:, place] = np.where(is_kept, is_kept.cumsum() - 1, -1)[codes]
+            kept_columns[place] = column._replace(levels=tuple(compress(column.levels, is_kept)))
+    return tuple(kept_columns)
+
+
+def with_new_levels(table: list[Cells], columns: Sequence[Column], x: np.ndarray) -> tuple[Column, ...]:
+    """Append the unknown levels that enough of these rows hold. ``x`` is the table, encoded by ``columns``."""
+    longer_columns = list(columns)
+    for place, (cells, column) in enumerate(zip(table, columns, strict=True)):
+        if column.kind == "categories":
+            counts = Counter(compress(cells.texts(), x[:, place] < 0))
+            added = [Level.named(name) for name in sorted(counts) if counts[name] >= MIN_CELL]
+            longer_columns[place] = column._replace(levels=(*column.levels, *added))
+    return tuple(longer_columns)
+
+
+def _with_rare_spellings_joined(codes: np.ndarray, levels: Sequence[Level]) -> np.ndarray:
+    """Give a rare spelling the code of its value's commonest one, as it will get at prediction."""
+    counts = np.bincount(codes, minlength=len(levels))
+    commonest = {levels[code].value: code for code in counts.argsort(kind="stable")}
+    return np.where(counts < MIN_CELL, [commonest[level.value] for level in levels], np.arange(len(levels)))[codes]
+
+
 def _categories(texts: list[str]) -> Column:
-    return Column("categories", tuple(sorted(set(texts))))
+    names = sorted(set(texts))
+    num_words = sum(not _NUMERIC_TEXT.fullmatch(name) for name in names if name)
+    return Column("categories", tuple(map(Level.named, names)), has_words=num_words > len(names) / 2)
 
 
 def _choose(cells: Cells) -> Column:
     kind, _ = cells.read()
+    if kind == "dates with a time zone":
+        return Column(kind, zone=cells.zone())
     if kind != "text":
         return Column("numbers" if kind == "nothing" else kind)
-    column = _categories(cells.texts())
-    levels = [level for level in column.levels if level]
+    levels = sorted(set(cells.texts()) - {""})
     words = [level for level in levels if _number(level) is None]
     if not words:
         warnings.warn(f"{cells.where} holds numbers as text, and is read as numbers. {_DECLARE}", stacklevel=6)
         return Column("numbers")
+    with suppress(ValueError):
+        cells = cells.parsed(_iso_date)
+    if cells.read()[0] != "text":
+        return _choose(cells)
     num_numeric = sum(bool(_NUMERIC_TEXT.fullmatch(word)) for word in words) + len(levels) - len(words)
     if num_numeric > max(_MAX_NUMERIC_LEVELS, len(levels) / 2):
         raise ValueError(
@@ -79,36 +129,43 @@ def _choose(cells: Cells) -> Column:
     if len(levels) - len(words) > len(words):
         message = f"{cells.where} mixes numbers with text such as {words[0]!r}, and is read as categories."
         warnings.warn(f"{message} Convert it, or list it in categorical_features.", stacklevel=6)
-    return column
+    return _categories(cells.texts())
 
 
 def _encode(cells: Cells, column: Column) -> np.ndarray:
     if column.kind == "categories":
-        return _codes(cells, column.levels)
-    kind, numbers = cells.read()
-    if kind == "text" and column.kind == "numbers":
-        parsed = [_number(text or "nan") for text in cells.texts()]
-        if None in parsed:
-            row = parsed.index(None)
-            found = f"the text {cells.values[row]!r} at row {cells.first_row + row}"
-            raise ValueError(f"{cells.where} must hold numbers, but has {found}.")
-        return cells._replace(values=np.array(parsed)).read()[1]
+        return _codes(cells, column)
+    kind, numbers = cells.read(column.zone)
+    if kind == "text" and column.kind != "durations":
+        try:
+            cells = cells.parsed(_iso_date if column.is_date else float)
+        except ValueError as found:
+            raise ValueError(f"{cells.where} must hold {column.kind}, but has {found}.") from None
+        kind, numbers = cells.read(column.zone)
     if kind not in (column.kind, "nothing"):
         raise ValueError(f"{cells.where} must hold {column.kind}, but holds {kind}.")
+    if not column.takes_missing and np.isnan(numbers).any():
+        raise ValueError(
+            f"{cells.where} holds NaN, which an estimator from a file of format 1 cannot read. Fit it again."
+        )
     return numbers
 
 
-def _codes(cells: Cells, levels: tuple[str, ...]) -> np.ndarray:
-    places, texts = {level: place for place, level in enumerate(levels)}, cells.texts()
-    codes = np.array([places.get(text, -1) for text in texts], dtype=np.float64)
-    given, examples = [text for text in texts if text], [level for level in levels if level]
-    is_all_new = given and examples and not places.keys() & given
+def _codes(cells: Cells, column: Column) -> np.ndarray:
+    texts = cells.texts()
+    names = sorted(set(texts))
+    codes = dict(zip(names, level_codes(column.levels, names), strict=True))
+    given = [name for name in names if name]
+    is_all_new = bool(given) and all(codes[name] < 0 for name in given)
     is_text = any(isinstance(value, str) for value in cells.values)
-    if is_all_new and not is_text and _NUMERIC_TEXT.fullmatch(given[0]):
-        words = [level for level in examples if not _NUMERIC_TEXT.fullmatch(level)]
-        if len(words) > len(examples) / 2:
-            raise ValueError(f"{cells.where} must hold categories such as {words[0]!r}, but holds {given[0]}.")
-    return codes
+    if column.has_words and is_all_new and not is_text and _NUMERIC_TEXT.fullmatch(given[0]):
+        raise ValueError(f"{cells.where} must hold categories that are words, but holds {given[0]}.")
+    return np.array([codes[text] for text in texts], dtype=np.float64)
+
+
+def _iso_date(text: str) -> datetime.datetime:
+    is_month = len(text) == len("2020-01") and text[4] == "-"
+    return datetime.datetime.fromisoformat(f"{text}-01" if is_month else text)
 
 
 def _number(text: str) -> float | None:

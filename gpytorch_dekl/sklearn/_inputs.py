@@ -27,6 +27,19 @@ def require_memory(num_values: int, what: str, remedy: str) -> None:
         raise ValueError(f"{what} needs about {8 * num_values / 1e9:,.0f} GB, which is not there. {remedy}") from None
 
 
+def check_names(given: np.ndarray, fitted: np.ndarray) -> None:
+    """Require the columns of the fit, in scikit-learn's words."""
+    if given.tolist() == fitted.tolist():
+        return
+    faults = {
+        "unseen at fit time": set(given) - set(fitted),
+        "seen at fit time, yet now missing": set(fitted) - set(given),
+    }
+    lists = [f"Feature names {fault}:\n- " + "\n- ".join(sorted(names)[:5]) for fault, names in faults.items() if names]
+    cause = "\n".join(lists) or "Feature names must be in the same order as they were in fit."
+    raise ValueError(f"The feature names should match those that were passed during fit.\n{cause}\n")
+
+
 def check_targets(y: Any, num_rows: int, *, is_counted: np.ndarray | None = None) -> np.ndarray:
     """Return float64 targets ``(N, T)``. Of several, some may be NaN, but each needs two among any counted rows."""
     table = split_table(y, "y")

@@ -10,13 +10,24 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
 from .._files import FittedFunction, model_of_the_mean
-from .._recipe import fit_regressor, recalibrated_observation, standardised_residuals, update_regressor, widened_support
-from .._tables import Moments, RegressionMoments, TargetDistribution, targets_last
+from .._recipe import (
+    LaterRows,
+    best_spread,
+    fit_regressor,
+    predicted_moments,
+    update_regressor,
+    with_levels,
+    with_spread,
+)
+from .._tables import Moments, RegressionMoments, TargetDistribution, is_code, targets_last
 from .._utils.checks import check_count
 from .._utils.modes import frozen_copy
 from .._utils.random import fill_normal
+from ..models import weights_by_output
 from ._base import Estimator, RandomState, Training, make_seed
-from ._inputs import check_targets, check_weights, require_memory
+from ._cells import split_table
+from ._columns import encode_table, with_new_levels
+from ._inputs import as_dense, check_targets, check_weights, require_memory
 from ._warnings import name_rows
 
 
@@ -33,7 +44,7 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         categorical_features: The columns whose values are levels: their names, their places or a mask. By default they
             are those of a categorical dtype. Columns of text always are.
         cv: A scikit-learn splitter, for rows that are not independent. If its test sets partition the rows, they become
-            the members' folds. Otherwise, as with ``TimeSeriesSplit``, its last two splits are each fitted once more,
+            the members' folds. Otherwise, as with ``TimeSeriesSplit``, its last three splits are each fitted once more,
             and their test rows calibrate the result.
         device: Where to train and predict.
         progress: Whether to show a bar. By default there is one on a terminal and in a notebook.
@@ -70,36 +81,44 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
             weights = check_weights(sample_weight, len(x))
             targets = check_targets(y, len(x), is_counted=weights > 0)
             training = draft._training(x, targets, weights, groups)
-            residuals = [draft._rehearse(training, *rows) for rows in training.rehearsals]
-            function, is_wild = fit_regressor(training.table, training.y, draft._settings(len(training.y)))
-            if residuals:
-                function = function._replace(noise=recalibrated_observation(function.noise, torch.cat(residuals, -1)))
-            if is_wild.any():
-                warnings.warn(
-                    f"y is far from all its other values at {_name(is_wild, training.y, training.places)}, as a code "
-                    "for a missing value would be. Such values were left out. If they are real, fit log y.",
-                    stacklevel=2,
-                )
+            training = training._replace(y=_without_codes(training.y, training.places))
+            spreads = [draft._backtest(training, *rows) for rows in training.backtests]
+            function = fit_regressor(training.table, training.y, draft._settings(len(training.y)))
+            if spreads:  # The rows of one test set share their drift, so a calm one proves little.
+                spread = torch.stack(spreads).amax(0).clamp_min(1)
+                function = function._replace(noise=with_spread(function.noise, spread))
             draft._adopt(function)
         return self
 
     def update(self, X: Any, y: Any) -> "DEKLRegressor":
         """Add new rows to the posterior in closed form. The learners and the noise model stay as they are.
 
-        A target that is far from its prediction counts for less, and brings a warning.
+        A new level that five of the rows hold gets a weight of its own. A target that is far from its prediction
+        counts for less, with a warning, unless five of the rows are as far on the same side.
         """
-        x, targets = self._new_rows(X, y)
         with self._updating():
+            x, targets = self._new_rows(X, y)
             model, observation, novelty = self._present()
-            observation = widened_support(observation, targets)
-            model, is_far = update_regressor(model, observation, x, targets, is_robust=novelty is not None)
+            table = split_table(as_dense(X), "X")
+            columns = with_new_levels(table, self._columns, x.cpu().numpy())
+            added = [
+                (place, code)
+                for place, (old, new) in enumerate(zip(self._columns, columns, strict=True))
+                for code in range(len(old.levels), len(new.levels))
+            ]
+            if added:
+                model, observation = with_levels(model, observation, *map(list, zip(*added, strict=True)))
+                x = self._tensor(encode_table(table, columns))
+            rows = LaterRows.of(model, observation, x, targets, None)
+            model, is_far = update_regressor(model, rows, x)
             if is_far.any():
                 warnings.warn(
                     f"y is far from its prediction at {_name(is_far, targets, np.arange(len(x)))}. Such values count "
                     "for less. If they are real, fit again with them.",
                     stacklevel=2,
                 )
-            self._adopt(FittedFunction(model, observation, novelty))
+            self._adopt(FittedFunction(model, rows.observation, novelty))
+            self._columns = columns
         return self
 
     def calibrate(self, X: Any, y: Any) -> "DEKLRegressor":
@@ -107,12 +126,11 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
 
         The model must not have seen them, so call this before you :meth:`update` with the same rows.
         """
-        x, targets = self._new_rows(X, y)
         with self._updating():
             model, observation, novelty = self._present()
-            observation = widened_support(observation, targets)
-            residuals = standardised_residuals(model, observation, x, targets)
-            self._adopt(FittedFunction(model, recalibrated_observation(observation, residuals), novelty))
+            rows = LaterRows.of(model, observation, *self._new_rows(X, y), torch.Generator().manual_seed(0))
+            spread = best_spread(rows.observation, rows.residuals)
+            self._adopt(FittedFunction(model, with_spread(rows.observation, spread), novelty))
         return self
 
     @torch.no_grad()
@@ -148,7 +166,7 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         count or a mass, ``logpdf`` is the log probability.
         """
         moments = self._marginals(X)
-        return TargetDistribution(self._function.noise.outcome, moments)
+        return TargetDistribution(self._function.noise, moments)
 
     def predict_interval(self, X: Any, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
         """Return the lower and upper ends of the central interval that holds y with probability ``level``.
@@ -163,8 +181,8 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
     def predict_uncertainty(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
         """Return the model's standard deviation and the noise's. Their squares sum to the variance of y."""
         moments = self._marginals(X)
-        model, noise = (moments.slope * part.sqrt() for part in (moments.latent_variance, moments.latent_noise))
-        return targets_last(model), targets_last(noise)
+        model = moments.slope.square() * moments.latent_variance
+        return targets_last(model.sqrt()), targets_last((moments.variance - model).clamp_min(0).sqrt())
 
     @torch.no_grad()
     def sample_y(self, X: Any, n_samples: int = 1, random_state: RandomState = 0) -> np.ndarray:
@@ -177,15 +195,22 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         size = 2 * n_samples * observation.num_targets * (len(x) + model.num_features)
         require_memory(size, f"Drawing {n_samples:,} samples", "Draw fewer at a time, or use predict_distribution.")
         generator = torch.Generator().manual_seed(make_seed(random_state))
-        functions = model.sample_functions(n_samples, generator=generator)
+        _, root = weights_by_output(model).predict(torch.eye(model.num_features).to(x))  # (T, F, K)
+
+        def normal(size: int) -> Tensor:
+            """Return ``(T, size, S)``, with the correlations of the targets' errors."""
+            draws = fill_normal(x.new_empty(observation.num_targets, size * n_samples), generator)
+            draws = draws if observation.correlation_root is None else observation.correlation_root @ draws
+            return draws.unflatten(-1, (size, n_samples))
+
+        weight_errors = root @ normal(root.size(-1))
 
         def draw(predictor: RegressionMoments, x: Tensor) -> Tensor:
-            moments = Moments(*(part.unsqueeze(-1) for part in predictor.marginals(x)))
-            values = functions(x).view(n_samples, len(x), -1).permute(2, 1, 0)
-            values = values + moments.latent_noise.sqrt() * fill_normal(values.new_empty(values.shape), generator)
+            moments = predictor.marginals(x)
+            errors = model.feature_network(x) @ weight_errors + moments.latent_noise.sqrt()[..., None] * normal(len(x))
             # The latent draws set the dependence between the rows, and each row's own distribution sets its shape.
-            scores = (values - moments.latent_mean) / moments.latent_stddev
-            return observation.outcome(moments.latent_mean, moments.latent_stddev, scores).mT
+            scores = errors.movedim(-1, 0) / moments.latent_stddev
+            return TargetDistribution(observation, moments)._at_scores(scores).transpose(0, 1)
 
         return self._map_rows(X, draw).movedim(-1, 0).squeeze(1).cpu().numpy()
 
@@ -201,27 +226,29 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         self.__dict__.update(_function=function, model_=model_of_the_mean(function.model, function.noise))
 
     def _present(self) -> FittedFunction:
-        return self._function if self._function.noise.is_latent else super()._present()
+        return super()._present() if self._function.noise.keeps_mean else self._function
 
-    def _rehearse(self, training: Training, train: Tensor, test: Tensor) -> Tensor:
-        """Fit some of the rows, and return the standardised residuals of others."""
-        fitted = fit_regressor(training.table.take(train), training.y[train], self._settings(len(train)))
-        model, observation, _ = fitted.function
-        y = training.y[test]
-        return standardised_residuals(model, widened_support(observation, y), training.table.x[test], y)
+    def _backtest(self, training: Training, train: Tensor, test: Tensor) -> Tensor:
+        """Fit some of the rows, and return the factors on the spread that others ask for."""
+        model, observation, _ = fit_regressor(training.table.take(train), training.y[train], self._settings(len(train)))
+        generator = torch.Generator().manual_seed(0)
+        rows = LaterRows.of(model, observation, training.table.x[test], training.y[test], generator)
+        return best_spread(rows.observation, rows.residuals)
 
     def _new_rows(self, X: Any, y: Any) -> tuple[Tensor, Tensor]:
         x = self.encode(X)
-        targets = check_targets(y, len(x))
-        if targets.shape[1] != (num_targets := self.model_.num_outputs or 1):
-            raise ValueError(f"The regressor was fitted to {num_targets} target(s), but y has {targets.shape[1]}.")
-        return x, self._tensor(targets)
+        targets = self._tensor(check_targets(y, len(x)))
+        if targets.size(1) != (num_targets := self.model_.num_outputs or 1):
+            raise ValueError(f"The regressor was fitted to {num_targets} target(s), but y has {targets.size(1)}.")
+        predicted = predicted_moments(*self._present()[:2], x)
+        usual = torch.cat([predicted.mean + sign * predicted.variance.sqrt() for sign in (-1, 1)], dim=-1)
+        return x, _without_codes(targets, np.arange(len(x)), usual.mT)
 
     def _make_predictor(self, function: FittedFunction) -> RegressionMoments:
         return RegressionMoments(function.model, function.noise)
 
     def _marginals(self, X: Any) -> Moments:
-        return Moments(*self._map_rows(X, lambda predictor, x: torch.stack(predictor.marginals(x))))
+        return Moments.unpack(self._map_rows(X, lambda predictor, x: predictor.marginals(x).pack()))
 
     def _quantiles(self, X: Any, levels: np.ndarray) -> np.ndarray:
         if levels.ndim > 1 or not levels.size or not ((levels >= 0) & (levels <= 1)).all():
@@ -229,6 +256,16 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         distribution = self.predict_distribution(X)
         columns = [distribution.ppf(level) for level in np.atleast_1d(levels)]
         return np.stack(columns, axis=-1) if levels.ndim else columns[0]
+
+
+def _without_codes(y: Tensor, places: np.ndarray, known: Tensor | None = None) -> Tensor:
+    if (is_left_out := is_code(y, known)).any():
+        warnings.warn(
+            f"y holds a number of nines far from its other values at {_name(is_left_out, y, places)}. Such a code for "
+            "a missing value is left out. If it is a measurement, change it slightly.",
+            stacklevel=3,
+        )
+    return y.masked_fill(is_left_out, torch.nan)
 
 
 def _name(is_chosen: Tensor, y: Tensor, places: np.ndarray) -> str:

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from .._utils.privacy import MIN_CELL
 from .._utils.random import permutation
 
 # Neighbouring members both hold out some rows, which shows how much they disagree on rows that neither has seen.
@@ -22,30 +23,33 @@ class Folds(NamedTuple):
         train: ``(K, n)``. A row is repeated in proportion to its weight.
         padded: The held-out rows ``(K, m)``, with filling where a member has fewer.
         is_held_out: Which of those are not filling.
-        weight: The weights of :attr:`held_out`, which sum to 1.
+        row_weight: How much each row counts when an error is measured, ``(N,)``.
         groups: Each row's group, numbered from 0, if rows share any.
+        origin: Each row's number before any :meth:`sample`, ``(N,)``.
     """
 
     train: Tensor
     padded: Tensor
     is_held_out: Tensor
-    weight: Tensor
+    row_weight: Tensor
     groups: Tensor | None
-
-    @property
-    def num_rows(self) -> int:
-        """N."""
-        return int(self.padded.max()) + 1
+    origin: Tensor
 
     @property
     def num_units(self) -> int:
         """The number of independent rows or groups."""
-        return self.num_rows if self.groups is None else int(self.groups.max()) + 1
+        return len(self.origin) if self.groups is None else int(self.groups.max()) + 1
 
     @property
     def held_out(self) -> Tensor:
         """The held-out rows of each member in turn, ``(M,)``."""
         return self.padded[self.is_held_out]
+
+    @property
+    def weight(self) -> Tensor:
+        """The weights of :attr:`held_out`, which sum to 1."""
+        weight = self.row_weight[self.held_out]
+        return weight / weight.sum()
 
     @classmethod
     def draw(
@@ -61,7 +65,7 @@ class Folds(NamedTuple):
 
         Args:
             weight: Positive row weights.
-            num_members: K.
+            num_members: K, at least 2.
             generator: The source of the order.
             groups: Each row's group. By default every row is its own.
             strata: Each row's class. Every arc gets its part of each.
@@ -79,23 +83,37 @@ class Folds(NamedTuple):
         in_arcs = [(place - start) % num_units < arc for start in starts]
         size = max(int((~in_arc).sum()) for in_arc in in_arcs)
         train = torch.stack([resample(by_place[~in_arc], weight, size) for in_arc in in_arcs])
-        return cls._of(
-            train, [by_place[in_arc] for in_arc in in_arcs], weight, groups if num_units < len(rows) else None
-        )
+        # A few rows cannot show an error, whatever their weight.
+        capped = weight.clamp_max(weight.topk(min(MIN_CELL, len(weight))).values[-1])
+        parts = _padded([by_place[in_arc] for in_arc in in_arcs])
+        return cls(train, *parts, capped, groups if num_units < len(rows) else None, rows)
 
-    @classmethod
-    def _of(cls, train: Tensor, parts: list[Tensor], weight: Tensor, groups: Tensor | None) -> "Folds":
-        padded, held_out_weight = pad_sequence(parts, batch_first=True, padding_value=-1), weight[torch.cat(parts)]
-        return cls(train, padded.clamp_min(0), padded >= 0, held_out_weight / held_out_weight.sum(), groups)
-
-    def sample(self, size: int, generator: torch.Generator) -> tuple["Folds", Tensor | slice]:
-        """Return the held-out parts of at most ``size`` random rows, numbered anew, and which rows those are."""
-        if self.num_rows <= size:
-            return self, slice(None)
-        rows = permutation(self.num_rows, self.weight.device, generator)[:size].sort().values
-        parts = [torch.searchsorted(rows, part[torch.isin(part, rows)]) for part in self.parts()]
+    def sample(self, size: int, generator: torch.Generator) -> "Folds":
+        """Return the held-out parts of at most ``size`` random rows, numbered anew."""
+        if len(self.origin) <= size:
+            return self
+        rows = permutation(len(self.origin), self.origin.device, generator)[:size].sort().values
+        parts = _padded([torch.searchsorted(rows, part[torch.isin(part, rows)]) for part in self.parts()])
         groups = None if self.groups is None else self.groups[rows].unique(return_inverse=True)[1]
-        return self._of(self.train, parts, self.by_row(self.weight)[rows], groups), rows
+        return Folds(self.train, *parts, self.row_weight[rows], groups, self.origin[rows])
+
+    def effective_rows(self, is_known: Tensor | bool = True) -> float:
+        """Return how many independent rows of equal weight these, or the known ones ``(N,)``, are worth."""
+        weight = self.row_weight * is_known
+        return min(self.num_units, (weight.sum().square() / weight.square().sum()).item())
+
+    def scatter(self, means: Tensor, unit: Tensor | None = None) -> Tensor:
+        """Return the variance between the members, from their means ``(M, ...)`` at rows that two have held out.
+
+        Args:
+            means: At :attr:`held_out`.
+            unit: The variances in which to measure it, ``(M,)``.
+        """
+        first, second = self.shared_rows()
+        squares = (means[first] - means[second]).square()
+        squares = squares if unit is None else 2 * squares / (unit[first] + unit[second])
+        weight = nn.functional.normalize(self.weight[first], p=1, dim=0)
+        return 0.5 * (1 - 1 / len(self.train)) * weight @ squares
 
     def merged_loss(self, loss: Callable[[Tensor, Tensor], Tensor], outputs: Tensor, targets: Tensor) -> Tensor:
         """Estimate the mean loss of the members' average, which has no held-out rows of its own.
@@ -113,7 +131,7 @@ class Folds(NamedTuple):
         if not len(first):
             return mean_alone
         paired = loss((outputs[first] + outputs[second]) / 2, targets[first]).nan_to_num().reshape(len(first), -1)
-        weight, num_pairs = self.weight[first], len(first) * self.num_units / self.num_rows
+        weight, num_pairs = self.weight[first], len(first) * self.num_units / len(self.origin)
         # The prior is rows with the mean loss and no gain, so pairs that have little of the loss have little say.
         prior = _PRIOR_PAIRS / num_pairs * weight.sum() * mean_alone + torch.finfo(alone.dtype).tiny
         together = weight @ paired.sum(-1) + prior
@@ -141,6 +159,11 @@ def resample(rows: Tensor, weight: Tensor, size: int) -> Tensor:
     """Pick rows in proportion to their weights, at even steps. With equal weights, ``len(rows)`` picks are all rows."""
     cumulative = weight[rows].cumsum(0)
     return rows[torch.searchsorted(cumulative, (torch.arange(size).to(cumulative) + 0.5) / size * cumulative[-1])]
+
+
+def _padded(parts: list[Tensor]) -> tuple[Tensor, Tensor]:
+    padded = pad_sequence(parts, batch_first=True, padding_value=-1)
+    return padded.clamp_min(0), padded >= 0
 
 
 def _interleave(order: Tensor, strata: Tensor) -> Tensor:

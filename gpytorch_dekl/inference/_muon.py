@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-_MOMENTUM = 0.9
+_MOMENTUM, _WEIGHT_DECAY = 0.9, 0.03
 # Jordan's polynomial, which drives singular values towards 1. Three rounds are enough for narrow layers.
 _COEFFICIENTS, _NUM_ROUNDS = (3.4445, -4.775, 2.0315), 3
 # The root mean square of a step at lr = 1. It is about Adam's, so that the two can share a learning rate.
@@ -15,8 +15,8 @@ _STEP_SIZE = 0.4
 class StackedMuon(torch.optim.Optimizer):
     """Steps along the orthogonalised Nesterov momentum of each matrix in ``(..., out, in)``."""
 
-    def __init__(self, weights: Iterable[Tensor], *, lr: float, weight_decay: float) -> None:
-        super().__init__(weights, {"lr": lr, "weight_decay": weight_decay})
+    def __init__(self, weights: Iterable[Tensor], *, lr: float) -> None:
+        super().__init__(weights, {"lr": lr})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -28,7 +28,7 @@ class StackedMuon(torch.optim.Optimizer):
                 direction = weight.grad.lerp(state["momentum"].lerp_(weight.grad, 1 - _MOMENTUM), _MOMENTUM)
                 step = orthogonalize(direction.flatten(0, -3)).view_as(weight)
                 size = group["lr"] * _STEP_SIZE * max(weight.shape[-2:]) ** 0.5
-                weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(step, alpha=size)
+                weight.mul_(1 - group["lr"] * _WEIGHT_DECAY).sub_(step, alpha=size)
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:

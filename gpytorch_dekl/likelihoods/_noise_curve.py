@@ -1,4 +1,4 @@
-"""The noise of a fitted regression."""
+"""The calibrated noise of members that predict their own."""
 
 from typing import NamedTuple
 

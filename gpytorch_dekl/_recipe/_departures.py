@@ -1,0 +1,113 @@
+"""What a value that a column has never held may do to a prediction: as much as that column matters."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._tables import Departures
+from .._utils.memory import by_columns
+from .._utils.privacy import GRID_STEP, MIN_CELL
+from .._utils.random import permutation
+from .._utils.scales import are_close, extremes
+from ._encoding import Encoding, Table
+
+# Each column's widest empty intervals, beside the two beyond its ends.
+_NUM_INNER_GAPS = 4
+# A function that bends inside a gap leaves the line across it faster than its overall slope says.
+_INNER_FACTOR = 2.5
+_MAX_FEATURES = 16
+# The rows that measure each column's effect, and the most rows times columns.
+_NUM_PROBES, _MAX_PROBE_CELLS = 200, 20_000
+# Nothing is known of a column that was constant. A change in it may bring half of the target's variance.
+_UNKNOWN_EFFECT = 0.5**0.5
+
+
+class Effects(NamedTuple):
+    """The features of the departures, and how each of T outputs rises with each scaled number, ``(D, T)``."""
+
+    module: Departures
+    trend: Tensor
+
+
+@torch.no_grad()
+def fit_departures(
+    table: Table, encoding: Encoding, predict: Callable[[Tensor], Tensor], generator: torch.Generator
+) -> Effects:
+    """Take a function from the calendar's columns to standardised means ``(N, T)``.
+
+    A column's effect is how much a prediction changes when the column takes another row's value.
+    """
+    x, numbers = encoding.calendar(table.x), encoding.scaled_columns
+    size = max(2, min(_NUM_PROBES, _MAX_PROBE_CELLS // x.size(-1)))
+    probes = x[permutation(len(x), x.device, generator)[:size]]
+    others, usual = probes.roll(1, 0), predict(probes)
+
+    def changes_at(values: Tensor) -> Tensor:
+        """Return ``(D, n, T)``, for each column alone at these values."""
+        is_changed = torch.eye(x.size(-1), dtype=torch.bool, device=x.device).unsqueeze(-2)
+        blocks = is_changed.split(max(1, 4 * _NUM_PROBES // size))
+        changed = torch.cat([predict(values.where(block, probes).flatten(0, 1)) for block in blocks])
+        return changed.unflatten(0, (x.size(-1), -1)) - usual
+
+    changes = changes_at(others)
+    effect = _root_mean_square(changes) / 2**0.5  # Of a difference of two.
+    slope = (effect / ((others - probes).square().nanmean(0) / 2).sqrt()).nan_to_num(0, posinf=0)
+    departures = departures_of(x, encoding, slope, effect, _UNKNOWN_EFFECT)
+    if not numbers:
+        return Effects(departures, usual[:0])
+
+    steps = (encoding.scaler(others[:, numbers]) - encoding.scaler(probes[:, numbers])).nan_to_num().mT.unsqueeze(-1)
+    trend = ((steps * changes[numbers]).sum(-2) / steps.square().sum(-2)).nan_to_num()
+    line = steps * trend.unsqueeze(-2)
+    linear_part = (line.square().sum(-2) / changes[numbers].square().sum(-2)).nan_to_num()
+    departures.roughness[numbers] = _root_mean_square(changes[numbers] - line)
+
+    nudge = torch.zeros_like(effect)
+    nudge[numbers] = 2 * GRID_STEP * encoding.scaler.spread
+    inwards = -nudge * (probes - probes.nanmedian(0).values).sign()
+    local = _root_mean_square(changes_at(probes + inwards))[numbers] / nudge[numbers]
+    departures.local_slope[numbers] = (local - slope[numbers]).clamp_min(0)
+    return Effects(departures, linear_part * trend)
+
+
+def _root_mean_square(changes: Tensor) -> Tensor:
+    return changes.square().mean((-2, -1)).sqrt()
+
+
+def departures_of(x: Tensor, encoding: Encoding, slope: Tensor, effect: Tensor, unknown_effect: float) -> Departures:
+    """A number gives ``slope`` times its distance. A new level or a first NaN gives ``effect``."""
+    sizes, (low, high) = x.new_tensor(encoding.num_levels), extremes(x)
+    is_category, is_constant = sizes > 0, are_close(low, high)
+    margin = 8 * torch.finfo(torch.float32).eps * low.abs()  # A constant has not changed if it is only rounded.
+    has_unknown_levels = (x < 0).sum(0) >= MIN_CELL
+    low = torch.where(is_category, -has_unknown_levels.double(), low - margin)
+    high = torch.where(is_category, sizes - 1, high + margin)
+    gaps = x.new_zeros(2, min(_NUM_INNER_GAPS, len(x) - 2), x.size(-1))
+    if columns := encoding.scaled_columns:
+        ranges, scaled = encoding.ranges[:, : len(columns)], encoding.inputs[:, : len(columns)]
+        low[columns], high[columns] = encoding.scaler.invert(ranges)
+        gaps[..., columns] = encoding.scaler.invert(by_columns(_inner_gaps, scaled.clamp(*ranges)))
+
+    endless = torch.full_like(low, torch.inf)
+    departures = Departures(x.size(-1), 2 + gaps.size(1), min(x.size(-1), _MAX_FEATURES), _INNER_FACTOR, has_ramp=True)
+    departures.to(x.device)
+    departures.low = torch.stack([-endless, high, *gaps[0]])
+    departures.high = torch.stack([low, endless, *gaps[1]])
+    is_unknown = is_constant & ~(is_category & has_unknown_levels)
+    effect, is_flag = torch.where(is_unknown, unknown_effect, effect), is_category | is_constant
+    departures.slope = torch.where(is_flag, 1 / torch.finfo(torch.float32).tiny, slope)
+    departures.limit = torch.where(is_flag, effect, torch.inf)
+    departures.if_missing = torch.where((x.isnan().sum(0) >= MIN_CELL) | is_constant, 0, effect)
+    return departures
+
+
+def _inner_gaps(x: Tensor) -> Tensor:
+    """Return the ends of each column's widest gaps, less the width of the next one, which any sample would have."""
+    ordered = x.sort(0).values
+    widths, places = ordered.diff(dim=0).nan_to_num(0).topk(min(_NUM_INNER_GAPS + 1, len(x) - 1), dim=0)
+    margin = widths[-1] / 2
+    low = ((ordered.gather(0, places[:-1]) + margin) / GRID_STEP).ceil()
+    high = ((ordered.gather(0, places[:-1] + 1) - margin) / GRID_STEP).floor()
+    return GRID_STEP * torch.stack([low, high]).where(low < high, 0)

@@ -1,0 +1,44 @@
+"""Levels that first come after the fit. Each gets a weight of its own, whose prior is as wide as its column matters."""
+
+import copy
+from typing import cast
+
+import torch
+from torch import nn
+from torch.nn.functional import pad
+
+from .._files import StoredNetwork, stored_model
+from .._tables import Departures, Indicators, ObservationModel
+from .._weights import KNOWN, BlocksPlusLowRank
+from ..learners import Concatenated, Scale
+from ..models import DEKL, weights_by_output
+
+
+@torch.no_grad()
+def with_levels(
+    model: DEKL, observation: ObservationModel, columns: list[int], codes: list[int]
+) -> tuple[DEKL, ObservationModel]:
+    """Return copies that know these further codes, of these columns. Each column's codes follow on from its last."""
+    stored = cast(StoredNetwork, model.feature_network)
+    network = copy.deepcopy(stored.network)
+    departures = next(layer for layer in network.modules() if isinstance(layer, Departures))
+    scale = next(layer for layer in network.modules() if isinstance(layer, Scale))
+    for column, code in zip(columns, codes, strict=True):
+        departures.low[1, column] = code  # Where its unknown codes begin.
+    indicators = nn.Sequential(Indicators(columns, codes), Scale(scale.factor.clone()))
+
+    # The departures' own features come before any earlier indicators, and hold each target's part of the scale.
+    first_departure = int(observation.departures[0].nonzero()[0])
+    variances = observation.departures[:, [first_departure]] * departures.limit[columns].square()
+    stddev = variances.sqrt().clamp_min(KNOWN)
+    weights = BlocksPlusLowRank.of(weights_by_output(model)).followed_by(torch.zeros_like(stddev), stddev)
+    offset = model.mean_module.constant.detach().view(-1)
+    model = stored_model(Concatenated([network, indicators]), stored.in_features, weights, offset)
+
+    observation, more = copy.deepcopy(observation), (0, len(codes))
+    observation.num_features += len(codes)
+    observation.departures = torch.cat([observation.departures, variances], dim=-1)
+    observation.noise.weight = pad(observation.noise.weight, more)
+    if observation.masses is not None:
+        observation.masses.weight = pad(observation.masses.weight, more)
+    return model, observation

@@ -1,0 +1,229 @@
+"""The estimators' method, for a user's own networks."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gpytorch.likelihoods import Likelihood
+from gpytorch.means import ConstantMean, ZeroMean
+from gpytorch.mlls import MarginalLogLikelihood
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+from .._utils.copies import label_copies
+from .._utils.inputs import Inputs, Placement, leaves
+from .._utils.modes import without_autocast
+from .._utils.sources import Data, open_source
+from .._weights import KNOWN
+from ..learners import MixedFeatures, MLPEnsemble, PeriodicFeatures, Scale, Standardized
+from ..likelihoods import (
+    CategoricalLikelihood,
+    HeteroscedasticGaussianLikelihood,
+    PowerNoise,
+    Response,
+    gaussian_likelihood,
+    response_of,
+)
+from ..models import DEKL, constant_mean, from_weights, is_stock, merge
+from ..training import TargetRules
+from ._features import MAX_TABLE_WIDTH
+from ._folds import Folds
+from ._members import Network, Problem, Schedule
+from ._pooling import RealFit, fit_latent, fit_real
+
+
+@torch.inference_mode(False)
+def cross_fit(
+    models: DEKL | Sequence[DEKL],
+    likelihood: Likelihood,
+    data: Data,
+    *,
+    groups: Any = None,
+    generator: torch.Generator | None = None,
+    num_steps: int | None = None,
+    lr: float = 0.02,
+    progress: bool | None = None,
+) -> tuple[DEKL, Likelihood]:
+    """Train each member on its own fold, and return one calibrated model of them all.
+
+    A linear regression and a Fourier block, whose variance grows away from the data, join the members. Rows that each
+    has not seen set their shares, and the noise or the temperature. The arguments stay as they are.
+
+    Args:
+        models: Two or more untrained members: one :class:`DEKL` in batch mode, or a sequence. Six are a good number.
+            Only their networks are used. One that starts with a learner of this library gets standardised columns.
+        likelihood: Gaussian, multitask Gaussian, heteroscedastic, categorical, Bernoulli or count, with no batch shape.
+        data: ``(x, y)`` or a DataLoader, as for :func:`fit`. All rows are held in memory. y is in its own units.
+        groups: Each row's subject, ``(N,)``. The error bars are then those for new subjects. By default, copies of a
+            row are held out together.
+        generator: The source of the folds and of the random features. The default is a fixed seed.
+        num_steps: Training steps. The default follows the number of rows.
+        lr: The peak learning rate.
+        progress: Whether to show a bar. By default there is one on a terminal and in a notebook.
+
+    Returns:
+        A :class:`DEKL` with frozen features, and its likelihood, both in eval mode.
+
+    Example:
+        >>> x = torch.randn(200, 3)
+        >>> members = DEKL(MLPEnsemble(3, batch_shape=[6]))
+        >>> likelihood = gpytorch.likelihoods.GaussianLikelihood()
+        >>> model, likelihood = cross_fit(members, likelihood, (x, 500 + 20 * x[:, 0]), num_steps=50)
+        >>> round(likelihood(model(torch.tensor([[1.0, 0, 0]]))).mean.item())
+        520
+    """
+    models = _check_members(models)
+    response = response_of(copy.deepcopy(_check_likelihood(likelihood)))
+    generator = torch.Generator().manual_seed(0) if generator is None else generator
+    placement = Placement.of(models[0])
+    x, y = _all_rows(models, likelihood, data, placement, has_groups=groups is not None)
+    networks = [_network_of(model, x) for model in models]
+
+    numbers = torch.cat([part.reshape(len(y), -1).double() for part in leaves(x)], dim=-1)
+    units = label_copies(numbers, y.view(len(y), -1)) if groups is None else _check_groups(groups, y)
+    if not units.any():
+        raise ValueError("cross_fit needs 2 or more distinct rows or groups, so that one can be held out; got 1.")
+    num_members, weight = sum(network.num_members for network in networks), numbers.new_ones(len(y))
+    folds = Folds.draw(
+        weight, num_members, generator, groups=units, strata=y.long() if response.has_temperature else None
+    )
+    schedule = Schedule.for_rows(len(y), num_steps, lr, progress)
+    problem = Problem(networks, x, _columns_of(x, models[0]), folds, schedule, generator, may_shrink=False)
+
+    with without_autocast(placement.device):
+        model, likelihood = (_of_real_targets if response.is_real else _of_labels_or_counts)(problem, response, y)
+    if problem.columns is not None:
+        next(part for part in model.modules() if problem.columns in part.children()).to(problem.dtype)
+    model.feature_network.requires_grad_(False)
+    likelihood.zero_grad()
+    return model.eval(), likelihood.to(placement.device, problem.dtype).eval()
+
+
+def _of_real_targets(problem: Problem, response: Response, y: Tensor) -> tuple[DEKL, Likelihood]:
+    found = fit_real(problem, y.double().view(len(y), -1), noise_varies=not response.has_constant_noise)
+    noise = found.noise.times(found.scale.square())
+    if not response.has_constant_noise:
+        return _heteroscedastic(found, PowerNoise.of(found.log_noise, noise), problem.dtype), response.likelihood
+    largest = found.scale.max()
+    network = nn.Sequential(found.network, Scale(largest).to(problem.dtype))
+    model = _model(
+        network, found.weights.times(found.scale / largest), found.center, response.num_outputs, problem.dtype
+    )
+    return model, gaussian_likelihood(noise.variance(noise.center), response.num_outputs)
+
+
+def _heteroscedastic(found: RealFit, noise: PowerNoise, dtype: torch.dtype) -> DEKL:
+    """The calibrated log noise is one more feature, which the second output takes with a known weight of 1."""
+    factors = torch.cat([found.scale, found.scale.new_full((1,), KNOWN)])
+    weights = found.weights.map(lambda part: part.expand(2, *part.shape[1:])).times(factors)
+    weights = weights.followed_by(factors.new_tensor([[0], [1]]), factors[:, None].clamp_max(1) * KNOWN)
+    return _model(_WithLogNoise(found.network, noise), weights, nn.functional.pad(found.center, (0, 1)), 2, dtype)
+
+
+def _of_labels_or_counts(problem: Problem, response: Response, y: Tensor) -> tuple[DEKL, Likelihood]:
+    likelihood = response.likelihood
+    if isinstance(likelihood, CategoricalLikelihood):
+        likelihood = CategoricalLikelihood.of_labels(y, likelihood.num_classes)
+    found = fit_latent(problem, response_of(likelihood), y)
+    return _model(found.network, found.weights, found.offset, response.num_outputs, problem.dtype), likelihood
+
+
+def _model(network: nn.Module, weights: Any, offset: Tensor, num_outputs: int | None, dtype: torch.dtype) -> DEKL:
+    if num_outputs is None:
+        weights, offset = weights.unbind(0)[0], offset[0]
+    return from_weights(network, weights, num_outputs=num_outputs, mean_module=constant_mean(offset.to(dtype)))
+
+
+class _WithLogNoise(nn.Module):
+    def __init__(self, network: nn.Module, noise: PowerNoise) -> None:
+        super().__init__()
+        self.network, self.noise = network, noise
+
+    def forward(self, x: Inputs) -> Tensor:
+        features = self.network(x)
+        log_noise = self.noise(features.to(self.noise.weight.dtype)).log()
+        return torch.cat([features, log_noise.to(features.dtype)], dim=-1)
+
+
+class _FloatColumns(nn.Module):
+    """The floating-point parts of the inputs, side by side."""
+
+    def forward(self, x: Inputs) -> Tensor:
+        return torch.cat([part.reshape(len(part), -1) for part in leaves(x) if part.is_floating_point()], dim=-1)
+
+
+def _columns_of(x: Inputs, model: DEKL) -> nn.Module | None:
+    """Tokens have no distance, and nor have the codes of a :class:`MixedFeatures`."""
+    if not any(part.is_floating_point() for part in leaves(x)):
+        return None
+    columns = _FloatColumns()(x)
+    units = Standardized(columns, by_column=columns.size(-1) <= MAX_TABLE_WIDTH)
+    units.scale[list(getattr(_first_layer(model.feature_network), "num_levels", ()))] = torch.inf
+    return nn.Sequential(_FloatColumns(), units)
+
+
+def _network_of(model: DEKL, x: Inputs) -> Network:
+    network = copy.deepcopy(model.feature_network)
+    if isinstance(first := _first_layer(network), MLPEnsemble | MixedFeatures | PeriodicFeatures):
+        units = Standardized(x, by_column=first.in_features <= MAX_TABLE_WIDTH, fills=False)  # type: ignore[arg-type]
+        codes = list(getattr(first, "num_levels", ()))
+        units.center[codes], units.scale[codes] = 0, 1
+        network = nn.Sequential(units, network)
+    return Network(network, model.covar_module.batch_shape.numel(), model.num_features)
+
+
+def _first_layer(network: nn.Module) -> nn.Module:
+    return _first_layer(network[0]) if isinstance(network, nn.Sequential) else network
+
+
+def _check_members(models: DEKL | Sequence[DEKL]) -> list[DEKL]:
+    models = [models] if isinstance(models, nn.Module) else list(models)
+    for model in models:
+        if not is_stock(model) or type(model.mean_module) not in (ZeroMean, ConstantMean):
+            raise TypeError(
+                f"cross_fit takes DEKL models with a zero or constant mean and no forward of their own, got a "
+                f"{type(model).__name__} that is not. Move any such computation into the feature network."
+            )
+        if len(shape := model.covar_module.batch_shape) > 1:
+            raise ValueError(f"The members may have one batch dimension, but have {tuple(shape)}.")
+    if (count := sum(model.covar_module.batch_shape.numel() for model in models)) < 2:
+        raise ValueError(f"cross_fit needs 2 or more members, got {count}. Give the network batch_shape=[6].")
+    return models
+
+
+def _check_likelihood(likelihood: Likelihood) -> Likelihood:
+    response = response_of(likelihood)
+    is_heteroscedastic = isinstance(likelihood, HeteroscedasticGaussianLikelihood)
+    if not (response.has_constant_noise or response.is_discrete or is_heteroscedastic) or hasattr(
+        likelihood, "num_features"
+    ):
+        raise TypeError(
+            "cross_fit takes a Gaussian, multitask Gaussian, heteroscedastic, categorical, Bernoulli or count "
+            f"likelihood; got {type(likelihood).__name__}."
+        )
+    if any(parameter.dim() > 1 for parameter in likelihood.parameters()):
+        raise ValueError("The members become one model, so build the likelihood with no batch_shape and a rank of 0.")
+    return likelihood
+
+
+def _all_rows(
+    models: list[DEKL], likelihood: Likelihood, data: Data, placement: Placement, *, has_groups: bool
+) -> tuple[Inputs, Tensor]:
+    source = open_source(data, placement)
+    rules = TargetRules(MarginalLogLikelihood(likelihood, merge(models)), source.example())
+    source.check_with(lambda *parts: rules.check(*parts, collated=False))
+    if source.whole is None and has_groups:
+        raise ValueError("groups= needs the rows in a known order. Pass (x, y) rather than a DataLoader.")
+    x, y = tree_map(lambda *parts: torch.cat(parts).detach(), *((rows.x, rows.y) for rows in source.chunks(None)))
+    if (isinstance(x, Tensor) and x.dim() != 2) or y.dim() != 1 + (rules.num_targets is not None):
+        raise ValueError(f"cross_fit takes one data set, which it splits itself; but y has the shape {tuple(y.shape)}.")
+    return x, y
+
+
+def _check_groups(groups: Any, y: Tensor) -> Tensor:
+    labels = np.asarray(groups.cpu() if isinstance(groups, Tensor) else groups)
+    if labels.shape != (len(y),):
+        raise ValueError(f"groups must have shape ({len(y)},), one label per row; got {labels.shape}.")
+    return torch.as_tensor(np.unique(labels, return_inverse=True)[1], device=y.device)
