@@ -77,8 +77,7 @@ def subjects(num_subjects, num_rows, seed):
 
 def test_groups_give_error_bars_for_new_subjects():
     (X, y), new, names = subjects(50, 8, 0), subjects(2000, 1, 1), np.repeat([f"p{n}" for n in range(50)], 8)
-    with pytest.warns(match="columns 0 and 1.*groups="):
-        regressor(num_steps=1).fit(X, y)
+    assert coverage(regressor(num_steps=150).fit(X, y), *new) > 0.8
     for cv in (None, GroupKFold()):
         assert coverage(regressor(num_steps=150, cv=cv).fit(X, y, groups=names), *new) > 0.85
     probabilities = classifier(num_steps=150).fit(X, y > 0, groups=names).predict_proba(new[0])
@@ -94,13 +93,6 @@ def test_groups_are_routed(kind, silence):
         model = kind(num_steps=30).set_fit_request(groups=True)
         scores = cross_val_score(model, X, y > 0, cv=GroupKFold(2), params={"groups": groups}, error_score="raise")
     assert scores.min() > 0
-
-
-def test_few_distinct_rows_are_not_subjects(silence):
-    rng = np.random.default_rng(0)
-    for num_values in (2, 20):
-        X = rng.integers(num_values, size=(300, 3))
-        classifier(num_steps=1).fit(np.c_[X, 1.8 * X[:, 0] + 32], X[:, 0] % 2)
 
 
 def test_folds_keep_groups_whole_and_spread_each_class():

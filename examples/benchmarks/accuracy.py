@@ -21,7 +21,8 @@ FORMATS = {"rmse": "{:.3g}", "nll": "{:.2f}", "coverage": "{:.1%}", "seconds": "
 def num_splits(dataset: str, method: str) -> int:
     if method == OURS:
         return LARGE.get(dataset, 20)
-    return 5 if dataset not in LARGE else 0 if method == "Exact GP" else 2
+    is_left_out = method == "Exact GP" or (method == "`cross_fit`" and dataset in ("naval", "protein"))
+    return 5 if dataset not in LARGE else 0 if is_left_out else 2
 
 
 def own_table(runs: pd.DataFrame) -> pd.DataFrame:
@@ -64,7 +65,7 @@ def report(runs: pd.DataFrame, folder: Path) -> None:
     for ax, (dataset, own) in zip(figure.subplots(3, 3).flat, means.groupby("dataset"), strict=False):
         for (_, method), row in own.iterrows():
             place = list(METHODS).index(method)
-            ax.plot(row["seconds"], row["nll"], f"C{place}{'*osD^v'[place]}", ms=8 if place else 15, label=method)
+            ax.plot(row["seconds"], row["nll"], f"C{place}{'*PosD^v'[place]}", ms=8 if place else 15, label=method)
         ax.set(title=dataset.capitalize(), xlabel="Seconds", ylabel="Test NLL", xlim=0)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=len(METHODS))
     save_figure(figure, folder / "nll_against_time.png")

@@ -17,7 +17,15 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from examples.paper.methods import SoftplusVarianceLikelihood, predict
 from examples.stock_dkl import SparseGP
-from gpytorch_dekl import DeepEnsemble, EnsembleLogLikelihood, MLPEnsemble
+from gpytorch_dekl import (
+    DEKL,
+    DeepEnsemble,
+    EnsembleLogLikelihood,
+    HeteroscedasticGaussianLikelihood,
+    MixedFeatures,
+    MLPEnsemble,
+    cross_fit,
+)
 from gpytorch_dekl.sklearn import DEKLRegressor
 
 Moments = tuple[Tensor, Tensor]
@@ -28,6 +36,18 @@ def dekl(x: Tensor, y: Tensor, test_x: Tensor, steps: int | None) -> Moments:
     regressor = DEKLRegressor(num_steps=steps, progress=False, random_state=torch.initial_seed()).fit(x, y)
     mean, std = regressor.predict(test_x, return_std=True)
     return torch.from_numpy(mean), torch.from_numpy(std**2)
+
+
+def cross_fitted(x: Tensor, y: Tensor, test_x: Tensor, steps: int | None) -> Moments:
+    mixed = MixedFeatures(x.size(-1), embedding_size=0, batch_shape=[6])
+    options = {"num_learners": 2, "features_per_learner": 2, "activation": nn.SiLU, "batch_shape": [6]}
+    network = nn.Sequential(mixed, MLPEnsemble(mixed.out_features, (32, 32), **options))
+    members = DEKL(network, num_features=4, num_outputs=2, batch_shape=[6])
+    options = {"generator": torch.default_generator, "num_steps": steps, "progress": False}
+    model, likelihood = cross_fit(members, HeteroscedasticGaussianLikelihood(), (x, y), **options)
+    with torch.no_grad():
+        prediction = likelihood(model(test_x))
+        return prediction.mean, prediction.variance
 
 
 def svgp_dkl(x: Tensor, y: Tensor, test_x: Tensor, steps: int | None) -> Moments:
@@ -134,6 +154,7 @@ def exact_gp(x: Tensor, y: Tensor, test_x: Tensor, steps: int | None) -> Moments
 
 METHODS = {
     "DEKLRegressor": dekl,
+    "`cross_fit`": cross_fitted,
     "SVGP-DKL": svgp_dkl,
     "Exact GP": exact_gp,
     "Deep ensemble": deep_ensemble,

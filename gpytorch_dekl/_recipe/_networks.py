@@ -56,11 +56,12 @@ def pose(encoding: Encoding, num_outputs: int, folds: Folds, settings: Settings)
 def member_network(inputs: Tensor, num_codes: dict[int, int], num_outputs: int, settings: Settings) -> Network:
     """Return one batch of float32 members."""
     options: dict[str, Any] = {"batch_shape": (NUM_MEMBERS,), "dtype": torch.float32, "generator": settings.generator}
+    embedding: dict[str, Any] = {} if num_codes or inputs.isnan().any() else {"embedding_size": 0}
     mixed = MixedFeatures(
         inputs.size(-1),
         num_codes,
         num_frequencies=min(_NUM_COSINES, _MAX_COSINES // (inputs.size(-1) - len(num_codes))),
-        **options | ({} if num_codes or inputs.isnan().any() else {"embedding_size": 0}),
+        **options | embedding,
     )
     learners = MLPEnsemble(
         mixed.out_features,

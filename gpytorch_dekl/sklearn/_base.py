@@ -27,7 +27,6 @@ from ._cells import column_names, split_table
 from ._columns import choose_columns, encode_table, without_rare_levels
 from ._inputs import as_dense, check_groups, check_names
 from ._splits import pack_cv, read_splits, unpack_cv
-from ._warnings import warn_of_subjects
 
 Self = TypeVar("Self", bound="Estimator")
 RandomState = int | np.random.RandomState | None
@@ -225,10 +224,6 @@ class Estimator(BaseEstimator):
         for own in [units, *(units[train] for train, _ in pairs)]:
             if (count := len(np.unique(own))) < 2:
                 raise ValueError(f"groups and cv must leave 2 or more groups or rows to train on; they leave {count}.")
-        if folds is None:
-            names = [repr(name) for name in getattr(self, "feature_names_in_", range(x.shape[1]))]
-            numbers = {names[place]: place for place, column in enumerate(self._columns) if column.kind == "numbers"}
-            warn_of_subjects(x[is_first], numbers)
 
         self._columns = without_rare_levels(x, self._columns, is_first, None if subjects is None else subjects[places])
         table = Table(

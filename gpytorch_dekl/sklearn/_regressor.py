@@ -28,7 +28,6 @@ from ._base import Estimator, RandomState, Training, make_seed
 from ._cells import split_table
 from ._columns import encode_table, with_new_levels
 from ._inputs import as_dense, check_targets, check_weights, require_memory
-from ._warnings import name_rows
 
 
 class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
@@ -269,4 +268,8 @@ def _without_codes(y: Tensor, places: np.ndarray, known: Tensor | None = None) -
 
 
 def _name(is_chosen: Tensor, y: Tensor, places: np.ndarray) -> str:
-    return name_rows(places[is_chosen.nonzero()[:, 0].cpu().numpy()], y[is_chosen].cpu().numpy())
+    """Return the first few rows with their values, as in "row 7 (-9999)"."""
+    rows = places[is_chosen.nonzero()[:, 0].cpu().numpy()]
+    named = [f"{row} ({value:g})" for row, value in zip(rows[:5], y[is_chosen].tolist(), strict=False)]
+    more = f" and {len(rows) - len(named)} more" if len(rows) > len(named) else ""
+    return f"row{'s' * (len(rows) > 1)} {', '.join(named)}{more}"
