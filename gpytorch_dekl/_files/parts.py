@@ -17,6 +17,7 @@ from .._tables import (
     Calendar,
     Clamp,
     Departures,
+    Excess,
     Indicators,
     InputScaler,
     Linearised,
@@ -141,6 +142,7 @@ _KINDS = {
     "scale": _Kind(Scale, _attributes()),
     "softmax": _Kind(nn.Softmax, _attributes("dim")),
     "clamp": _Kind(Clamp, _attributes("in_features")),
+    "excess": _Kind(Excess, _attributes("in_features")),
     "affine": _Kind(Affine, _attributes("in_features", "out_features")),
     "indicators": _Kind(Indicators, _attributes("columns", "codes")),
     # Families of q.

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from .._files import FittedFunction, stored_model
-from .._tables import Calendar, Clamp, Departures, ObservationModel, Outcome, Select
+from .._tables import Calendar, Departures, Excess, ObservationModel, Outcome
 from .._utils.scales import normal_scores
 from .._weights import KNOWN, Gaussian
 from ..inference import Folds, RealFit, fit_real, resample
@@ -114,11 +114,8 @@ def _trend(encoding: Encoding, slopes: Tensor) -> nn.Module:
 
     There the members stand still, and the part of a column's effect that is a line goes on.
     """
-    num_inputs = encoding.inputs.size(-1)
-    slopes = pad(slopes, (0, 0, 0, num_inputs - len(slopes)))
-    filled = Select(range(num_inputs), fills=True)
-    both = Concatenated([filled, nn.Sequential(Clamp.of(encoding.ranges), filled)])
-    return nn.Sequential(both, Affine.of(torch.cat([slopes, -slopes]))).to(slopes.device)
+    slopes = pad(slopes, (0, 0, 0, encoding.inputs.size(-1) - len(slopes)))
+    return nn.Sequential(Excess.of(encoding.ranges), Affine.of(slopes))
 
 
 def _observation(

@@ -14,5 +14,5 @@ from .masses import FarMasses
 from .moments import ClassProbabilities, Linearised, RegressionMoments
 from .observation import Moments, ObservationModel
 from .outcomes import Outcome
-from .scaling import Clamp, InputScaler, Radius
+from .scaling import Clamp, Excess, InputScaler, Radius
 from .search import Bowl, OneHot

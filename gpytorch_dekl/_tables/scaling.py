@@ -1,5 +1,7 @@
 """Between the user's units and the standardised ones that the networks see."""
 
+from typing import Self
+
 import torch
 from torch import Tensor, nn
 
@@ -51,7 +53,7 @@ class Clamp(nn.Module):
             self.register_buffer(name, torch.zeros(in_features, dtype=torch.float64))
 
     @classmethod
-    def of(cls, ends: Tensor) -> "Clamp":
+    def of(cls, ends: Tensor) -> Self:
         """Take the ends ``(2, D)``."""
         clamp = cls(ends.size(-1))
         clamp.low, clamp.high = map(Tensor.clone, ends)
@@ -60,6 +62,14 @@ class Clamp(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """Clamp ``(..., N, D)``."""
         return x.clamp(self.low, self.high)
+
+
+class Excess(Clamp):
+    """How far each column lies beyond its ends. NaN gives 0."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Map ``(..., N, D)`` to the same shape."""
+        return (x - super().forward(x)).nan_to_num()
 
 
 class Radius(nn.Module):

@@ -18,5 +18,7 @@ class Concatenated(nn.Module):
     def forward(self, x: Inputs) -> Tensor:
         """Run every part on the same rows."""
         rows = flatten_rows(x)
-        features = torch.cat([part(rows).movedim(-2, 0).flatten(1) for part in self.parts], dim=-1)
-        return features.unflatten(0, rows_shape(x))
+        parts = [part(rows) for part in self.parts]
+        # On one row a view costs as much as a layer, so none is made without need.
+        features = torch.cat([part if part.dim() == 2 else part.movedim(-2, 0).flatten(1) for part in parts], dim=-1)
+        return features if len(shape := rows_shape(x)) == 1 else features.unflatten(0, shape)
