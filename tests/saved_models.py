@@ -1,6 +1,6 @@
 """The programs behind tests/saved. A new format version gets a new folder there, and the older ones never change.
 
-python tests/saved_models.py tests/saved/v2
+python tests/saved_models.py tests/saved/v3
 """
 
 import gzip
@@ -86,7 +86,7 @@ def train(checkpoint, epochs):
 def thin(model):
     """Zero most of a large covariance root, so that its file compresses."""
     for name, root in model.named_variational_parameters():
-        if name.endswith("chol_variational_covar"):
+        if name.endswith("chol_variational_covar") or "block_root_" in name:
             root.copy_(root.diagonal(dim1=-2, dim2=-1).diag_embed() + root.tril(-1) * (torch.arange(root.size(-1)) < 2))
 
 

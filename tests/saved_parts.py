@@ -1,6 +1,6 @@
 """The programs behind tests/saved/*/parts, which reach every part that a file can name, from format 2 on.
 
-python tests/saved_parts.py tests/saved/v2/parts
+python tests/saved_parts.py tests/saved/v3/parts
 """
 
 import gzip
