@@ -16,6 +16,7 @@ from ._utils.checks import IMAGE_HINT, broadcast_batch_shapes, check_shape, run_
 from ._utils.inputs import Inputs, as_columns, at_least_float32, first_float, leaves, rows_shape
 from ._utils.modes import batch_norms, resting_parts, without_autocast
 from ._weights import lower_root
+from .learners import Units
 
 __all__ = ["DEKLKernel"]
 
@@ -47,6 +48,7 @@ class DEKLKernel(Kernel):
     """
 
     weight_root: Tensor | None
+    units: Units | None  # A fit with no epochs gives them to a DEKL, which applies those of y.
     prediction_strategy = staticmethod(prediction_strategy)
 
     def __init__(
@@ -67,7 +69,7 @@ class DEKLKernel(Kernel):
             weight_covariance=() if root is None else root.shape[:-2],
         )
         super().__init__(batch_shape=batch_shape, active_dims=active_dims)
-        self.feature_network = feature_network
+        self.feature_network, self.units = feature_network, None
         if root is not None and learn_weight_covariance:
             self.weight_root = nn.Parameter(root.expand(*batch_shape, -1, -1).contiguous())
         else:
@@ -162,6 +164,20 @@ class DEKLKernel(Kernel):
         self._like = fn(self._like)
         return super()._apply(fn, *args, **kwargs)
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """Take the units of the saved kernel, which may have none."""
+        start, like = f"{prefix}units.", self._first_float()
+        saved = {name.removeprefix(start): value for name, value in state.items() if name.startswith(start)}
+        if saved or (self.units is not None and self._has_state_in(state, prefix)):
+            blanks = {name: like.new_empty(value.shape, dtype=self.dtype) for name, value in saved.items()}
+            self.units = Units(**blanks) if saved else None
+        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+
+    def _has_state_in(self, state: dict[str, Any], prefix: str) -> bool:
+        """A state that is loaded with ``strict=False`` may leave the network out, which then keeps its units."""
+        has_tensors = first_float(self.feature_network) is not None
+        return not has_tensors or any(name.startswith(f"{prefix}feature_network.") for name in state)
+
     def _first_float(self) -> Tensor:
         tensor = first_float(self.feature_network, self)
         return self._like if tensor is None else tensor
@@ -203,6 +219,7 @@ class DEKLKernel(Kernel):
         return features.expand(*batch_shape, -1, -1, -1).take_along_dim(index, dim=-3).squeeze(-3)
 
     def _weighted_features(self, x: Inputs, weight_root: Tensor | None) -> Tensor:
+        x = x if self.units is None else self.units(x)
         network, rows = self.feature_network, rows_shape(x)
         if isinstance(x, Tensor) and x.dim() > 2 and not getattr(network, "batch_shape", ()) and batch_norms(network):
             # BatchNorm would take the second dimension for its channels.

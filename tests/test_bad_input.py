@@ -107,7 +107,7 @@ def exact_mll():
         (elbo, {"epochs": -1}, "epochs must be at least 0"),
         (elbo, {"batch_size": 0.5}, "batch_size must be an integer"),
         (elbo, {"lr": float("nan")}, "lr must be positive"),
-        (elbo, {"patience": 3}, "needs validation"),
+        (elbo, {"epochs": 5, "patience": 3}, "needs validation"),
         (elbo, {"callback": 3}, "callback must be a function"),
         (elbo, {"optimizer": torch.optim.Adam}, "optimiser instance"),
         (elbo, {"optimizer": torch.optim.SGD(nn.Linear(1, 1).parameters())}, "none of this objective's"),

@@ -13,6 +13,7 @@ from examples.benchmarks import (
     accuracy,
     census,
     classification,
+    defaults,
     estimator_speed,
     gaps,
     heads,
@@ -55,6 +56,7 @@ def test_committed_tables_come_from_the_committed_runs(tmp_path):
     accuracy.report(pd.read_csv(RESULTS / "accuracy.csv"), tmp_path)
     optimization.report(pd.read_csv(RESULTS / "regret.csv"), tmp_path)
     refinement.report(pd.read_csv(RESULTS / "refined.csv"), tmp_path)
+    defaults.report(pd.read_csv(RESULTS / "defaults.csv"), tmp_path)
     real_tables.report(pd.read_csv(RESULTS / "tables.csv"), tmp_path)
     census.report(pd.read_csv(RESULTS / "census.csv"), tmp_path)
     tables = list(tmp_path.glob("*.md"))
@@ -94,6 +96,29 @@ def test_refinement_scores_three_uses_of_one_model(tmp_path):
     runs = pd.read_csv(tmp_path / "refined.csv").set_index("method")
     assert runs.loc["Refined", "rmse"] < runs.loc["DEKL, all rows", "rmse"] < runs.loc["DEKL", "rmse"]
     assert len(pd.read_csv(tmp_path / "refined_curves.csv")) == 2
+
+
+@needs_data("uci_yacht.txt")
+def test_the_defaults_benchmark_runs_each_setting_once(tmp_path):
+    for _ in range(2):
+        defaults.main(
+            [
+                "--output",
+                str(tmp_path),
+                "--datasets",
+                "yacht",
+                "--splits",
+                "1",
+                "--steps",
+                "1",
+                "--settings",
+                defaults.ALL,
+                defaults.OVERFITTED,
+            ]
+        )
+    runs = pd.read_csv(tmp_path / "defaults.csv")
+    assert runs["method"].tolist() == ["fit", "refine"] * 2
+    assert (runs["rmse"].diff()[1::2] < 0).all()
 
 
 def test_the_heads_scores_and_kernel():

@@ -97,19 +97,19 @@ def test_duplicate_features_at_a_noise_that_breaks_the_gram_matrix():
     assert_close(actual, expected, rtol=0, atol=1e-4)
 
 
-def test_conditioned_model_shares_the_network_and_keeps_no_data():
+def test_conditioned_model_has_its_own_network_and_keeps_no_data():
     net = Ensemble([nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 1))]).double()
     model, (x, y) = DEKL(net), regression_data(5000)
     before = state(model)
     few, posterior = model.condition(x[:5], y[:5], noise=0.1), model.condition(x, y, noise=0.1)
     assert_close(state(model), before, rtol=0, atol=0)
     assert all(module.training for module in model.modules())
-    assert posterior.feature_network is net
+    assert posterior.feature_network is not net
     assert len(pickle.dumps(posterior)) == pytest.approx(len(pickle.dumps(few)), abs=100)
 
     model.eval().load_state_dict(posterior.state_dict())
     assert_close(model(x[:7]).variance, posterior(x[:7]).variance)
-    rows = calls(net)
+    rows = calls(posterior.feature_network)
     posterior(x[:7]).confidence_region()
     assert rows == [7]
 

@@ -265,3 +265,18 @@ def test_the_survivor_of_a_dead_rank_stops_with_an_error(tmp_path):
     with two_ranks(tmp_path / "store") as submit:
         survivor, _ = submit(fit_until_a_rank_dies)
         assert survivor.result(timeout=2 * TIMEOUT)
+
+
+def fit_with_no_epochs(rank):
+    x, y = regression_data(200)
+    mll = elbo(num_data=200)
+    fit(mll, (100 * x[rank::2], 1e3 * y[rank::2]), group=dist.group.WORLD, callback=lambda history: len(history) == 80)
+    prediction = mll.likelihood(mll.model(100 * x))
+    return (prediction.mean / 1e3 - y).detach(), prediction.stddev.detach() / 1e3
+
+
+def test_ranks_agree_on_the_units_and_the_noise_of_a_fit_with_no_epochs(on_ranks):
+    first, second = on_ranks(fit_with_no_epochs)
+    assert_close(first, second)
+    assert first[0].std() < 0.3
+    assert 0.7 < first[1].mean() / first[0].std() < 2

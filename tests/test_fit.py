@@ -92,7 +92,7 @@ def test_models_that_share_parameters_share_a_best_epoch(shared, recwarn):
 @on_each_device
 def test_early_stopping_restores_the_best_predictive_density():
     mll, (x, y) = elbo(num_data=10), regression_data(1500)
-    history = fit(mll, regression_data(10), validation=(x, y), lr=0.05, patience=5)
+    history = fit(mll, regression_data(10), validation=(x, y), epochs=1000, lr=0.05, patience=5)
     assert len(history) == history.best_epoch + 6 < 1000
     prediction = mll.likelihood(mll.model(x))
     nll = -torch.distributions.Normal(prediction.mean, prediction.stddev).log_prob(y).mean()
@@ -130,7 +130,7 @@ def test_an_epoch_sees_each_row_once(num_rows, sizes):
 
 
 def test_callback_stops_and_the_bar_shows_on_request(capsys):
-    history = fit(elbo(), regression_data(), callback=lambda history: len(history) == 4)
+    history = fit(elbo(), regression_data(), epochs=9, callback=lambda history: len(history) == 4)
     assert (len(history), history.validation_loss, history.best_epoch) == (4, None, None)
     assert capsys.readouterr().err == ""
     fit(elbo(), regression_data(), epochs=2, progress=True)
@@ -183,6 +183,7 @@ def test_interrupt_reaches_the_caller_and_keeps_the_progress(validate):
             mll,
             (x, y),
             validation=(x, -9 * y) if validate else None,
+            epochs=1000,
             lr=0.02,
             callback=lambda _: states.append(state(mll)),
         )

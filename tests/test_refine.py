@@ -33,7 +33,7 @@ from gpytorch_dekl import (
     refine,
 )
 from gpytorch_dekl.botorch import DEKLSurrogate
-from gpytorch_dekl.inference import _features
+from gpytorch_dekl.inference import _features, _laplace, calibrate_latent
 from gpytorch_dekl.learners import Tangent, projection_for
 
 
@@ -111,7 +111,12 @@ def test_the_gaussian_posterior_is_the_exact_one_of_its_own_prior():
     assert_close(model(test).covariance_matrix, covariance)
 
 
-def test_the_laplace_posterior_is_at_the_mode_and_has_its_curvature():
+def test_the_laplace_posterior_is_at_the_mode_and_has_its_curvature(monkeypatch):
+    def uncalibrated(*arguments, **options):
+        found, one = calibrate_latent(*arguments, **options), torch.ones(1).double()
+        return found._replace(blend=found.blend._replace(widening=one), sharpness=one, bias=0 * one)
+
+    monkeypatch.setattr(_laplace, "calibrate_latent", uncalibrated)
     x = regression_data(120)[0]
     y = torch.poisson((1 + x[:, 0].sin()).exp())
     start = trained(DEKL(MLPEnsemble(3, (8,))).double(), CountLikelihood(dispersion=None), (x, y), epochs=3)

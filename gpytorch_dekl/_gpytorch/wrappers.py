@@ -1,4 +1,4 @@
-"""Three methods of GPyTorch that are wrapped for want of a hook. Without a DEKL kernel, the originals run.
+"""Five methods of GPyTorch that are wrapped for want of a hook. Without a DEKL kernel, the originals run.
 
 GPyTorch asks only the outermost kernel how to predict, and a sum never consults its terms. It also adds two stock roots
 into a dense matrix. Either gives a low-rank model wrong variances, in float32 and above 800 points.
@@ -6,20 +6,33 @@ into a dense matrix. Either gives a low-rank model wrong variances, in float32 a
 With its fast computations off, as importing BoTorch leaves them, a density comes from a dense Cholesky factor in the
 working precision. That is cubic in the rows, and fails on collinear float32 features. No subclass of ours can
 stand in there: a user's ``ExactGP`` builds the stock distribution itself, and its likelihood keeps that class.
+
+Above 800 points a stock sum is sampled from a Lanczos root, which drops the noise. GPyTorch's multitask wrappers and an
+``ExactGP``'s prior give such sums.
 """
 
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import partial, reduce, wraps
 from typing import Any
 
+import torch
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import AdditiveKernel, Kernel
 from gpytorch.lazy import LazyEvaluatedKernelTensor
-from linear_operator.operators import AddedDiagLinearOperator
+from linear_operator import settings
+from linear_operator.operators import (
+    AddedDiagLinearOperator,
+    BlockLinearOperator,
+    DiagLinearOperator,
+    KroneckerProductLinearOperator,
+    LinearOperator,
+    RootLinearOperator,
+    SumLinearOperator,
+)
 from torch import Tensor
 
 from .distributions import low_rank_log_prob
-from .operators import add_covariances, evaluate
+from .operators import FeatureCovariance, add_covariances, evaluate
 from .strategy import prediction_strategy
 
 
@@ -50,6 +63,32 @@ def keep_low_rank(kernel_class: type[Kernel]) -> None:
                 covariance = latent.evaluate_kernel() + covariance._diag_tensor
         result = low_rank_log_prob(value, self.loc, covariance)
         return stock(self, value) if result is None else result
+
+    def holds_ours(part: Any) -> bool:
+        if isinstance(part, LazyEvaluatedKernelTensor):
+            return applies(part.kernel)
+        return isinstance(part, FeatureCovariance) or any(map(holds_ours, getattr(part, "_args", ())))
+
+    @partial(_wrap, SumLinearOperator, "zero_mean_mvn_samples")
+    def samples(stock: Callable[..., Any], self: Any, num_samples: int) -> Tensor:
+        if self.size(-1) > settings.max_cholesky_size.value() and holds_ours(self):
+            terms = [evaluate(term) for term in self.linear_ops]
+            if all(map(_is_covariance, terms)):
+                return reduce(torch.add, (term.zero_mean_mvn_samples(num_samples) for term in terms))
+        return stock(self, num_samples)
+
+    @partial(_wrap, SumLinearOperator, "_choose_root_method")
+    def root_method(stock: Callable[..., Any], self: Any) -> str:
+        return "cholesky" if holds_ours(self) else stock(self)
+
+
+def _is_covariance(term: LinearOperator) -> bool:
+    """Whether a term can be sampled on its own. One of a generic posterior's is negative."""
+    if isinstance(term, SumLinearOperator):
+        return all(map(_is_covariance, term.linear_ops))
+    return isinstance(
+        term, RootLinearOperator | DiagLinearOperator | KroneckerProductLinearOperator | BlockLinearOperator
+    )
 
 
 def _wrap(owner: type, name: str, replacement: Callable[..., Any]) -> None:

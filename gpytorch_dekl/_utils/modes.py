@@ -3,9 +3,12 @@
 import copy
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TypeVar
 
 import torch
 from torch import nn
+
+Module = TypeVar("Module", bound=nn.Module)
 
 
 @contextmanager
@@ -21,9 +24,16 @@ def evaluating(module: nn.Module) -> Iterator[None]:
             submodule.training = True
 
 
+def independent_copy(module: Module) -> Module:
+    """Return a deep copy, also of layers that keep a computed weight, which torch refuses to copy with its graph."""
+    kept = (value for layer in module.modules() for value in vars(layer).values() if isinstance(value, torch.Tensor))
+    with torch.inference_mode(False):
+        return copy.deepcopy(module, {id(value): value.detach().clone() for value in kept if not value.is_leaf})
+
+
 def frozen_copy(module: nn.Module) -> nn.Module:
     """Return a copy in eval mode that needs no gradient."""
-    return copy.deepcopy(module).requires_grad_(False).eval()
+    return independent_copy(module).requires_grad_(False).eval()
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:

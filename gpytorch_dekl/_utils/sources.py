@@ -3,6 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from functools import cached_property
 from itertools import chain
 from typing import Any, cast
 
@@ -22,8 +23,10 @@ from torch.utils.data import (
 from . import collectives
 from .collectives import Group
 from .inputs import Inputs, Placement, from_array, leaves, map_inputs, select_rows
-from .random import permutation
+from .loaders import Without, distinct_batches, has_row_numbers, with_batches
+from .random import fill_uniform, permutation
 from .rows import Rows, as_variances, check_layout, check_same_dtype, fingerprint, with_noise
+from .sketches import row_keys, sketch
 
 # The most rows that a network sees at once, where there are no minibatches.
 CHUNK_SIZE = 4096
@@ -62,6 +65,14 @@ class Source(ABC):
     @abstractmethod
     def chunks(self, size: int | None) -> Iterator[Rows]:
         """Make one pass in order, with at most ``size`` rows at a time."""
+
+    def once(self) -> "Source":
+        """Return a source whose passes give each row once, whatever a sampler would repeat or leave out."""
+        return self
+
+    @abstractmethod
+    def split(self, is_held_out: Tensor, keys: Tensor) -> tuple["Source", "Source"]:
+        """Return the other rows and the held-out ones. Both arguments follow the rows of :meth:`once`."""
 
     @abstractmethod
     def plan_steps(self, size: int, generator: torch.Generator | None, group: Group) -> int | None:
@@ -117,10 +128,38 @@ def open_validation(data: Data, placement: Placement, check: Callable[..., Rows]
     return source
 
 
+def sample_rows(chunks: Iterable[Rows], size: int, generator: torch.Generator) -> list[Rows]:
+    """Return ``size`` random rows from one pass. They stay in pieces, as batches of text differ in length."""
+    kept: list[tuple[Rows, Tensor]] = []
+    highest, count = 1.0, 0
+    for rows in chunks:
+        kept += _below([(rows, _random_keys(rows, generator))], highest)
+        if (count := count + rows.num_rows) > size:
+            highest, count = _highest_key(kept, size), 0
+            kept = _below(kept, highest)
+    return [rows for rows, _ in _below(kept, _highest_key(kept, size))]
+
+
+def _random_keys(rows: Rows, generator: torch.Generator) -> Tensor:
+    """Return a uniform number for each row."""
+    return fill_uniform(rows.y.new_empty(rows.num_rows, dtype=torch.float64), 0, 1, generator)
+
+
+def _highest_key(pieces: list[tuple[Rows, Tensor]], size: int) -> float:
+    keys = torch.cat([keys for _, keys in pieces])
+    return keys.kthvalue(min(size, len(keys))).values.item()
+
+
+def _below(pieces: list[tuple[Rows, Tensor]], highest: float) -> list[tuple[Rows, Tensor]]:
+    chosen = ((rows, keys, (keys <= highest).nonzero().squeeze(-1)) for rows, keys in pieces)
+    return [(rows.take(index), keys[index]) for rows, keys, index in chosen if len(index)]
+
+
 class _TensorSource(Source):
     """Rows in memory or on disk. Models in a batch take the same row numbers."""
 
     whole: Rows
+    _numbers: Tensor | None = None  # The part of rows on disk that counts. A copy of it might not fit in memory.
 
     def __init__(self, data: Any, placement: Placement) -> None:
         x, y, *noise = _split(data)
@@ -138,21 +177,30 @@ class _TensorSource(Source):
         return x if self.in_memory else self._placement.inputs(x)
 
     def sample(self, size: int) -> Rows:
-        stride = -(-self.whole.num_rows // size)
-        return self._place(self.whole.take(torch.arange(0, self.whole.num_rows, stride, device=self.whole.y.device)))
+        stride = -(-self._num_rows // size)
+        return self._take(torch.arange(0, self._num_rows, stride, device=self.whole.y.device))
 
     def check_with(self, check: Callable[..., Rows]) -> None:
         self.whole = check(*self._parts)
 
     def chunks(self, size: int | None) -> Iterator[Rows]:
-        return map(self._place, self.whole.chunks(size))
+        if self._numbers is None:
+            return map(self._place, self.whole.chunks(size))
+        return map(self._take, torch.arange(self._num_rows, device="cpu").split(size or self._num_rows))
+
+    def split(self, is_held_out: Tensor, keys: Tensor) -> tuple[Source, Source]:
+        def part(mask: Tensor) -> Source:
+            numbers = mask.nonzero().squeeze(-1).to(self.whole.y.device)
+            return self._replace(whole=self.whole.take(numbers)) if self.in_memory else self._replace(_numbers=numbers)
+
+        return part(~is_held_out), part(is_held_out)
 
     def plan_steps(self, size: int, generator: torch.Generator | None, group: Group) -> int:
-        counts = collectives.gather(self.whole.num_rows, group)
+        counts = collectives.gather(self._num_rows, group)
         self.generators = [] if generator is None else [generator]
-        self.weight = self.whole.num_rows * len(counts) / sum(counts)
+        self.weight = self._num_rows * len(counts) / sum(counts)
         # A last batch of one row joins the one before, because BatchNorm cannot train on it.
-        self._cuts: list[int] | int = list(range(size, self.whole.num_rows - (size > 1), size))
+        self._cuts: list[int] | int = list(range(size, self._num_rows - (size > 1), size))
         if group is not None:  # Every rank takes as many steps as the one with the most rows.
             self._cuts = -(-max(counts) // size)
             if min(counts) < self._cuts:
@@ -162,9 +210,9 @@ class _TensorSource(Source):
     def minibatches(self, epoch: int) -> Iterator[Minibatch]:
         if self._cuts in ([], 1):
             return self.chunks(None)
-        order = permutation(self.whole.num_rows, self.whole.y.device, next(iter(self.generators), None))
+        order = permutation(self._num_rows, self.whole.y.device, next(iter(self.generators), None))
         numbers = iter(order.tensor_split(self._cuts))
-        return numbers if self.in_memory else (self._place(self.whole.take(index)) for index in numbers)
+        return numbers if self.in_memory else map(self._take, numbers)
 
     def with_noise(self, noise: Any, batch_shape: torch.Size) -> Source:
         return self._replace(whole=with_noise(self.whole, noise, batch_shape=batch_shape))
@@ -179,6 +227,13 @@ class _TensorSource(Source):
 
     def describe(self) -> str:
         return fingerprint(*self._given)
+
+    @property
+    def _num_rows(self) -> int:
+        return self.whole.num_rows if self._numbers is None else len(self._numbers)
+
+    def _take(self, index: Tensor) -> Rows:
+        return self._place(self.whole.take(index if self._numbers is None else self._numbers[index]))
 
     def _place(self, rows: Rows) -> Rows:
         return rows if self.in_memory else rows.to(self._placement)
@@ -195,6 +250,7 @@ class _LoaderSource(Source):
             self._samplers.append(self._samplers[-1].sampler)
         self._sampler = self._samplers[-1]
         self._noise: Tensor | None = None
+        self._keeps: Callable[[Rows], Tensor] | None = None
         self._batch_shape = torch.Size()
         self._begun: tuple[Any, Iterator[Any]] | None = None
         own = loader.generator, getattr(self._sampler, "generator", None)
@@ -216,9 +272,35 @@ class _LoaderSource(Source):
             batches = chain(self._begun[:1], self._begun[1])  # Such a data set may not start again.
         self._begun, number = None, -1
         for number, batch in enumerate(batches):
-            yield from (chunk.to(self._placement) for chunk in self._rows(batch, number).chunks(size))
+            rows = self._rows(batch, number)
+            if self._keeps is not None:
+                rows = rows.take(self._keeps(rows).nonzero().squeeze(-1).to(rows.y.device))
+            yield from (chunk.to(self._placement) for chunk in rows.chunks(size) if chunk.num_rows)
         if number < 0:
             raise ValueError(_EMPTY_LOADER)
+
+    def once(self) -> Source:
+        return self._with_batches(self._distinct_batches) if has_row_numbers(self._loader) else self
+
+    def split(self, is_held_out: Tensor, keys: Tensor) -> tuple[Source, Source]:
+        numbers = list(chain.from_iterable(self._distinct_batches)) if has_row_numbers(self._loader) else []
+        if len(numbers) == len(keys):
+            held_out = {number for number, is_out in zip(numbers, is_held_out.tolist(), strict=True) if is_out}
+            training = Without(self._loader.batch_sampler, held_out)
+            others = [
+                kept for batch in self._distinct_batches if (kept := [each for each in batch if each in held_out])
+            ]
+            return self._with_batches(training), self._with_batches(others)
+        # A stream's rows are known only by their values.
+        own_keys = keys[is_held_out & ~torch.isin(keys, keys[~is_held_out])]
+        if not len(own_keys):
+            raise ValueError("No rows of this DataLoader can be told from the rest. Pass validation= or epochs=.")
+
+        def part(invert: bool) -> Source:
+            return self._replace(_keeps=lambda rows: torch.isin(row_keys(sketch(rows)), own_keys, invert=invert))
+
+        self._begun = None
+        return part(True), part(False)
 
     def plan_steps(self, size: int, generator: torch.Generator | None, group: Group) -> int | None:
         if group is None:
@@ -256,6 +338,13 @@ class _LoaderSource(Source):
     def describe(self) -> str:
         return f"{self._num_batches()} batches"
 
+    @cached_property
+    def _distinct_batches(self) -> list[list[Any]]:
+        return distinct_batches(self._loader)
+
+    def _with_batches(self, batches: Iterable[list[Any]]) -> Source:
+        return self._replace(_loader=with_batches(self._loader, batches), _begun=None)
+
     def _peek(self) -> Any:
         if self._begun is None:
             batches = iter(self._loader)
@@ -281,6 +370,8 @@ class _LoaderSource(Source):
             )
         if isinstance(sampler, RandomSampler | WeightedRandomSampler) and sampler.replacement:
             return "draws rows with replacement. Leave out its sampler"
+        if isinstance(sampler, RandomSampler) and sampler.num_samples != len(sampler.data_source):
+            return f"draws {sampler.num_samples} of {len(sampler.data_source)} rows. Leave out its sampler"
         for each in self._samplers:
             if isinstance(each, BatchSampler) and each.drop_last:
                 rows = self._loader.dataset if isinstance(self._loader.dataset, IterableDataset) else each.sampler

@@ -1,8 +1,8 @@
 """From networks to honest error bars, in three stages: hold rows out, infer the weights, and calibrate."""
 
+from ..training import Folds, resample
 from ._calibration import Blend, HeldOut, calibrate_latent
 from ._cross_fit import cross_fit
-from ._folds import Folds, resample
 from ._members import Members, Network, Problem, Schedule
 from ._pooling import (
     MAX_CALIBRATED_ROWS,

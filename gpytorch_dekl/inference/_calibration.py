@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._utils.minimize import minimize
 from ..likelihoods import NoiseCurve, Response, noise_margin
-from ._folds import Folds
+from ..training import Folds
 
 # Held-out rows lie near the data, so they cannot ask for what a gap needs. The distance-aware variance stays whole
 # unless a factor of e saves each of them this many nats.
@@ -128,16 +128,22 @@ class LatentCalibration(NamedTuple):
 
 
 def calibrate_latent(
-    held_out: HeldOut, response: Response, y: Tensor, offset: Tensor | float = 0.0, folds: Folds | None = None
+    held_out: HeldOut,
+    response: Response,
+    y: Tensor,
+    offset: Tensor | float = 0.0,
+    folds: Folds | None = None,
+    *,
+    may_scale: bool = False,
 ) -> LatentCalibration:
     """Calibrate labels or counts ``(M,)``, and in place any parameters of their likelihood.
 
     The means are ``(S, M, L)``. The ``offset`` is added to them last. With the ``folds`` of members, it is their
-    average that is calibrated.
+    average that is calibrated. Labels get a sharpness, and so do counts if ``may_scale``.
     """
 
     def unpack(raw: Tensor) -> tuple[Tensor, Tensor]:
-        return (response.has_temperature * _TEMPERATURE_STDDEV * raw[0]).exp(), _BIAS_STDDEV * raw[1:]
+        return ((may_scale or response.has_temperature) * _TEMPERATURE_STDDEV * raw[0]).exp(), _BIAS_STDDEV * raw[1:]
 
     def by_row(moments: Tensor, y: Tensor) -> Tensor:
         return -response.log_marginal(y, *moments.unbind(1))

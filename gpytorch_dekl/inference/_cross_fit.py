@@ -17,7 +17,16 @@ from .._utils.inputs import Inputs, Placement, leaves
 from .._utils.modes import without_autocast
 from .._utils.sources import Data, open_source
 from .._weights import KNOWN
-from ..learners import MixedFeatures, MLPEnsemble, PeriodicFeatures, Scale, Standardized
+from ..learners import (
+    Concatenated,
+    FourierFeatures,
+    MixedFeatures,
+    MLPEnsemble,
+    PeriodicFeatures,
+    Remoteness,
+    Scale,
+    Standardized,
+)
 from ..likelihoods import (
     CategoricalLikelihood,
     HeteroscedasticGaussianLikelihood,
@@ -27,9 +36,8 @@ from ..likelihoods import (
     response_of,
 )
 from ..models import DEKL, constant_mean, from_weights, is_stock, merge
-from ..training import TargetRules
-from ._features import MAX_TABLE_WIDTH
-from ._folds import Folds
+from ..training import Folds, TargetRules
+from ._features import remote_weight
 from ._members import Network, Problem, Schedule
 from ._pooling import RealFit, fit_latent, fit_real
 
@@ -95,7 +103,9 @@ def cross_fit(
     with without_autocast(placement.device):
         model, likelihood = (_of_real_targets if response.is_real else _of_labels_or_counts)(problem, response, y)
     if problem.columns is not None:
-        next(part for part in model.modules() if problem.columns in part.children()).to(problem.dtype)
+        for part in model.modules():
+            if problem.columns in part.children():
+                part.to(problem.dtype)
     model.feature_network.requires_grad_(False)
     likelihood.zero_grad()
     return model.eval(), likelihood.to(placement.device, problem.dtype).eval()
@@ -127,7 +137,14 @@ def _of_labels_or_counts(problem: Problem, response: Response, y: Tensor) -> tup
     if isinstance(likelihood, CategoricalLikelihood):
         likelihood = CategoricalLikelihood.of_labels(y, likelihood.num_classes)
     found = fit_latent(problem, response_of(likelihood), y)
-    return _model(found.network, found.weights, found.offset, response.num_outputs, problem.dtype), likelihood
+    network, weights = found.network, found.weights
+    if response.has_temperature and problem.columns is not None:
+        fourier = [part for part in network.modules() if isinstance(part, FourierFeatures)][-1]  # After any member's.
+        remoteness = Remoteness.of(problem.columns(problem.x), fourier)
+        network = Concatenated([network, nn.Sequential(problem.columns, remoteness)])
+        mean = remote_weight(y, response.num_outputs)
+        weights = weights.followed_by(mean, torch.ones_like(mean))
+    return _model(network, weights, found.offset, response.num_outputs, problem.dtype), likelihood
 
 
 def _model(network: nn.Module, weights: Any, offset: Tensor, num_outputs: int | None, dtype: torch.dtype) -> DEKL:
@@ -159,7 +176,7 @@ def _columns_of(x: Inputs, model: DEKL) -> nn.Module | None:
     if not any(part.is_floating_point() for part in leaves(x)):
         return None
     columns = _FloatColumns()(x)
-    units = Standardized(columns, by_column=columns.size(-1) <= MAX_TABLE_WIDTH)
+    units = Standardized.of_columns(columns)
     units.scale[list(getattr(_first_layer(model.feature_network), "num_levels", ()))] = torch.inf
     return nn.Sequential(_FloatColumns(), units)
 
@@ -167,7 +184,7 @@ def _columns_of(x: Inputs, model: DEKL) -> nn.Module | None:
 def _network_of(model: DEKL, x: Inputs) -> Network:
     network = copy.deepcopy(model.feature_network)
     if isinstance(first := _first_layer(network), MLPEnsemble | MixedFeatures | PeriodicFeatures):
-        units = Standardized(x, by_column=first.in_features <= MAX_TABLE_WIDTH, fills=False)  # type: ignore[arg-type]
+        units = Standardized.of_columns(x, fills=False)  # type: ignore[arg-type]
         codes = list(getattr(first, "num_levels", ()))
         units.center[codes], units.scale[codes] = 0, 1
         network = nn.Sequential(units, network)

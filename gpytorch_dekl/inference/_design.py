@@ -9,18 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._utils.random import fill_uniform, permutation
-from .._utils.rows import Rows
+from .._utils.random import permutation
+from .._utils.sources import CHUNK_SIZE
 
 # The rows that are worked on together, and that choose the features: well over the number of directions that are kept.
 CHUNK_ROWS = 1024
 
 
 class Chunk(NamedTuple):
-    """Features ``(n, F)``, the offset ``(n, T)``, and targets ``(n, K)``."""
+    """Features ``(n, F)``, the offset ``(n, T)``, the part of that which is known, and targets ``(n, K)``."""
 
     features: Tensor
     offset: Tensor
+    known: Tensor
     y: Tensor
 
 
@@ -44,6 +45,7 @@ class Design:
             self._table = np.memmap(file, block.dtype, "r").reshape(-1, block.shape[-1])
         self._widths, self._device = [part.size(-1) for part in chunk], chunk.y.device
         self._rows = torch.arange(len(self._table), device="cpu")
+        self._first_blind: int | None = None
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -56,44 +58,26 @@ class Design:
     def __iter__(self) -> Iterator[Chunk]:
         return (self[start : start + CHUNK_ROWS].whole() for start in range(0, len(self), CHUNK_ROWS))
 
-    def shuffled(self, generator: torch.Generator) -> "Design":
-        """The same rows in a random order."""
-        return self[permutation(len(self), torch.device("cpu"), generator)]
+    def blind(self, first_feature: int) -> "Design":
+        """The same rows without what a network has learned: the known offset, and the features from this one on."""
+        other = copy.copy(self)
+        other._first_blind = first_feature
+        return other
+
+    def sample(self, generator: torch.Generator) -> Chunk:
+        """Read one chunk of random rows. More would add cost to a calibration, and no precision that matters."""
+        return self[permutation(len(self), torch.device("cpu"), generator)[:CHUNK_SIZE]].whole()
 
     def whole(self) -> Chunk:
         """Read all the rows at once."""
-        return Chunk(*torch.from_numpy(self._table[self._rows.numpy()]).to(self._device).split(self._widths, dim=-1))
-
-
-def sample_rows(chunks: Iterable[Rows], size: int, generator: torch.Generator) -> list[Rows]:
-    """Return ``size`` random rows from one pass. They stay in pieces, as batches of text differ in length."""
-    kept: list[tuple[Rows, Tensor]] = []
-    highest, count = 1.0, 0
-    for rows in chunks:
-        kept += _below([(rows, _random_keys(rows.y, generator))], highest)
-        if (count := count + rows.num_rows) > size:
-            highest, count = _highest_key(kept, size), 0
-            kept = _below(kept, highest)
-    return [rows for rows, _ in _below(kept, _highest_key(kept, size))]
-
-
-def _random_keys(like: Tensor, generator: torch.Generator) -> Tensor:
-    """Return a uniform number for each row."""
-    return fill_uniform(like.new_empty(len(like), dtype=torch.float64), 0, 1, generator)
-
-
-def _highest_key(pieces: list[tuple[Rows, Tensor]], size: int) -> float:
-    keys = torch.cat([keys for _, keys in pieces])
-    return keys.kthvalue(min(size, len(keys))).values.item()
-
-
-def _below(pieces: list[tuple[Rows, Tensor]], highest: float) -> list[tuple[Rows, Tensor]]:
-    chosen = ((rows, keys, (keys <= highest).nonzero().squeeze(-1)) for rows, keys in pieces)
-    return [(rows.take(index), keys[index]) for rows, keys, index in chosen if len(index)]
+        chunk = Chunk(*torch.from_numpy(self._table[self._rows.numpy()]).to(self._device).split(self._widths, dim=-1))
+        if self._first_blind is None:
+            return chunk
+        return chunk._replace(features=chunk.features[:, self._first_blind :], offset=chunk.known)
 
 
 class Posterior(NamedTuple):
-    """f = factor·offset + constant + (features @ rotation)·u, with independent weights u ``(T, F)``."""
+    """f = known + factor·(offset - known) + constant + (features @ rotation)·u, with independent u ``(T, F)``."""
 
     rotation: Tensor
     mean: Tensor

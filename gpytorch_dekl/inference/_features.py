@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from .._utils.checks import check_computed
-from .._utils.inputs import Inputs, select_rows
+from .._utils.inputs import Inputs, leaves, select_rows
 from .._utils.random import fill_normal
-from ..learners import FourierFeatures, Standardized, Tangent, projection_for
+from ..learners import MAX_TABLE_WIDTH, FourierFeatures, Remoteness, Standardized, Tangent, projection_for
 from ..models import MAX_KERNEL_TARGETS, fit_kernel
 from ._functions import Trained
 from ._network import RefinedFeatures
@@ -17,22 +17,31 @@ from ._network import RefinedFeatures
 _NUM_FEATURES = 512
 # A head keeps its features as they are up to this many, which is the width of most pretrained networks.
 _MAX_HEAD_FEATURES = 2048
-# Up to this many columns are measurements, each with its own units and length scale. More are pixels or an embedding.
-MAX_TABLE_WIDTH = 64
 # In more columns than this the random features are too few to stand for a GP, and would overfit at its variance.
 _WELL_COVERED_WIDTH = 12
 # The frequencies follow Student's t, which makes the kernel a Matérn 5/2. An RBF is too sure of what a gap holds.
 _DEGREES_OF_FREEDOM = 5
 # The linear block takes the broad shape, and leaves finer detail. With a GP's own length scales, gaps look too sure.
-_SHORTENING = 1.6
+# That fades above this many columns, where finer detail would take more features than there are.
+_SHORTENING, _FINE_WIDTH = 1.6, 6
 
 
 class Layout(NamedTuple):
-    """The blocks' sizes, and the variance in the standardised targets that the Fourier block can answer for."""
+    """The two blocks.
+
+    Attributes:
+        num_linear: The size of the linear block, whose last feature is a constant.
+        num_fourier: The size of the Fourier block.
+        signal: The variance in the standardised targets that the Fourier block can answer for.
+        num_scales: How many of its length scales were fitted to the targets.
+        is_flattered: Whether the linear block may have learned from the rows.
+    """
 
     num_linear: int
     num_fourier: int
     signal: float
+    num_scales: int
+    is_flattered: bool
 
     def spread(self, linear: float, fourier: float) -> Tensor:
         """Return one float64 value for each feature."""
@@ -40,25 +49,44 @@ class Layout(NamedTuple):
 
 
 def choose_features(
-    trained: Trained, sample: list[Inputs], targets: Tensor, generator: torch.Generator
+    trained: Trained, sample: list[Inputs], targets: Tensor, generator: torch.Generator, *, for_labels: bool
 ) -> tuple[RefinedFeatures, Layout]:
     """Take pieces of a sample of rows, and numbers ``(N, T)`` that stand for their targets."""
     is_head, network = trained.features is not None, trained.features or trained.function
     tangent = None if is_head else Tangent(network, trained.names, _first_row(sample[0]), generator)
     linear, projection = check_computed(torch.cat([(tangent or network)(x) for x in sample])), None
     if linear.size(-1) > (width := _MAX_HEAD_FEATURES if is_head else _NUM_FEATURES):
-        projection = projection_for(linear, width, generator)
+        scale = Standardized.of_columns(linear).scale if is_head else linear.new_ones(1)
+        projection = projection_for(linear / scale, width, generator) / scale[:, None]
         linear = linear @ projection
-    linear_units = Standardized(linear, by_column=is_head and linear.size(-1) <= MAX_TABLE_WIDTH)
+    has_columns = is_head and projection is None
+    linear_units = Standardized.of_columns(linear) if has_columns else Standardized(linear, by_column=False)
 
+    is_numeric = isinstance(sample[0], Tensor) and sample[0].is_floating_point()
+    is_table = is_numeric and leaves(sample[0])[0].size(-1) <= MAX_TABLE_WIDTH
+    # A frozen trunk on a table may have trained on these very rows. One on images or text is taken for pretrained.
+    is_flattered = not is_head or (is_table and any(True for _ in network.parameters()))
     # Learned features can be blind to what is new in a row, so distances are taken in x wherever it has any.
     columns, input_units = linear, None
-    if not is_head and isinstance(sample[0], Tensor) and sample[0].is_floating_point():
+    if is_flattered and is_numeric:
         columns = torch.cat(sample).to(linear.dtype)  # type: ignore[arg-type]
-        input_units = Standardized(columns, by_column=columns.size(-1) <= MAX_TABLE_WIDTH)
-    fourier, signal = _matern_features((input_units or linear_units)(columns), targets, generator)
-    features = RefinedFeatures(network, tangent, projection, linear_units, input_units, fourier)
-    return features, Layout(linear.size(-1) + 1, fourier.out_features, signal)
+        input_units = Standardized.of_columns(columns)
+    columns = (input_units or linear_units)(columns)
+    fourier, signal = _matern_features(columns, targets, generator)
+    remoteness = Remoteness.of(columns, fourier) if for_labels else None
+    features = RefinedFeatures(network, tangent, projection, linear_units, input_units, fourier, remoteness)
+    num_scales = columns.size(-1) if signal else 0
+    return features, Layout(linear.size(-1) + 1, fourier.out_features, signal, num_scales, is_flattered)
+
+
+def remote_weight(labels: Tensor, num_outputs: int | None) -> Tensor:
+    """Return the mean ``(T, 1)`` of a :class:`Remoteness`'s weight, whose deviation is 1, that leads to the base rates.
+
+    A categorical likelihood holds those itself. A probit gives Φ(mean / deviation) once both are large.
+    """
+    if num_outputs is not None:
+        return labels.new_zeros(num_outputs, 1, dtype=torch.float64)
+    return torch.special.ndtri((labels.double().sum() + 0.5) / (len(labels) + 1)).view(1, 1)
 
 
 def _first_row(x: Inputs) -> Inputs:
@@ -80,5 +108,6 @@ def _matern_features(x: Tensor, y: Tensor, generator: torch.Generator) -> tuple[
         features.amplitude /= outputscale.sqrt()
         signal = min(outputscale.item(), 1.0) * min(1.0, _WELL_COVERED_WIDTH / x.size(-1)) ** 2
     draws = fill_normal(x.new_empty(len(features.frequency), _DEGREES_OF_FREEDOM), generator)
-    features.frequency *= _SHORTENING * draws.square().mean(-1, keepdim=True).rsqrt()
+    shortening = _SHORTENING ** (min(1.0, _FINE_WIDTH / x.size(-1)) ** 2) if signal else _SHORTENING
+    features.frequency *= shortening * draws.square().mean(-1, keepdim=True).rsqrt()
     return features, signal

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from .._utils.minimize import minimize
 from .._weights import Gram, Spectrum
-from ..likelihoods import noise_margin
+from ..likelihoods import tail_margin
+from ._calibration import HeldOut, calibrate_noise
 from ._design import Chunk, Design, Posterior
 from ._features import Layout
 
@@ -22,10 +23,12 @@ _FOURIER_FLOOR = 0.7
 _EVIDENCE_STEPS = 7
 # Float32 features cannot resolve less noise than this.
 _MIN_NOISE = 1e-8
+# Where a model that is blind to the network errs more than held-out rows show, its error counts as this many of them.
+_BLIND_ROWS = 10
 
 
 class _Units(NamedTuple):
-    """The means of the targets and of the offset, and the targets' deviation. Each is ``(T,)``."""
+    """The means of the targets and of the offset, and the targets' deviation, without what is known: ``(T,)``."""
 
     y_mean: Tensor
     offset_mean: Tensor
@@ -33,9 +36,9 @@ class _Units(NamedTuple):
 
     @classmethod
     def of(cls, design: Design) -> "_Units":
-        totals = [torch.stack([chunk.y.double().sum(0), chunk.offset.double().sum(0)]) for chunk in design]
+        totals = [torch.stack(_unknown(chunk)).sum(1) for chunk in design]
         y_mean, offset_mean = torch.stack(totals).sum(0) / len(design)
-        squares = torch.stack([(chunk.y - y_mean).square().sum(0) for chunk in design]).sum(0)
+        squares = torch.stack([(_unknown(chunk)[0] - y_mean).square().sum(0) for chunk in design]).sum(0)
         return cls(y_mean, offset_mean, (squares / len(design)).sqrt().masked_fill(squares == 0, 1))
 
     def targets(self, chunk: Chunk, trust: float) -> Tensor:
@@ -43,8 +46,14 @@ class _Units(NamedTuple):
 
         A ridge fit is linear in its targets, so these two give that of any other trust.
         """
-        offset, y = (chunk.offset - self.offset_mean) / self.scale, (chunk.y - self.y_mean) / self.scale
+        y, offset = _unknown(chunk)
+        offset, y = (offset - self.offset_mean) / self.scale, (y - self.y_mean) / self.scale
         return torch.cat([y - trust * offset, offset], dim=-1)
+
+
+def _unknown(chunk: Chunk) -> tuple[Tensor, Tensor]:
+    """Return the targets and the offset, less the known mean."""
+    return chunk.y.double() - chunk.known, chunk.offset.double() - chunk.known
 
 
 class _Choice(NamedTuple):
@@ -61,18 +70,31 @@ class _Choice(NamedTuple):
 
 
 def gaussian_posterior(
-    design: Design, checks: Chunk | None, layout: Layout, *, has_learned: bool
+    design: Design, held_out: Design, layout: Layout, generator: torch.Generator, *, has_learned: bool
 ) -> tuple[Posterior, Tensor]:
-    """Return the posterior and the noise variances ``(T,)``. The ``checks`` are rows of the design."""
+    """Return the posterior and the noise variances ``(T,)``. The ``held_out`` rows are in the design, or are none."""
     units, first_trust = _Units.of(design), _TRUST if has_learned else 1.0
+    blind_error = blind_noise = torch.full_like(units.scale, _MIN_NOISE)
+    if layout.is_flattered:
+        blind_error, blind_noise = _blind_fit(design.blind(layout.num_linear - 1), units, layout, generator)
+    least_noise = torch.full_like(units.scale, _MIN_NOISE) if held_out else blind_noise
+
     gram = Gram.total(Gram.of(chunk.features, units.targets(chunk, first_trust)) for chunk in design)
-    scales, least_ratio = _block_scales(gram, layout)
-    spectrum = Spectrum(gram, scales)
-    held_out = None if checks is None else (spectrum.rotate(checks.features), units.targets(checks, first_trust))
-    choice = _choose(spectrum, held_out, least_ratio, has_learned=has_learned)
+    scales, least_ratio = _block_scales(gram, layout, least_noise)
+    spectrum, checks = Spectrum(gram, scales), (held_out or design).sample(generator)
+    rotated, targets = spectrum.rotate(checks.features), units.targets(checks, first_trust)
+    choice = _choose(spectrum, (rotated, targets) if held_out else None, least_ratio, least_noise, has_learned)
+
+    predicted, variance = spectrum.leave_one_out(rotated, targets, choice.penalty.repeat(2))
+    spread = 1 + variance.chunk(2, dim=-1)[0]
+    errors = choice.combine(targets - predicted)
+    noise = _calibrated(errors, spread, choice.noise) if held_out else choice.noise
+    blind_share = _BLIND_ROWS / (_BLIND_ROWS + len(held_out))
+    noise = noise * (blind_error / spread.mean(0) / noise).clamp_min(1) ** blind_share
+    squares = errors.square() / spread
+    noise = noise * tail_margin(squares.mean(0), squares.square().mean(0), len(squares)) * units.scale.square()
 
     mean = choice.combine(spectrum.weights(choice.penalty.repeat(2))) * units.scale
-    noise = noise_margin(len(design if checks is None else checks.y)) * choice.noise * units.scale.square()
     trust = first_trust + choice.extra_trust
     # The outputs share the features, which carry the widest prior.
     prior_stddev = (noise / choice.penalty).max().sqrt()
@@ -86,7 +108,31 @@ def gaussian_posterior(
     return posterior, noise
 
 
-def _block_scales(gram: Gram, layout: Layout) -> tuple[Tensor, float]:
+def _blind_fit(design: Design, units: _Units, layout: Layout, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Return the mean squared error and the noise ``(T,)`` of the Fourier block alone, which no network flatters."""
+
+    def y(chunk: Chunk) -> Tensor:
+        return units.targets(chunk, 0).chunk(2, dim=-1)[0]
+
+    spectrum, rows = Spectrum(Gram.total(Gram.of(each.features, y(each)) for each in design)), design.sample(generator)
+    penalties = torch.logspace(-5, 2, 22).to(units.scale)[:, None]
+    mean, variance = spectrum.leave_one_out(spectrum.rotate(rows.features), y(rows), penalties)
+    # Akaike's correction, since the length scales have seen these rows.
+    squares = (1 + 2 * layout.num_scales / len(design)) * (y(rows) - mean).square()  # (P, n, T)
+    error, best = squares.mean(1).min(0)
+    return error, (squares / (1 + variance)).mean(1).gather(0, best[None])[0].clamp_min(_MIN_NOISE)
+
+
+def _calibrated(errors: Tensor, spread: Tensor, noise: Tensor) -> Tensor:
+    """Return the calibrated noise ``(T,)``, from errors ``(n, T)`` whose variance should be noise·spread."""
+    weight, zeros = errors.new_full((len(errors),), 1 / len(errors)), errors.new_zeros(len(errors))
+    by_output = zip(errors.mT, (noise * (spread - 1)).mT, strict=True)
+    held_out = (HeldOut(error[None], variance[None], weight, len(errors)) for error, variance in by_output)
+    variances = torch.stack([calibrate_noise(each, zeros, zeros).variance for each in held_out], dim=-1)
+    return (variances / spread).mean(0).clamp_min(_MIN_NOISE)
+
+
+def _block_scales(gram: Gram, layout: Layout, least_noise: Tensor) -> tuple[Tensor, float]:
     """Return each feature's prior deviation, and the least factor on their squares that keeps the Fourier floor.
 
     They come from MacKay's fixed point for the two blocks' evidence. A Cholesky factor is quicker here than a spectrum.
@@ -98,7 +144,7 @@ def _block_scales(gram: Gram, layout: Layout) -> tuple[Tensor, float]:
         scales = layout.spread(linear, fourier).to(cross).sqrt()[:, None]
         covariance = torch.cholesky_inverse(torch.linalg.cholesky(identity + scales * gram.matrix * scales.mT))
         weights = covariance @ (scales * cross)
-        noise = ((squares - (weights * scales * cross).sum(0)) / gram.num_rows).clamp_min(_MIN_NOISE)
+        noise = ((squares - (weights * scales * cross).sum(0)) / gram.num_rows).maximum(least_noise)
         sizes_of_weights = (weights.square() / noise).mean(-1).split(sizes)
         determined = (1 - covariance.diagonal()).split(sizes)
         linear *= (sizes_of_weights[0].sum() / determined[0].sum()).item()
@@ -110,7 +156,11 @@ def _block_scales(gram: Gram, layout: Layout) -> tuple[Tensor, float]:
 
 
 def _choose(
-    spectrum: Spectrum, held_out: tuple[Tensor, Tensor] | None, least_ratio: float, *, has_learned: bool
+    spectrum: Spectrum,
+    held_out: tuple[Tensor, Tensor] | None,
+    least_ratio: float,
+    least_noise: Tensor,
+    has_learned: bool,
 ) -> _Choice:
     """Take the held-out rows as their rotated features and their targets."""
     num_outputs = len(spectrum.gram.squares) // 2
@@ -118,7 +168,7 @@ def _choose(
     def evaluate(raw: Tensor) -> tuple[Tensor, _Choice]:
         log_ratio, step = raw
         penalty = (least_ratio + log_ratio.exp()).reciprocal().repeat(2)
-        noise = spectrum.noise(penalty).clamp_min(_MIN_NOISE)
+        noise = spectrum.noise(penalty).maximum(least_noise.repeat(2))
         loss = -2 * spectrum.log_evidence(penalty, noise)[:num_outputs]
         choice = _Choice(penalty[:num_outputs], has_learned * _TRUST_STDDEV * step, noise[:num_outputs])
         if held_out is not None:

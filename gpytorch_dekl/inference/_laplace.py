@@ -1,7 +1,6 @@
 """Labels and counts: a Laplace approximation, whose prior scale and temperature come from held-out rows."""
 
 import copy
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,8 +8,10 @@ import torch
 from torch import Tensor
 
 from .._utils.minimize import minimize
+from .._utils.random import seeded
 from .._weights import Gram, Spectrum
 from ..likelihoods import Response
+from ._calibration import HeldOut, LatentCalibration, calibrate_latent
 from ._design import Chunk, Design, Posterior
 from ._features import Layout
 
@@ -19,8 +20,8 @@ _SCALES = (0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
 _FOURIER_SHARE = 0.5
 # Wide enough for any log count, and it keeps the logit of a class without rows finite.
 _CONSTANT_STDDEV = 10.0
-# The log of the temperature, and of a factor on the deviations, have Gaussian priors with this deviation.
-_CALIBRATION_STDDEV = 0.5
+# Enough draws of targets that their own chance does not move a calibration.
+_NUM_DRAWS = 2000
 
 
 class _Mode(NamedTuple):
@@ -46,47 +47,69 @@ class _Mode(NamedTuple):
         return 1 / (self.curvature + scale**-2)
 
 
-class _Calibration(NamedTuple):
-    """A score that is lower if better, factors on the latent mean and deviation, and the likelihood's state."""
+class _Trial(NamedTuple):
+    """A prior scale, its mode, its calibration, and the likelihood's state after that."""
 
-    score: float
-    temperature: float
-    widening: float
+    scale: float
+    mode: _Mode
+    calibration: LatentCalibration
     state: dict[str, Tensor]
 
 
-def laplace_posterior(
-    design: Design, training: Design, checks: Chunk | None, layout: Layout, response: Response
-) -> Posterior:
-    """Return the posterior of a design. The ``checks`` are rows of it outside ``training``, and set any dispersion."""
+def laplace_posterior(design: Design, training: Design, checks: Chunk, layout: Layout, response: Response) -> Posterior:
+    """Return the posterior of a design. The ``checks`` choose among those of ``training``, and set any dispersion."""
     first = next(iter(training))
     scales = layout.spread(1.0, _FOURIER_SHARE).to(first.features.device).sqrt()
     zeros = scales.new_zeros(len(scales), first.offset.size(-1))
-    mode = _expand(scales, zeros, _first_constant(first, response), training, response)
-    best: tuple[_Calibration, float, _Mode] | None = None
+    mode = _expand(scales, zeros, _best_constant(first, response), training, response)
+    level = _best_constant(checks._replace(offset=checks.known), response)  # A temperature shrinks towards this.
+    best: _Trial | None = None
+    first_state = copy.deepcopy(response.likelihood.state_dict())
     for scale in _SCALES:
         mode = _find_mode(mode, scale, training, response)
-        if checks is None:
-            tried = _by_evidence(mode, scale, training, response)
-        else:
-            tried = _calibrate(mode, scale, checks, response)
-        if best is not None and not tried.score < best[0].score:
+        response.likelihood.load_state_dict(first_state)  # A dispersion that has reached 0 would stay there.
+        calibration = _calibration(mode, scale, checks, level, layout, response)
+        if best is not None and not calibration.loss < best.calibration.loss:
             break
-        best = tried, scale, mode
+        best = _Trial(scale, mode, calibration, copy.deepcopy(response.likelihood.state_dict()))
 
     assert best is not None
-    calibration, scale, mode = best
-    response.likelihood.load_state_dict(calibration.state)
+    scale, mode, (blend, sharpness, bias, _), state = best
+    response.likelihood.load_state_dict(state)
     if len(design) > len(training):
         mode = _find_mode(mode, scale, design, response)
-    prior_stddev = scale * calibration.widening
+    prior_stddev = scale * blend.widening.sqrt()
     return Posterior(
         rotation=mode.basis * prior_stddev,
-        mean=mode.weights.mT * (calibration.temperature / prior_stddev),
+        mean=mode.weights.mT * (sharpness / prior_stddev),
         stddev=mode.variance(scale).sqrt().mT / scale,
-        factor=torch.full_like(mode.constant, calibration.temperature),
-        constant=mode.constant * calibration.temperature,
+        factor=sharpness.expand_as(level),
+        constant=level
+        + sharpness * (mode.constant - level)
+        + layout.is_flattered * bias,  # Any other knows it from all rows.
     )
+
+
+def blind_checks(
+    training: Design, others: Design, layout: Layout, response: Response, generator: torch.Generator
+) -> Chunk:
+    """Return the ``others``, with targets drawn from a model of the Fourier block alone that has not seen them.
+
+    A network has seen the real ones. Checked on these, it is no surer than that model can justify.
+    """
+    first, rows = layout.num_linear - 1, others.sample(generator)
+    training, blind = training.blind(first), rows._replace(features=rows.features[:, first:], offset=rows.known)
+    found = laplace_posterior(training, training, blind, layout._replace(num_linear=1, is_flattered=False), response)
+    features = blind.features.double() @ found.rotation
+    mean, stddev = (
+        rows.known + found.constant + features @ found.mean.mT,
+        (features.square() @ found.stddev.square().mT).sqrt(),
+    )
+    repeats = -(-_NUM_DRAWS // len(mean))
+    with seeded(0, mean.device):
+        latent = torch.normal(mean.repeat(repeats, 1), stddev.repeat(repeats, 1))
+        y = response.likelihood.forward(latent.squeeze(-1)).sample()
+    return Chunk(*(part.repeat(repeats, 1) for part in rows))._replace(y=y.to(rows.y)[:, None])
 
 
 def _latent(chunk: Chunk, weights: Tensor, constant: Tensor) -> Tensor:
@@ -95,8 +118,8 @@ def _latent(chunk: Chunk, weights: Tensor, constant: Tensor) -> Tensor:
     return (chunk.offset + chunk.features @ weights.to(dtype) + constant.to(dtype)).squeeze(-1)
 
 
-def _first_constant(chunk: Chunk, response: Response) -> Tensor:
-    """Start at the targets' level. Far from it, the curvature of counts says nothing about the way there."""
+def _best_constant(chunk: Chunk, response: Response) -> Tensor:
+    """Return the targets' level. Far from it, the curvature of counts says nothing about the way there."""
 
     def loss(constant: Tensor) -> Tensor:
         fit = response.log_density(chunk.y[:, 0], (chunk.offset + constant).squeeze(-1)).sum()
@@ -153,25 +176,14 @@ def _expand(scales: Tensor, unrotated: Tensor, constant: Tensor, design: Design,
     return _Mode(scales, basis, weights, constant, curvature, constant_curvature)
 
 
-def _calibrate(mode: _Mode, scale: float, checks: Chunk, response: Response) -> _Calibration:
-    mean = mode.latent(checks).double()
-    variance = ((checks.features.double() @ mode.basis).square() @ mode.variance(scale)).view_as(mean)
-
-    def factors(raw: Tensor) -> tuple[Tensor, Tensor]:
-        return (response.has_temperature * raw[0]).exp(), raw[1].exp()
-
-    def loss(raw: Tensor) -> Tensor:
-        temperature, widening = factors(raw)
-        fit = response.log_marginal(checks.y[:, 0], temperature * mean, widening.square() * variance).sum()
-        return (0.5 * (raw / _CALIBRATION_STDDEV).square().sum() - fit) / len(mean)
-
-    best = minimize(loss, mean.new_zeros(2), parameters=response.likelihood.parameters())
-    temperature, widening = factors(best)
-    state = copy.deepcopy(response.likelihood.state_dict())
-    return _Calibration(loss(best).item(), temperature.item(), widening.item(), state)
-
-
-def _by_evidence(mode: _Mode, scale: float, design: Design, response: Response) -> _Calibration:
-    fit = math.fsum(response.log_density(chunk.y[:, 0], mode.latent(chunk)).sum().item() for chunk in design)
-    complexity = 0.5 * ((mode.weights / scale).square() + (scale**2 * mode.curvature).log1p()).sum().item()
-    return _Calibration(complexity - fit, 1.0, 1.0, response.likelihood.state_dict())
+def _calibration(
+    mode: _Mode, scale: float, checks: Chunk, level: Tensor, layout: Layout, response: Response
+) -> LatentCalibration:
+    y, mean = checks.y[:, 0], mode.latent(checks).double()
+    if dispersion := [each for each in response.likelihood.parameters() if each.requires_grad]:
+        # On its own first, or a wider latent function might take its place.
+        minimize(lambda _: -response.log_density(y, mean).mean(), mean.new_zeros(1), parameters=dispersion)
+    variance = (checks.features.double() @ mode.basis).square() @ mode.variance(scale)
+    added = mean.view_as(variance) - checks.known - level
+    held_out = HeldOut(added[None], variance[None], mean.new_full((len(y),), 1 / len(y)), len(y))
+    return calibrate_latent(held_out, response, y, checks.known + level, may_scale=layout.is_flattered)

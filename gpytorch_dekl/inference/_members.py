@@ -21,8 +21,7 @@ from .._weights import LowRankPlusDiagonal
 from ..learners import MLPEnsemble
 from ..likelihoods import response_of
 from ..models import DEKL, constant_mean, from_weights, weights_by_output
-from ..training import History, fit
-from ._folds import Folds
+from ..training import Folds, History, fit
 from ._muon import StackedMuon
 
 # A fit is too short for Σ to shrink far, so it starts narrow. A wider one keeps logits from growing.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._utils.inputs import Inputs
-from ..learners import FourierFeatures, RowTraced, Standardized, Tangent
+from ..learners import FourierFeatures, Remoteness, RowTraced, Standardized, Tangent
 from ..models import DEKL
 from ..variational import adopt_saved_family, family_of
 from . import _version2
@@ -29,6 +29,7 @@ class RefinedFeatures(nn.Module):
         linear_units: Standardises the linear block.
         input_units: Standardises x for the Fourier block. Without them, that block reads the linear one.
         fourier: The Fourier block.
+        remoteness: For a classifier, one last feature of the Fourier block's columns. No row has a say in its weight.
 
     Attributes:
         rotation: Once the posterior is known, it scales the blocks and turns them so that the weights are independent.
@@ -46,10 +47,11 @@ class RefinedFeatures(nn.Module):
         linear_units: Standardized,
         input_units: Standardized | None,
         fourier: FourierFeatures,
+        remoteness: Remoteness | None,
     ) -> None:
         super().__init__()
         self.register_buffer("rotation", None)
-        self.trained, self.tangent = trained, tangent
+        self.trained, self.tangent, self.remoteness = trained, tangent, remoteness
         self.linear_units, self.input_units, self.fourier = linear_units, input_units, fourier
         self.register_buffer("projection", projection)
         description = json.dumps({"format": _FORMAT, "tangent_in": [] if tangent is None else tangent.names})
@@ -59,9 +61,13 @@ class RefinedFeatures(nn.Module):
         """Compute the features."""
         linear = self.trained(x) if self.tangent is None else self.tangent(x)
         linear = self.linear_units(linear if self.projection is None else linear @ self.projection)
-        fourier = self.fourier(linear if self.input_units is None else self.input_units(x.to(linear.dtype)))  # type: ignore[union-attr]
+        columns = linear if self.input_units is None else self.input_units(x.to(linear.dtype))  # type: ignore[union-attr]
+        fourier = self.fourier(columns)
         features = torch.cat([linear / linear.size(-1) ** 0.5, torch.ones_like(linear[..., :1]), fourier], dim=-1)
-        return features if self.rotation is None else features @ self.rotation
+        if self.rotation is None:
+            return features
+        features = features @ self.rotation
+        return features if self.remoteness is None else torch.cat([features, self.remoteness(columns)], dim=-1)
 
     def prepare_to_load(self, model: DEKL, state: dict[str, Any], prefix: str) -> None:
         """Give the model that holds this network as many weights as a state dict has."""
@@ -96,6 +102,10 @@ class RefinedFeatures(nn.Module):
         self.rotation = like.new_empty(saved["rotation"].shape)
         self.projection = like.new_empty(saved["projection"].shape) if "projection" in saved else None
         self.linear_units = Standardized(like.new_zeros(1, len(saved["linear_units.center"])), by_column=True)
+        self.input_units = (
+            Standardized(like.new_zeros(1, width), by_column=True) if "input_units.scale" in saved else None
+        )
+        self.remoteness = Remoteness(width).to(like) if "remoteness.rate" in saved else None
         self.fourier = FourierFeatures(width, 2 * num_frequencies, generator=torch.Generator()).to(like)
 
 

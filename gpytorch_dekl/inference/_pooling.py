@@ -14,8 +14,8 @@ from .._weights import KNOWN, BlocksPlusLowRank, Gaussian, mix
 from ..learners import Concatenated
 from ..likelihoods import HeteroscedasticGaussianLikelihood, NoiseCurve, Response
 from ..models import MAX_KERNEL_TARGETS
+from ..training import Folds
 from ._calibration import Blend, HeldOut, NoiseCalibration, calibrate_latent, calibrate_noise
-from ._folds import Folds
 from ._members import Members, Problem, train_members
 from ._ridges import LinearModel, Ridge, fit_ridge, kernel_for, linear_features
 

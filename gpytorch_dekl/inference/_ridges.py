@@ -10,7 +10,7 @@ from .._utils.sources import CHUNK_SIZE
 from .._weights import KNOWN, BlocksPlusLowRank, FullRank, Gaussian, Gram, LowRankPlusDiagonal, Spectrum
 from ..learners import Affine, Concatenated, FourierFeatures
 from ..models import FittedKernel, fit_kernel
-from ._folds import Folds
+from ..training import Folds
 
 # More columns than this are blended at random, as the weights' covariance grows with their square.
 _MAX_LINEAR_FEATURES = 128

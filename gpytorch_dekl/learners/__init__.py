@@ -9,9 +9,11 @@ from ._mlp import MLPEnsemble
 from ._mlp import _StackedLinear as StackedLinear
 from ._novelty import NoveltyScorer
 from ._periodic import PeriodicFeatures
-from ._projection import Standardized, projection_for
+from ._projection import MAX_TABLE_WIDTH, Standardized, projection_for
+from ._remoteness import Remoteness
 from ._sharded import ShardedEnsemble, own_state, sharded_ensembles, whole_state
 from ._tangent import Tangent
 from ._traced import RowTraced
+from ._units import Units
 
 __all__ = ["Ensemble", "FourierFeatures", "MLPEnsemble", "MixedFeatures", "NoveltyScorer", "PeriodicFeatures"]

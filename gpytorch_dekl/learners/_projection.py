@@ -4,9 +4,12 @@ import torch
 from torch import Tensor, nn
 
 from .._utils.random import fill_normal
+from .._utils.scales import extremes
 
 # The part of a projection's outputs that are random blends of all but the leading directions.
 _RANDOM_PART = 0.25
+# Up to this many columns are measurements, each with its own spread and length scale. More are pixels or an embedding.
+MAX_TABLE_WIDTH = 64
 
 
 class Standardized(nn.Module):
@@ -30,6 +33,18 @@ class Standardized(nn.Module):
         is_constant = variance.sqrt() <= torch.finfo(sample.dtype).eps * center.abs()
         self.register_buffer("center", center.to(sample.dtype))
         self.register_buffer("scale", variance.sqrt().masked_fill(is_constant, 1).to(sample.dtype))
+
+    @classmethod
+    def of_columns(cls, sample: Tensor, *, fills: bool = True) -> "Standardized":
+        """Return the same map in any units of the columns. Many are scaled by their ranges, which rare bits share."""
+        if sample.size(-1) <= MAX_TABLE_WIDTH:
+            return cls(sample, by_column=True, fills=fills)
+        low, high = extremes(sample)
+        varies = high > low
+        ranges = (high - low).where(varies, (high - low)[varies].median().nan_to_num(1))
+        units = cls(sample / ranges, by_column=False, fills=fills)
+        units.center, units.scale = units.center * ranges, units.scale * ranges
+        return units
 
     def forward(self, x: Tensor) -> Tensor:
         """Scale ``(..., N, D)``."""

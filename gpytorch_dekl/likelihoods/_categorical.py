@@ -84,6 +84,12 @@ class CategoricalLikelihood(Likelihood):
         """Return each label's log probability under :meth:`marginal`."""
         return self.marginal(function_dist).log_prob(observations)
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """Take the saved base rates, or their absence."""
+        saved = state.get(f"{prefix}log_base")
+        self.log_base = None if saved is None else saved.new_empty(self.num_classes)
+        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+
     def _check_classes(self, shape: torch.Size) -> None:
         if shape[-1:] != (self.num_classes,):
             raise ValueError(

@@ -46,6 +46,12 @@ def noise_margin(num_rows: float) -> float:
     return 1 + _MARGIN_ROWS / num_rows
 
 
+def tail_margin(mean_square: Tensor, mean_fourth: Tensor, num_rows: int) -> Tensor:
+    """Return the factor for a mean squared error. It is one standard error, which a few large errors make large."""
+    relative_variance = (mean_fourth / mean_square.square() - 1).nan_to_num().clamp_min(0)
+    return (1 + (relative_variance / num_rows).sqrt()).clamp_min(noise_margin(num_rows))
+
+
 def without_gaps(y: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """Turn each missing target into one that says nothing. Without any, the float64 noise keeps its batch shape."""
     return (y.nan_to_num(), noise.masked_fill(y.isnan(), ENDLESS_NOISE)) if y.isnan().any() else (y, noise)

@@ -12,8 +12,9 @@ from ._prediction import (
     FunctionMean,
     Predictor,
     basis_of,
+    in_target_units,
     is_stock,
-    mean_by_output,
+    prior_mean,
     weights_by_output,
 )
 from ._rbf import LEAST_NOISE, gp_evidence, rbf, sample_for_kernel

@@ -12,12 +12,12 @@ from gpytorch.variational import CholeskyVariationalDistribution
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from .._gpytorch.distributions import FeatureNormal
+from .._gpytorch.distributions import FeatureNormal, normal_from_root
 from .._gpytorch.operators import FeatureCovariance, evaluate
 from .._utils.checks import check_count
 from .._utils.collectives import Group
 from .._utils.inputs import Inputs, Placement, as_columns, first_float, leaves
-from .._utils.modes import evaluating, frozen_copy
+from .._utils.modes import evaluating, frozen_copy, independent_copy
 from .._utils.rows import check_layout
 from .._utils.sources import CHUNK_SIZE
 from .._weights import Gaussian
@@ -35,7 +35,7 @@ from ..variational import (
     prior_weights,
     with_weights,
 )
-from ._prediction import Predictor, SampledFunctions, mean_function
+from ._prediction import Predictor, SampledFunctions, in_target_units, mean_function, prior_mean
 
 
 class DEKL(ApproximateGP):
@@ -115,6 +115,10 @@ class DEKL(ApproximateGP):
         """Return the GP prior under the kernel. With several outputs, its last batch dimension runs over them."""
         x, kernel = as_columns(x), self.covar_module
         covariance = FeatureCovariance(kernel._root(x)) if type(kernel) is DEKLKernel else evaluate(kernel(x))
+        if (units := getattr(kernel, "units", None)) is not None:
+            mean = prior_mean(kernel, self.mean_module, self.num_outputs, x).to(covariance.dtype)
+            root = covariance.root.to_dense().unsqueeze(-3) * units.y_scale[..., None, None]
+            return normal_from_root(*((mean, root) if self.num_outputs else (mean.squeeze(-2), root.squeeze(-3))))
         mean = mean_function(self.mean_module, self.num_outputs, x).to(covariance.dtype)
         return FeatureNormal(mean, covariance if self.num_outputs is None else covariance.unsqueeze(-3))
 
@@ -139,8 +143,8 @@ class DEKL(ApproximateGP):
     ) -> "DEKL":
         """Return a new model whose weights have seen these rows, in closed form (section 2.1).
 
-        The result keeps no data. It shares this model's network and mean, so training, converting or loading either
-        model affects both. Its q is full-rank and in float64, which keeps long chains of updates exact.
+        The result keeps no data. It is in eval mode, with its own copy of the network and the mean. Its q is full-rank
+        and in float64, which keeps long chains of updates exact.
 
         Args:
             x: Inputs, ``(..., N, D)``. The network sees them in eval mode. Or a DataLoader of pairs, without ``y``.
@@ -163,14 +167,14 @@ class DEKL(ApproximateGP):
         data: Any = x if y is None and isinstance(x, DataLoader) else (x, y)
         with evaluating(self):
             weights = Stream(self, data, noise, chunk_size, group).posterior(weights)
-        return with_weights(self, weights)
+        return independent_copy(with_weights(self, weights)).eval()
 
     @torch.no_grad()
     def sample_functions(self, num_samples: int, *, generator: torch.Generator | None = None) -> nn.Module:
         """Draw whole functions from the posterior, exactly.
 
         The result is a module that can be evaluated and differentiated anywhere, at a cost linear in the rows. It
-        shares this model's network, which it runs in eval mode, so further training changes the functions.
+        has its own copy of the network, which it runs in eval mode.
 
         Args:
             num_samples: The number of functions S.
@@ -186,7 +190,7 @@ class DEKL(ApproximateGP):
             torch.Size([3, 100])
         """
         check_count("num_samples", num_samples)
-        return SampledFunctions(self, posterior_weights(self).sample(num_samples, generator))
+        return SampledFunctions(self, in_target_units(self, posterior_weights(self)).sample(num_samples, generator))
 
     def to_module(self) -> nn.Module:
         """Return a frozen copy as a plain module from x to the latent mean and variance, for ``torch.export`` and ONNX.
@@ -207,6 +211,7 @@ class DEKL(ApproximateGP):
             network.prepare_to_load(self, state, prefix)
         elif isinstance(network, Concatenated) and _has_as_many_weights(self, state, prefix):
             adopt_saved_family(self, state, prefix)  # A merged q has its members' structure, or is dense.
+            network.out_features = self.num_features = family_of(self).num_inducing_points
         wide = [name for name in state if name.startswith(prefix) and getattr(state[name], "dtype", 0) == torch.float64]
         if wide and all(name.startswith(f"{prefix}variational_strategy.") for name in wide):
             self.variational_strategy.double()  # A conditioned q, which float32 would spoil.
@@ -224,8 +229,11 @@ def from_weights(network: nn.Module, weights: Gaussian, **options: Any) -> DEKL:
 
 
 def _has_as_many_weights(model: DEKL, state: dict[str, Any], prefix: str) -> bool:
+    names = (*state, *model.state_dict(prefix=prefix))
     saved = state.get(f"{prefix}variational_strategy._variational_distribution.variational_mean")
-    return saved is not None and saved.shape == family_of(model).shape()
+    # A member with units has more weights, for its centre.
+    has_units = any(name.startswith(prefix) and ".kernel.units." in name for name in names)
+    return saved is not None and (has_units or saved.shape == family_of(model).shape())
 
 
 def constant_mean(values: Tensor) -> ConstantMean:

@@ -7,11 +7,12 @@ import torch
 from gpytorch.means import ZeroMean
 from torch import Tensor, nn
 
+from .._utils.modes import independent_copy
 from .._weights import BlocksPlusLowRank, mix
 from ..learners import Concatenated
 from ..variational import posterior_weights
 from ._dekl import DEKL, from_weights
-from ._prediction import FeaturesAndMean
+from ._prediction import FeaturesAndMean, in_target_units
 
 
 @torch.no_grad()
@@ -19,7 +20,7 @@ def merge(models: DEKL | Sequence[DEKL], *, shares: Tensor | Sequence[float] | N
     """Return one model with the mean and the joint covariance of a mixture of fitted models.
 
     Its features are those of all the members, and its covariance holds their disagreement beside their own
-    uncertainty. It shares their networks, and its q is in float64: one block for each member, plus a low rank.
+    uncertainty. It has copies of their networks, and a float64 q: one block for each member, plus a low rank.
 
     Args:
         models: Models with the same inputs and ``num_outputs``. One in batch mode counts as all its members.
@@ -38,7 +39,7 @@ def merge(models: DEKL | Sequence[DEKL], *, shares: Tensor | Sequence[float] | N
         raise ValueError(f"The models must have the same num_outputs, got {outputs}.")
     members = [member for model in models for member in _members(model)]
     posterior = mix(members, _check_shares(shares, len(members), members[0].mean))
-    network = Concatenated(map(_FeaturesThenMean, models), posterior.mean.size(-1))
+    network = independent_copy(Concatenated(map(_FeaturesThenMean, models), posterior.mean.size(-1)))
     return from_weights(network, posterior, num_outputs=models[0].num_outputs).train(models[0].training)
 
 
@@ -51,14 +52,14 @@ class _FeaturesThenMean(FeaturesAndMean):
 
 
 def _members(model: DEKL) -> list[BlocksPlusLowRank]:
-    weights = BlocksPlusLowRank.of(posterior_weights(model))
+    weights = BlocksPlusLowRank.of(in_target_units(model, posterior_weights(model)))
     batch_shape, member_shape = model.covar_module.batch_shape, weights.mean.shape[-2 if model.num_outputs else -1 :]
     if weights.mean.shape != batch_shape + member_shape:
         raise ValueError(
             f"A model of batch shape {tuple(model.covar_module.batch_shape)} was conditioned on a larger batch of data "
             "sets. Build it with that batch_shape, or condition it on one data set at a time."
         )
-    if type(model.mean_module) is not ZeroMean:
+    if type(model.mean_module) is not ZeroMean or getattr(model.covar_module, "units", None) is not None:
         own_mean = torch.eye(model.num_outputs or 1).to(weights.mean).squeeze(0)
         weights = weights.followed_by(own_mean, torch.zeros_like(own_mean))
     return weights.map(lambda part: part.reshape(batch_shape.numel(), *part.shape[len(batch_shape) :])).unbind(0)

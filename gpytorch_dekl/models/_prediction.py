@@ -3,7 +3,7 @@
 Inside, there is always a dimension of T outputs, which is 1 for a single output.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from gpytorch.means import ConstantMean, Mean, MultitaskMean, ZeroMean
@@ -12,27 +12,38 @@ from torch import Tensor, nn
 
 from .._utils.checks import check_mean, run_network
 from .._utils.inputs import Inputs, as_columns, leaves, rows_shape
-from .._utils.modes import evaluating, without_autocast
+from .._utils.modes import evaluating, independent_copy, without_autocast
 from .._weights import Gaussian
 from ..kernels import DEKLKernel
 from ..variational import posterior_weights
 
 
 class FunctionMean(Mean):
-    """A factor times a function from any inputs to ``(..., T, N)``, plus a constant. Both are ``(T,)``."""
+    """A factor times a function from any inputs to ``(..., T, N)``, plus a constant. Both are ``(T,)``.
+
+    A ``known`` part of the function stays whole: ``known_factor`` gives back what the factor takes of it.
+    """
 
     factor: Tensor
     constant: Tensor
+    known_factor: Tensor
 
-    def __init__(self, function: nn.Module, factor: Tensor, constant: Tensor) -> None:
+    def __init__(self, function: nn.Module, factor: Tensor, constant: Tensor, known: nn.Module | None) -> None:
         super().__init__()
-        self.function = function
+        self.function, self.known = function, known
+        self.register_buffer("known_factor", 1 - factor)
         self.register_buffer("factor", factor)
         self.register_buffer("constant", constant)
 
     def forward(self, x: Inputs) -> Tensor:
         """Return ``(..., T, N)``."""
-        return self.factor[:, None] * self.function(x) + self.constant[:, None]
+        mean = self.factor[:, None] * self.function(x) + self.constant[:, None]
+        return mean if self.known is None else mean + self.known_factor[:, None] * self.known(x)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if f"{prefix}factor" in state:  # Format 2 kept nothing whole.
+            state.setdefault(f"{prefix}known_factor", torch.zeros_like(state[f"{prefix}factor"]))
+        super()._load_from_state_dict(state, prefix, *args, **kwargs)
 
 
 def mean_function(mean_module: Mean, num_outputs: int | None, x: Inputs) -> Tensor:
@@ -56,15 +67,28 @@ def mean_function(mean_module: Mean, num_outputs: int | None, x: Inputs) -> Tens
     return mean.squeeze(-1) if is_column else check_mean(mean, x.size(-2))
 
 
-def mean_by_output(mean_module: Mean, num_outputs: int | None, x: Inputs) -> Tensor:
-    """Return the mean function as ``(..., T, N)``."""
-    mean = mean_function(mean_module, num_outputs, as_columns(x))
-    return mean.unsqueeze(-2) if num_outputs is None else mean.expand(*mean.shape[:-2], num_outputs, -1)
+def prior_mean(kernel: DEKLKernel, mean_module: Mean, num_outputs: int | None, x: Inputs) -> Tensor:
+    """Return a :class:`DEKL`'s mean function in the targets' units, as ``(..., T, N)``."""
+    units, x = getattr(kernel, "units", None), as_columns(x)
+    is_scaled = units is not None and units.mean_scale is not None
+    mean = mean_function(mean_module, num_outputs, units(x) if units is not None and is_scaled else x)
+    mean = mean.unsqueeze(-2) if num_outputs is None else mean.expand(*mean.shape[:-2], num_outputs, -1)
+    if units is None:
+        return mean
+    return units.y_center.unsqueeze(-1) + (units.mean_scale.unsqueeze(-1) * mean if is_scaled else mean)
+
+
+def in_target_units(model: ApproximateGP, weights: Gaussian) -> Gaussian:
+    """Turn a :class:`DEKL`'s q into the weights of the kernel's own features."""
+    units = getattr(model.covar_module, "units", None)
+    if units is None:
+        return weights
+    return weights.times(units.y_scale.squeeze(-1) if model.num_outputs is None else units.y_scale)
 
 
 def weights_by_output(model: ApproximateGP) -> Gaussian:
-    """Return q without its gradient, and with mean ``(*batch, T, F)``."""
-    weights = posterior_weights(model).map(Tensor.detach)
+    """Return q in the targets' units, without its gradient, and with mean ``(*batch, T, F)``."""
+    weights = in_target_units(model, posterior_weights(model)).map(Tensor.detach)
     output_dim = weights.mean.dim() - 1
     return weights.map(lambda part: part.unsqueeze(output_dim)) if model.num_outputs is None else weights
 
@@ -104,11 +128,13 @@ class Basis(NamedTuple):
 def basis_of(kernel: DEKLKernel, mean_module: Mean, num_outputs: int | None, x: Inputs) -> Basis:
     """Run a model's network and mean function."""
     features = kernel._root(x)
+    if kernel.units is not None:
+        return Basis(features, prior_mean(kernel, mean_module, num_outputs, x))
     if type(mean_module) is ZeroMean:
         return Basis(features, None)
     if type(mean_module) is ConstantMean and num_outputs is None and not mean_module.batch_shape:
         return Basis(features, mean_module.constant.expand(1, features.size(-2)))  # Its own call is slow on few rows.
-    return Basis(features, mean_by_output(mean_module, num_outputs, x))
+    return Basis(features, prior_mean(kernel, mean_module, num_outputs, x))
 
 
 def is_stock(model: nn.Module) -> bool:
@@ -170,7 +196,7 @@ class SampledFunctions(nn.Module):
 
     def __init__(self, model: ApproximateGP, weights: Tensor) -> None:
         super().__init__()
-        self.linear_model = FeaturesAndMean(model)
+        self.linear_model = independent_copy(FeaturesAndMean(model))
         self.register_buffer("weights", weights)
 
     def forward(self, x: Inputs) -> Tensor:

@@ -18,6 +18,8 @@ from ._states import Snapshot
 
 _KIND = "checkpoint"
 _KEYS = ("out_of_patience", "state", "good", "best", "optimizers", "losses", "random", "frozen", "schedulers")
+# Formats 1 and 2 had no automatic fits.
+_EARLIER_SETTINGS = {"use of epochs": True}
 
 
 class Checkpoint:
@@ -72,6 +74,7 @@ class Checkpoint:
             "frozen": self._frozen.checksum,
             "schedulers": archive.plain([each.state_dict() for each in run.stepper.schedulers]),
             "good": self._pack_snapshot(run.good),
+            "average": run.average and self._pack_snapshot(run.average),
             "best": run.best and (self._pack_snapshot(run.best.snapshot), run.best.epoch, run.best.loss),
             "optimizers": [
                 self._pack_optimizer(*pair) for pair in zip(run.stepper.optimizers, self._names, strict=True)
@@ -96,6 +99,8 @@ class Checkpoint:
         for scheduler, state in zip(run.stepper.schedulers, content["schedulers"], strict=True):
             _load_scheduler(scheduler, state)
         run.good.load(own_state(self.mll, content["good"]))
+        if run.average is not None:
+            run.average.load(own_state(self.mll, content["average"]))
         for optimizer, names, packed in zip(run.stepper.optimizers, self._names, content["optimizers"], strict=True):
             self._load_optimizer(optimizer, names, packed)
         train, validation = content["losses"]
@@ -117,8 +122,9 @@ class Checkpoint:
         with archive.reading(self.path, _KIND) as content:
             if content["format_version"] == 1:
                 content = version1.checkpoint(content, self.settings["modules"], self._buffers)
-            settings = {name: content["settings"][name] for name in self.settings}
-            return {"settings": settings, **{key: content[key] for key in _KEYS}}
+            saved = _EARLIER_SETTINGS | content["settings"]
+            settings = {name: saved[name] for name in self.settings}
+            return {"settings": settings, "average": content.get("average"), **{key: content[key] for key in _KEYS}}
 
     def _check(self, saved: dict[str, Any]) -> None:
         for name, value in self.settings.items():
@@ -147,6 +153,14 @@ class Checkpoint:
             state.setdefault(places[name], {})[key] = value
         groups = zip(optimizer.state_dict()["param_groups"], packed["groups"], strict=True)
         optimizer.load_state_dict({"state": state, "param_groups": [own | saved for own, saved in groups]})
+
+
+def has_fixed_epochs(path: archive.FilePath | None) -> bool:
+    """Whether there is a checkpoint whose run had a number of epochs, given or by the default of its release."""
+    if path is None or not Path(path).exists():
+        return False
+    with archive.reading(path, _KIND) as content:
+        return (_EARLIER_SETTINGS | content["settings"])["use of epochs"]
 
 
 def _load_scheduler(scheduler: LRScheduler, saved: dict[str, Any]) -> None:

@@ -6,44 +6,28 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from .._utils.collectives import Group
 from .._utils.rows import Rows
 from .._utils.sources import Data, Source, open_source, open_validation
 from ._objective import Objective
-from ._scales import warn_of_scale
 from ._targets import TargetRules
 
-# Enough rows to tell a column's order of magnitude.
-_SAMPLE_SIZE = 256
 
-
-def open_data(
-    objective: Objective,
-    data: Data,
-    validation: Data | None,
-    *,
-    batch_size: int,
-    generator: torch.Generator | None,
-    group: Group,
-) -> tuple[Source, Source | None]:
+def open_data(objective: Objective, data: Data, validation: Data | None) -> tuple[Source, Source | None]:
     """Return the sources of the training rows and of the validation rows."""
     training = open_source(data, objective.placement)
     rules = TargetRules(objective.mll, training.example())
     collated = isinstance(data, DataLoader)
     training.check_with(partial(rules.check, collated=collated, has_own_noise=not collated))
     if objective.is_exact:
-        batch_size = _check_own_data(objective, training.whole)
-    if not objective.is_evidence and (num_rows := training.plan_steps(batch_size, generator, group)) is not None:
-        objective.check_num_data(num_rows)
-    warn_of_scale(objective, training.sample(_SAMPLE_SIZE))
+        _check_own_data(objective, training.whole)
     if validation is None:
         return training, None
     check = partial(rules.check, collated=isinstance(validation, DataLoader))
     return training, open_validation(validation, objective.placement, check)
 
 
-def _check_own_data(objective: Objective, rows: Rows | None) -> int:
-    """Require the rows that an ``ExactGP`` holds, and return their number."""
+def _check_own_data(objective: Objective, rows: Rows | None) -> None:
+    """Require the rows that an ``ExactGP`` holds."""
     if rows is None:
         raise TypeError("An ExactGP trains on all its rows at once. Pass (x, y) rather than a DataLoader.")
     model = objective.model
@@ -58,4 +42,3 @@ def _check_own_data(objective: Objective, rows: Rows | None) -> int:
             f"An ExactGP predicts from the data that it holds, which differs from this x {tuple(rows.x.shape)} and "
             f"y {tuple(rows.y.shape)}. Call model.set_train_data(x, y, strict=False) with these shapes first."
         )
-    return rows.num_rows

@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import ExitStack
+from typing import Any, cast
 
 import torch
 from gpytorch.mlls import MarginalLogLikelihood
@@ -15,15 +16,22 @@ from .._utils import collectives
 from .._utils.checks import check_count
 from .._utils.collectives import Group
 from .._utils.memory import keep_freed_memory
+from .._utils.rows import Rows
 from .._utils.sources import Data
-from ._checkpoints import Checkpoint
+from ._checkpoints import Checkpoint, has_fixed_epochs
 from ._data import open_data
 from ._history import History
+from ._holdout import holding_only, recording, split
 from ._objective import Objective
 from ._optimizers import resolve_optimizers
 from ._ranks import Ranks
 from ._run import Run
+from ._scales import warn_of_scale
 from ._steps import Stepper
+from ._units import NoiseScaling, adopt_units
+
+# The most epochs of a fit that is given none, and the rate of one that is given epochs alone.
+_MAX_EPOCHS, _PLAIN_RATE = 1000, 1e-3
 
 
 @torch.enable_grad()
@@ -32,9 +40,9 @@ def fit(
     data: Data,
     *,
     validation: Data | None = None,
-    epochs: int = 1000,
+    epochs: int | None = None,
     batch_size: int = 128,
-    lr: float = 1e-3,
+    lr: float | None = None,
     optimizer: Optimizer | Sequence[Optimizer] | None = None,
     patience: int | None = None,
     callback: Callable[[History], bool | None] | None = None,
@@ -49,9 +57,12 @@ def fit(
 ) -> History:
     """Maximise an objective over its model and likelihood, and leave both in eval mode.
 
-    The data is never rescaled, so standardise it first: a warning says if it is far off. Pass ``validation``: trained
-    on and on, the learned noise shrinks to the training residual and the intervals become too narrow. A frozen part
-    that is in eval mode stays there.
+    With no ``epochs`` it chooses for itself. It holds out a fifth of the rows unless it has ``validation``, stops when
+    they stop improving, and sets a Gaussian noise to their error. An untrained :class:`DEKL` then takes x and y in
+    their own units, and predicts in them. :func:`refine` recognises the rows that were held out.
+
+    With ``epochs`` it runs that schedule on all the rows as they are, so standardise them, and pass ``validation``.
+    A frozen part that is in eval mode stays there.
 
     In batch mode the models train together, on shared rows or on their own (``x`` of shape ``(R, N, D)``). Each
     independent model gets its own best epoch.
@@ -66,9 +77,10 @@ def fit(
             ``FixedNoiseGaussianLikelihood``, a DataLoader and the validation data give ``(x, y, noise)``.
         validation: Held-out data. The epoch with the best log predictive density on it is restored. The state
             before the first epoch does not compete.
-        epochs: The largest number of passes over the data.
+        epochs: The largest number of passes over the data. By default ``fit`` chooses, up to 1,000.
         batch_size: Rows per step, for ``(x, y)``. An ``ExactGP`` always takes all its rows.
-        lr: The learning rate of the default optimiser.
+        lr: The learning rate of the default optimiser. With ``epochs`` the default is 0.001. Without, it is 0.01, and
+            less for wide layers.
         optimizer: One optimiser or several. The default is fused Adam, with NGD for a natural variational family.
         patience: Stop after this many epochs without a better validation loss.
         callback: Called with the :class:`History` after each epoch. Return ``True`` to stop.
@@ -91,18 +103,21 @@ def fit(
         FloatingPointError: If the loss or a parameter turns NaN or infinite.
 
     Example:
-        >>> x, y = torch.randn(100, 8), torch.randn(100)
+        >>> x = torch.randn(100, 8)
         >>> model, likelihood = DEKL(MLPEnsemble(8)), gpytorch.likelihoods.GaussianLikelihood()
-        >>> mll = gpytorch.mlls.VariationalELBO(likelihood, model, num_data=80)
-        >>> fit(mll, (x[:80], y[:80]), validation=(x[80:], y[80:]), epochs=3).validation_loss.shape
-        torch.Size([3])
+        >>> history = fit(gpytorch.mlls.VariationalELBO(likelihood, model, num_data=100), (x, 500 + 20 * x[:, 0]))
+        >>> round(model(torch.eye(1, 8)).mean.item(), -1)
+        520.0
     """
     objective = Objective(mll)
+    is_automatic = epochs is None and not has_fixed_epochs(checkpoint)
+    epochs = _MAX_EPOCHS if epochs is None else epochs
+    lr = _PLAIN_RATE if lr is None and not is_automatic else lr
     check_count("epochs", epochs, minimum=0)
     check_count("batch_size", batch_size)
     if patience is not None:
         check_count("patience", patience)
-        if validation is None:
+        if validation is None and not is_automatic:
             raise ValueError(f"patience={patience} needs validation data to watch. Pass validation=(x, y).")
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be a function of the History, got {type(callback).__name__}.")
@@ -112,10 +127,14 @@ def fit(
 
     keep_freed_memory()
     ranks.share_randomness(generator)
-    source, held_out = open_data(objective, data, validation, batch_size=batch_size, generator=generator, group=group)
+    source, held_out = open_data(objective, data, validation)
+    rows_per_step = source.whole.num_rows if objective.is_exact and source.whole is not None else batch_size
+    if not objective.is_evidence and (num_rows := source.plan_steps(rows_per_step, generator, group)) is not None:
+        objective.check_num_data(num_rows)
     settings: dict[str, Any] = {"batch_size": plain(batch_size), "lr": plain(lr), "patience": plain(patience or 0)}
     settings |= {"use of validation": validation is not None, "use of a generator": generator is not None}
     settings |= {
+        "use of epochs": not is_automatic,
         "max_grad_norm": plain(max_grad_norm),
         "scheduler": [type(each).__name__ for each in stepper.schedulers],
     }
@@ -124,14 +143,34 @@ def fit(
             (source.describe(), "none" if held_out is None else held_out.describe()), group
         )
     collectives.require_same(ranks.group, epochs=epochs, checkpoints=checkpoint and checkpoint_every, **settings)
-    run = Run(objective, ranks, stepper, source, held_out, batch_size, patience, compile)
-    saver = None if checkpoint is None else Checkpoint(checkpoint, run, settings, every=checkpoint_every)
-    if saver is not None:
-        saver.resume()
-    try:
-        _train(run, epochs, callback, saver, progress if collectives.rank(ranks.group) == 0 else False)
-    finally:
-        run.finish()
+
+    training, held_out_keys = source, None
+    if is_automatic and held_out is None:
+        if group is not None and source.whole is None:
+            raise ValueError("With group=, fit cannot hold out rows of a DataLoader. Pass validation= or epochs=.")
+        training, held_out, held_out_keys = split(objective, source)
+        training.plan_steps(rows_per_step, generator, group)
+    with ExitStack() as stack:
+        stack.enter_context(recording(objective, held_out_keys))
+        if objective.is_exact and held_out_keys is not None:
+            stack.enter_context(holding_only(objective, cast(Rows, training.whole), cast(Rows, source.whole)))
+        if is_automatic:
+            adopt_units(objective, training)
+            scaling = stack.enter_context(NoiseScaling(objective))
+            callback = None if callback is None else scaling.paused()(callback)
+        warn_of_scale(objective, training)
+        options = {"compile": compile, "is_automatic": is_automatic}
+        run = Run(objective, ranks, stepper, training, held_out, batch_size, patience, **options)
+        saver = None if checkpoint is None else Checkpoint(checkpoint, run, settings, every=checkpoint_every)
+        if saver is not None:
+            saver.resume()
+        try:
+            _train(run, epochs, callback, saver, progress if collectives.rank(ranks.group) == 0 else False)
+        finally:
+            run.finish()
+        run.calibrate()
+    if is_automatic and objective.is_evidence:  # The noise is new, and the held-out rows may now join.
+        mll._set_posterior(source, group)
     return run.history
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._utils.inputs import Inputs
 from ..kernels import DEKLKernel
 from ..likelihoods import response_of
-from ..models import DEKL, basis_of
+from ..models import DEKL, basis_of, in_target_units
 from ..variational import DEKLVariationalStrategy, MultiOutputStrategy, posterior_and_kl
 
 
@@ -39,6 +39,7 @@ def free_energy(mll: VariationalELBO, x: Inputs, y: Tensor) -> Tensor:
     """Return a minibatch's estimate of Eq. 5 per row, with the expected log likelihood of Eq. 8."""
     model, likelihood = mll.model, mll.likelihood
     weights, kl = posterior_and_kl(model)
+    weights = in_target_units(model, weights)
     basis = basis_of(model.covar_module, model.mean_module, model.num_outputs, x)
     if model.num_outputs is None:
         mean, root = weights.predict(basis.features)

@@ -35,7 +35,10 @@ class History:
 
     @property
     def validation_loss(self) -> Tensor | None:
-        """The negative log predictive density per validation row: ``(epochs, *batch_shape)``, or ``None``."""
+        """The negative log predictive density per validation row: ``(epochs, *batch_shape)``, or ``None``.
+
+        In a fit with no epochs, a Gaussian noise counts at the level that suits those rows best.
+        """
         return torch.stack(self._validation) if self._validation else None
 
     def _record(self, train_loss: Tensor, validation_loss: Tensor | None) -> None:

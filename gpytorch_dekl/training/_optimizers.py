@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from gpytorch.mlls import MarginalLogLikelihood
@@ -9,12 +10,15 @@ from gpytorch.optim import NGD
 from gpytorch.variational import NaturalVariationalDistribution, TrilNaturalVariationalDistribution
 from torch.optim import Optimizer
 
+# The rate of a fit with no epochs, for layers of up to this many inputs.
+_RATE, _WIDTH_AT_RATE = 0.01, 100
+
 
 def resolve_optimizers(
-    mll: MarginalLogLikelihood, optimizer: Optimizer | Sequence[Optimizer] | None, lr: float
+    mll: MarginalLogLikelihood, optimizer: Optimizer | Sequence[Optimizer] | None, lr: float | None
 ) -> list[Optimizer]:
-    """Check the user's optimisers, or make the default ones."""
-    if not 0 < lr < math.inf:
+    """Check the user's optimisers, or make the default ones. With no ``lr``, each layer gets a rate that suits it."""
+    if lr is not None and not 0 < lr < math.inf:
         raise ValueError(f"lr must be positive and finite, got {lr}.")
     trained = [parameter for parameter in mll.parameters() if parameter.requires_grad]
     if not trained:
@@ -33,7 +37,7 @@ def resolve_optimizers(
     return optimizers
 
 
-def _defaults(mll: MarginalLogLikelihood, trained: list[torch.nn.Parameter], lr: float) -> list[Optimizer]:
+def _defaults(mll: MarginalLogLikelihood, trained: list[torch.nn.Parameter], lr: float | None) -> list[Optimizer]:
     # A natural family's backward pass returns natural gradients, which only NGD can use.
     natural = {
         parameter
@@ -45,5 +49,20 @@ def _defaults(mll: MarginalLogLikelihood, trained: list[torch.nn.Parameter], lr:
     if for_ngd := [parameter for parameter in trained if parameter in natural]:
         optimizers.append(NGD(for_ngd, num_data=mll.num_data))
     if for_adam := [parameter for parameter in trained if parameter not in natural]:
-        optimizers.append(torch.optim.Adam(for_adam, lr=lr, fused=True))
+        groups = [{"params": for_adam}] if lr is not None else _by_width(mll, for_adam)
+        optimizers.append(torch.optim.Adam(groups, lr=lr or _RATE, fused=True))
     return optimizers
+
+
+def _by_width(mll: MarginalLogLikelihood, parameters: list[torch.nn.Parameter]) -> list[dict[str, Any]]:
+    """Adam moves every weight alike, so a unit's change grows with the number of its inputs."""
+    layers = (layer for layer in mll.modules() if isinstance(getattr(layer, "weight", None), torch.Tensor))
+    widths = {layer.weight: _num_inputs(layer) for layer in layers}
+    by_rate: dict[float, list[torch.nn.Parameter]] = {}
+    for parameter in parameters:
+        by_rate.setdefault(_RATE * min(1, _WIDTH_AT_RATE / widths.get(parameter, 1)), []).append(parameter)
+    return [{"params": group, "lr": rate} for rate, group in by_rate.items()]
+
+
+def _num_inputs(layer: Any) -> int:
+    return layer.weight[0].numel() if hasattr(layer, "in_channels") else getattr(layer, "in_features", 1)

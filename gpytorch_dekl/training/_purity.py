@@ -16,11 +16,12 @@ from torch import Tensor, nn
 from torch.optim import Adam, AdamW, Optimizer, lr_scheduler
 
 from ..kernels import DEKLKernel
-from ..learners import Ensemble, FourierFeatures, MLPEnsemble, PeriodicFeatures, StackedLinear
+from ..learners import Ensemble, FourierFeatures, MLPEnsemble, PeriodicFeatures, StackedLinear, Units
 from ..likelihoods import CategoricalLikelihood, CountLikelihood, HeteroscedasticGaussianLikelihood
 from ..models import DEKL
 from ..variational import DEKLVariationalStrategy, LowRankVariationalDistribution, MultiOutputStrategy
 from ._steps import Stepper
+from ._units import ScaledNoise
 
 # Each of these changes nothing, reads no number out of a tensor, and draws only from torch. Subclasses do not count.
 # BatchNorm is not among them, as it may read its count of batches.
@@ -28,14 +29,14 @@ _PURE = {
     *(nn.Sequential, nn.ModuleList, nn.Identity, nn.Flatten, nn.Unflatten, nn.Linear, nn.LayerNorm, nn.Dropout),
     *(nn.Conv1d, nn.Conv2d, nn.AvgPool1d, nn.AvgPool2d, nn.MaxPool1d, nn.MaxPool2d),
     *(nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Mish, nn.Softplus, nn.Sigmoid, nn.Tanh),
-    *(MLPEnsemble, StackedLinear, Ensemble, PeriodicFeatures, FourierFeatures),
+    *(MLPEnsemble, StackedLinear, Ensemble, PeriodicFeatures, FourierFeatures, Units),
     *(VariationalELBO, DEKL, DEKLKernel, DEKLVariationalStrategy, MultiOutputStrategy),
     *(means.ZeroMean, means.ConstantMean, means.LinearMean),
     *(variational.CholeskyVariationalDistribution, variational.MeanFieldVariationalDistribution),
     *(variational.DeltaVariationalDistribution, LowRankVariationalDistribution),
     *(GaussianLikelihood, HomoskedasticNoise, HeteroscedasticGaussianLikelihood),
     *(CategoricalLikelihood, CountLikelihood),
-    *(constraints.Interval, constraints.GreaterThan, constraints.Positive),
+    *(constraints.Interval, constraints.GreaterThan, constraints.Positive, ScaledNoise),
     *(Adam, AdamW, Tensor, nn.Parameter),
 }
 # What GPyTorch's constraints hold, beside a Softplus.

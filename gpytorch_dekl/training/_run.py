@@ -1,16 +1,21 @@
 """The epochs of one fit."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import cast
 
 import gpytorch
 import torch
 from torch import Tensor
 
+from .._utils import collectives
 from .._utils.modes import resting_parts
+from .._utils.rows import Rows
 from .._utils.sources import Minibatch, Source
 from ._compiled import compiled_step
 from ._history import History
+from ._noise import best_nll, error_moments, has_free_noise, set_noise, upper_mean_square
 from ._objective import AllRows, Objective
 from ._ranks import Ranks
 from ._states import BestState, Snapshot, independent_shape
@@ -20,10 +25,14 @@ from ._steps import Stepper
 _MIN_VALIDATION_BATCH = 1024
 # Enough rows to give every parameter a gradient.
 _PROBE_ROWS = 32
+# A fit with no epochs stops once both these many epochs and these many steps have not gained this many nats a row.
+_PATIENCE_EPOCHS, _PATIENCE_STEPS, _LEAST_GAIN = 30, 500, 0.001
+# It validates and keeps an average of the weights over about this last part of its epochs, which needs no schedule.
+_AVERAGED_PART = 0.1
 
 
 class Run:
-    """The state of one call of :func:`fit`."""
+    """The state of one call of :func:`fit`. It is automatic if that was given no epochs."""
 
     def __init__(
         self,
@@ -34,7 +43,9 @@ class Run:
         held_out: Source | None,
         batch_size: int,
         patience: int | None,
+        *,
         compile: bool,
+        is_automatic: bool,
     ) -> None:
         self.objective, self.ranks, self.stepper = objective, ranks, stepper
         self.source, self.held_out = source, held_out
@@ -52,6 +63,11 @@ class Run:
         self.best = None
         if held_out is not None:
             self.best = BestState(Snapshot(mll, self.resting), stepper.models, objective.device, patience)
+        self._chooses_patience = is_automatic and patience is None
+        self._sets_noise = is_automatic and has_free_noise(objective)
+        # Steps on all the rows at once have no noise to average out.
+        averages = is_automatic and not (objective.is_exact or objective.is_evidence)
+        self.average, self._unaveraged = (Snapshot(mll, self.resting) if averages else None for _ in range(2))
         self._loss = ranks.loss_function()
         self._compiled = compiled_step(objective, ranks, stepper, source) if compile else None
         self._parameters = [parameter for parameter in mll.parameters() if parameter.requires_grad]
@@ -66,7 +82,9 @@ class Run:
             # Tensors were compared before the first epoch, and the ranks' weights are compared after each.
             with self.ranks.trusting(self.source.whole is not None and not self.objective.is_evidence):
                 train_loss = self._train(losses)
-            validation_loss = self._validate()
+            with self._averaged():
+                validation_loss = self._validate()
+                self._keep_best(validation_loss, len(losses))
         except BaseException as error:
             self._recover(error, losses)
             raise
@@ -75,7 +93,6 @@ class Run:
         self.latest["loss"] = train_loss.mean().item()
         if self.best is not None and validation_loss is not None:
             self.latest["validation"] = validation_loss.mean().item()
-            self.out_of_patience = self.best.update(len(self.history) - 1, validation_loss)
             self.history.best_epoch = self.best.epoch.cpu()
         self.stepper.end_epoch(self.latest.get("validation", self.latest["loss"]))
 
@@ -87,6 +104,34 @@ class Run:
         self.objective.mll.zero_grad()
         self.objective.mll.train().eval()  # The switch of mode clears GPyTorch's caches.
         torch.clear_autocast_cache()
+
+    @torch.no_grad()
+    def calibrate(self) -> None:
+        """After :meth:`finish`, set a Gaussian noise to the larger of the held-out and the training error."""
+        if self._sets_noise and self.held_out is not None:
+            held_out, training = (self._error_moments(source) for source in (self.held_out, self.source))
+            set_noise(self.objective, upper_mean_square(*held_out).maximum(upper_mean_square(*training)))
+            self.objective.mll.train().eval()
+
+    @contextmanager
+    def _averaged(self) -> Iterator[None]:
+        if self.average is None or self._unaveraged is None:
+            yield
+            return
+        self._unaveraged.save()
+        self.average.approach(1 / (1 + _AVERAGED_PART * len(self.history)))
+        try:
+            self.average.restore()
+            yield
+        finally:
+            self._unaveraged.restore()
+
+    def _keep_best(self, loss: Tensor | None, num_steps: int) -> None:
+        if self.best is None or loss is None:
+            return
+        if self._chooses_patience:
+            self.best.patience, self.best.least_gain = max(_PATIENCE_EPOCHS, _PATIENCE_STEPS // num_steps), _LEAST_GAIN
+        self.out_of_patience = self.best.update(len(self.history), loss)
 
     def _train(self, losses: list[Tensor]) -> Tensor:
         self.objective.mll.train()
@@ -119,10 +164,20 @@ class Run:
         if self.held_out is None:
             return None
         self.objective.mll.eval()
-        chunks = self.held_out.chunks(self._validation_size)
-        scores, sizes = zip(*((self.objective.score(rows), rows.num_rows) for rows in chunks), strict=True)
+        if self._sets_noise:
+            return best_nll(self._error_moments(self.held_out)[0])
+        return self._over_rows(self.objective.score, self.held_out)[0]
+
+    def _error_moments(self, source: Source) -> tuple[Tensor, int]:
+        moments, num_rows = self._over_rows(partial(error_moments, self.objective), source)
+        return moments, sum(collectives.gather(num_rows, self.ranks.row_group))
+
+    def _over_rows(self, function: Callable[[Rows], Tensor], source: Source) -> tuple[Tensor, int]:
+        """Return a function's mean over the rows, and this rank's number of them."""
+        chunks = source.chunks(self._validation_size)
+        values, sizes = zip(*((function(rows), rows.num_rows) for rows in chunks), strict=True)
         torch.clear_autocast_cache()  # Its weights have no gradient.
-        return self._mean(scores, sizes)
+        return self._mean(values, sizes), sum(sizes)
 
     def _mean(self, values: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
         stacked = torch.stack(tuple(values), dim=-1)

@@ -5,32 +5,37 @@ import warnings
 from torch import Tensor, nn
 
 from .._utils.rows import Rows
+from .._utils.sources import Source
 from ..learners import MixedFeatures
 from ..likelihoods import response_of
+from ..models import is_stock
 from ._objective import Objective
 
 # Root mean squares between these train at the usual rates. Below, the targets sink under GPyTorch's noise floor.
 _SMALLEST, _LARGEST = 0.01, 30.0
 # Values from 0 to 255, in at least as many columns as an 8-by-8 image has, pass for pixels.
 _BRIGHTEST, _FEWEST_PIXELS = 255, 64
+# Enough rows to tell a column's order of magnitude.
+_SAMPLE_SIZE = 256
 
 
-def warn_of_scale(objective: Objective, rows: Rows) -> None:
-    """Warn once, for the inputs and the targets together."""
-    faults = []
-    if (x := _numeric_columns(objective.model, rows)) is not None:
+def warn_of_scale(objective: Objective, source: Source) -> None:
+    """Warn once, for whichever of the inputs and the targets the model has no units."""
+    faults, rows = [], source.sample(_SAMPLE_SIZE)
+    units = objective.model.covar_module.units if is_stock(objective.model) else None
+    if (units is None or units.x_center is None) and (x := _numeric_columns(objective.model, rows)) is not None:
         sizes = _sizes(x)
         if not _SMALLEST <= sizes.max() <= _LARGEST and sizes.max() > 0:
             faults.append(f"column {int(sizes.argmax())} of x has a typical size of {sizes.max():.3g}")
-    if response_of(objective.likelihood).is_real:
+    if (units is None or (units.y_scale == 1).all()) and response_of(objective.likelihood).is_real:
         sizes = _sizes(rows.y.unsqueeze(-1) if rows.row_dim == -1 else rows.y)
         if extreme := [size for size in sizes if size > _LARGEST or 0 < size < _SMALLEST]:
             faults.append(f"y has a typical size of {extreme[0]:.3g}")
     if faults:
         warnings.warn(
-            f"The data is far from standardised: {', and '.join(faults)}. fit does not rescale it, so the model may "
-            "learn little. Subtract each column's mean and divide by its standard deviation.",
-            stacklevel=5,
+            f"The data is far from standardised: {', and '.join(faults)}. The model may learn little. "
+            "Subtract each column's mean and divide by its standard deviation, or fit a new DEKL with no epochs.",
+            stacklevel=4,
         )
 
 

@@ -46,6 +46,12 @@ class Snapshot:
                 saved.copy_(live)
 
     @torch.no_grad()
+    def approach(self, share: float) -> None:
+        """Move the copied parameters this share of the way to the present ones, and copy the buffers."""
+        for name, live in self._live().items():
+            self.saved[name] = self.saved[name].lerp(live, share) if name in self._trained else live.clone()
+
+    @torch.no_grad()
     def restore(self) -> None:
         """Put the copy back."""
         for name, live in self._live().items():
@@ -69,24 +75,26 @@ class BestState:
 
     Attributes:
         epoch: When that was, or -1 for a model that has had no finite loss.
+        patience: The epochs that a model may go without a better loss.
+        least_gain: By how much a loss must be better.
     """
 
     def __init__(self, snapshot: Snapshot, models: torch.Size, device: torch.device, patience: int | None) -> None:
         self.snapshot = snapshot
         self.epoch = torch.full(models, -1, device=device)
         self.loss = torch.full(models, math.inf, dtype=torch.float64, device=device)
-        self._patience = math.inf if patience is None else patience
+        self.patience, self.least_gain = math.inf if patience is None else patience, 0.0
 
     def update(self, epoch: int, loss: Tensor) -> bool:
         """Take one epoch's validation loss, and return whether every model has run out of patience."""
         loss = loss if loss.shape == self.loss.shape else loss.mean()
         # A model that has run out stays stopped, as it would if it trained alone.
-        improved = (loss < self.loss) & (epoch - self.epoch <= self._patience)
+        improved = (loss < self.loss - self.least_gain) & (epoch - self.epoch <= self.patience)
         if improved.any():
             self.snapshot.save(improved if improved.dim() else None)
             self.loss = torch.where(improved, loss, self.loss)
             self.epoch = torch.where(improved, epoch, self.epoch)
-        return bool((epoch - self.epoch >= self._patience).all())
+        return bool((epoch - self.epoch >= self.patience).all())
 
     def restore(self) -> None:
         """Put back each model's best state. A model that has none keeps its present one."""

@@ -7,6 +7,7 @@ from ._families import BlockVariationalDistribution, LowRankVariationalDistribut
 from ._interface import (
     adopt_saved_family,
     family_of,
+    is_untrained,
     layout_of,
     offset_and_features,
     posterior_and_kl,

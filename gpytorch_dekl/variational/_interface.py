@@ -38,6 +38,12 @@ def posterior_and_kl(model: ApproximateGP) -> tuple[Gaussian, Tensor]:
     return weights, model.variational_strategy._kl(weights)
 
 
+@torch.no_grad()
+def is_untrained(model: torch.nn.Module) -> bool:
+    """Whether every q in a model is as narrow as it starts. A point mass and an ``ExactGP`` cannot show otherwise."""
+    return all(each._is_at_start() for each in model.modules() if isinstance(each, DEKLVariationalStrategy))
+
+
 def prior_weights(model: ApproximateGP) -> FullRank:
     """Return the prior of the weights."""
     return model.variational_strategy._prior_weights()

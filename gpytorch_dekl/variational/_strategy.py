@@ -171,6 +171,13 @@ class DEKLVariationalStrategy(VariationalStrategy):
             family.initialize_variational_distribution(self._isotropic(self._initial_mean(family), _INITIAL_STDDEV**2))
             self.variational_params_initialized.fill_(1)
 
+    def _is_at_start(self) -> bool:
+        weights = self._posterior_weights()
+        first_weight = torch.eye(1, weights.mean.size(-1)).to(weights.mean)
+        stddev = weights.predict(first_weight)[1].norm(dim=-1)
+        # A low-rank family starts with a little more.
+        return not stddev.any() or bool(torch.allclose(stddev, torch.full_like(stddev, _INITIAL_STDDEV), rtol=2e-3))
+
     def _initial_mean(self, family: _VariationalDistribution) -> Tensor | float:
         """Start as the plain average of the learners."""
         return 1 / family.num_inducing_points
@@ -184,7 +191,7 @@ class DEKLVariationalStrategy(VariationalStrategy):
 class MultiOutputStrategy(DEKLVariationalStrategy):
     """Reads the last batch dimension of q as independent outputs.
 
-    The stock wrapper does too, but it gives up the closed-form KL, and the noise in samples of over 800 values.
+    The stock wrapper does too, but it gives up the closed-form KL.
     """
 
     def kl_divergence(self) -> Tensor:

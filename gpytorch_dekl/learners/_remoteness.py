@@ -1,0 +1,38 @@
+"""How far a row lies outside the data, in the columns that matter."""
+
+import torch
+from torch import Tensor, nn
+
+from ._fourier import FourierFeatures
+
+# In length scales. The fourth power of more would overflow a float32 variance.
+_FARTHEST = 100.0
+
+
+class Remoteness(nn.Module):
+    """Maps standardised columns ``(..., N, D)`` to one feature ``(..., N, 1)``, which is zero inside the data's range.
+
+    Outside, it is the fourth power of the distance in length scales. A network's logits grow only with the first, so an
+    unknown weight on this feature takes a classifier back to its base rates.
+    """
+
+    reach: Tensor
+    rate: Tensor
+
+    def __init__(self, in_features: int) -> None:
+        super().__init__()
+        self.register_buffer("reach", torch.zeros(in_features))
+        self.register_buffer("rate", torch.zeros(in_features))
+
+    @classmethod
+    def of(cls, columns: Tensor, kernel: FourierFeatures) -> "Remoteness":
+        """Take the range from rows ``(N, D)``, and the length scales from features that were fitted to them."""
+        remoteness = cls(columns.size(-1))
+        remoteness.reach = columns.abs().amax(0).ceil()  # Rounded, so that it gives no row's value.
+        remoteness.rate = kernel.frequency.square().mean(0).sqrt().to(columns)
+        return remoteness
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Compute the feature."""
+        excess = self.rate * (x.abs() - self.reach).relu()
+        return excess.square().sum(-1, keepdim=True).clamp_max(_FARTHEST**2).square()
