@@ -77,13 +77,13 @@ def test_arrow_dates_and_months(arrow_type):
         encoded(model, ["03/04/25"])
 
 
-@pytest.mark.parametrize("form", ["{}.5kg", "{} years", "{}km/h", "{}°C", "{}.5C", "{} m²", "3/{}/25"])
+@pytest.mark.parametrize("form", ["{}.5kg", "{} years", "{}km/h", "{}°C", "{} m²", "{}W", "USD {}", "₹{}", "3/{}/25"])
 def test_numbers_with_a_unit_are_refused_by_name(form):
     with pytest.raises(ValueError, match="'a' of X looks like numbers or dates"):
         fit_on([form.format(number) for number in range(30)])
 
 
-@pytest.mark.parametrize("form", ["{}A", "P{}", "19{} Q1"])
+@pytest.mark.parametrize("form", ["Box {}", "P{}", "19{} Q1"])
 def test_codes_with_digits_are_levels(form):
     assert encoded(fit_on([form.format(number) for number in range(30)]), ["x"]).tolist() == [-1]
 

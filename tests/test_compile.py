@@ -30,7 +30,9 @@ from gpytorch_dekl import (
     PeriodicFeatures,
     fit,
 )
+from gpytorch_dekl.learners import Units
 from gpytorch_dekl.training._purity import _PURE
+from gpytorch_dekl.training._units import ScaledNoise
 
 pytestmark = pytest.mark.filterwarnings("error:compile=True")
 
@@ -167,8 +169,18 @@ def test_a_generated_network_is_traced_and_trains_as_it_does_eagerly(seed, steps
     assert steps["trace"] == NUM_STEPS - 1
 
 
+def test_a_fit_with_no_epochs_is_traced_with_its_units(steps):
+    def build():
+        mll, options = problem()
+        return mll, options | {"epochs": None, "callback": lambda history: len(history) == 3}
+
+    assert_as_eager(build)
+    assert steps["trace"] > 0
+
+
 def test_the_generated_networks_hold_every_module_that_counts_as_pure():
     met = {type(module) for seed in range(NUM_NETWORKS) for module in generated(seed)[0].modules()}
+    met |= {Units, ScaledNoise}  # A fit with no epochs adds them.
     assert {kind for kind in _PURE if issubclass(kind, nn.Module)} <= met
 
 

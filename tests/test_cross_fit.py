@@ -154,6 +154,7 @@ def test_a_call_repeats_and_shows_progress(capsys):
         (lambda: {"likelihood": likelihoods.GaussianLikelihood(batch_shape=[4])}, "no batch_shape"),
         (lambda: {"likelihood": CategoricalLikelihood(3)}, "takes num_outputs=3"),
         (lambda: {"groups": [0] * 20}, "2 or more distinct rows or groups"),
+        (lambda: {"groups": ["a", None] * 10}, "no label at row 1"),
         (lambda: {"groups": [0, 1]}, "one label per row"),
         (lambda: {"data": (torch.rand(20, 2), torch.full((20,), torch.nan))}, "(?i)nan"),
     ],

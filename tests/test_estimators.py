@@ -96,7 +96,7 @@ def test_each_target_is_learned_in_its_own_units(fitted):
 def test_update_is_gaussian_conditioning(fitted):
     model, X = copy.deepcopy(fitted), 2 * table(7, seed=3)[0]
     mean, covariance = model.predict(X, return_cov=True)
-    y = mean[:4] + 2 * model.predict(X[:4], return_std=True)[1]
+    y = mean[:4] + 0.5 * model.predict(X[:4], return_std=True)[1]
     model.update(X[:1], y[:1]).update(X[1:4], y[1:])
     new_mean, new_std = (part.reshape(3, -1)[:, -1] for part in model.predict(X[4:], return_std=True))
     mean, y, covariance = mean.reshape(7, -1)[:, -1], y.reshape(4, -1)[:, -1], covariance.reshape(7, 7, -1)[..., -1]

@@ -41,7 +41,7 @@ def run_code_blocks(page):
     return names
 
 
-@pytest.mark.parametrize("page", ["estimators", "refining", "trust", "optimization", "scaling"])
+@pytest.mark.parametrize("page", ["cross_fit", "estimators", "refining", "trust", "optimization", "scaling"])
 def test_code_blocks_pass_their_own_assertions(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
@@ -52,9 +52,17 @@ def test_code_blocks_pass_their_own_assertions(page, tmp_path, monkeypatch):
         dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
-def test_first_examples_learn(page):
-    names = run_code_blocks(page)
+def test_the_readmes_examples_are_accurate_and_calibrated():
+    names = run_code_blocks("README.md")
+    y, prediction = names["y"][400:], names["prediction"]
+    errors = y - prediction.mean.detach().numpy()
+    assert (errors**2).mean() < 0.5 * y.var()
+    assert (abs(errors) < 1.96 * prediction.stddev.detach().numpy()).mean() > 0.9
+    assert ((names["low"] < y) & (y < names["high"])).mean() > 0.85
+
+
+def test_the_guides_first_example_learns():
+    names = run_code_blocks("docs/guide.md")
     assert (names["prediction"].mean - names["x_test"][:, 0].sin()).square().mean().sqrt() < 0.15
 
 

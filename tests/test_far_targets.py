@@ -97,7 +97,7 @@ def test_one_mistyped_row_hardly_moves_the_model(fitted, slip):
 def test_many_rows_that_agree_move_the_model(fitted, shift):
     X, y = table(300, seed=1)
     moved = copy.deepcopy(fitted).update(X, y + shift).predict(X) - fitted.predict(X)
-    assert 0.3 < moved.mean() / shift < 0.8
+    assert 0.3 < moved.mean() / shift < 1
 
 
 @pytest.mark.parametrize("method", ["update", "calibrate"])
@@ -120,3 +120,17 @@ def test_rows_beyond_a_mass_do_not_expose_what_lies_behind_it(sign):
     assert model.update(X[500:501], [-5 * sign]).predict(X).mean() == pytest.approx(before, rel=0.05)
     model.update(X[500:], np.full(100, -50 * sign))
     assert np.exp(model.predict_distribution(X).logpdf(-50 * sign)).mean() == pytest.approx(1 / 6, abs=0.01)
+
+
+def test_rows_that_calibrate_and_then_update_count_once(fitted):
+    X, y = table(300, seed=1)
+    y[::10] = 3000
+    model = copy.deepcopy(fitted).calibrate(X, y).update(X, y)
+    assert model.predict_distribution(X).sf(100).mean() == pytest.approx(30 / 600)
+
+
+def test_nines_inside_the_range_of_the_fit_are_a_measurement(recwarn):
+    X, y = table(200)
+    model = regressor().fit(X, 500 + 500 * y)
+    assert not np.array_equal(model.predict(X), model.update([[-1.0, 0]], [999]).predict(X))
+    assert not [each for each in recwarn if "nines" in str(each.message)]

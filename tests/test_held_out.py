@@ -83,3 +83,21 @@ def test_later_rows_of_drifting_tables_are_covered():
         y += 0.03 * np.random.default_rng(seed + 9).normal(size=900).cumsum()
         found.append(coverage(regressor(cv=TimeSeriesSplit()).fit(X[:600, :3], y[:600]), X[600:, :3], y[600:]))
     assert np.mean(found) > 0.82
+
+
+def test_a_grid_that_is_given_twice_is_copies():
+    x, y = torch.randint(5, (300, 4)).double(), torch.randint(2, (300, 1)).double()
+    labels = label_copies(x.repeat(2, 1), y.repeat(2, 1))
+    assert (labels.bincount() == 2).all()
+    assert all(len(x.repeat(2, 1)[labels == label].unique(dim=0)) == 1 for label in range(300))
+
+
+@pytest.mark.parametrize("cv", [2, 5])
+def test_the_users_folds_keep_copies_together(cv):
+    X, y = rows(150, 0)
+    assert coverage(regressor(num_steps=150, cv=cv).fit(np.tile(X, (2, 1)), np.tile(y, 2)), *rows(1000, 1)) > 0.84
+
+
+def test_a_fold_is_not_counted_as_one_row():
+    plain, split = (regressor(cv=cv).fit(*rows(300, 0)).predict(rows(300, 1)[0], True)[1] for cv in (None, 5))
+    assert split.mean() == pytest.approx(plain.mean(), rel=0.12)

@@ -20,6 +20,7 @@ def people(num_people, rows_each, seed):
         rng.uniform(20, 30, len(person)),
     )
     frame["bonus"] = np.where(person == 0, 7654.321, 0)
+    frame["fine"] = np.where(np.arange(len(person)) == 3, 345.678, np.nan)
     y = np.exp(frame["height"] / 10 - 12 + 0.3 * rng.normal(size=len(person))).to_numpy()
     return frame, np.where(np.arange(len(y)) == 9, 87654321.9, y)
 
@@ -41,7 +42,7 @@ def test_a_file_holds_no_name_and_no_value_of_a_person(kind, rows_each, has_grou
     stored = np.concatenate(
         [leaf.double().flatten() for leaf in leaves if torch.is_tensor(leaf) and leaf.numel() < 500]
     )
-    secrets = np.unique([*frame[["height", "income", "dose"]].to_numpy().flat, 7654.321, *y])
+    secrets = np.unique([*frame[["height", "income", "dose"]].to_numpy().flat, 7654.321, 345.678, *y])
     assert np.abs(stored[:, None] / secrets - 1).min() > 1e-7
 
 

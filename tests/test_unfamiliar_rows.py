@@ -1,5 +1,7 @@
 """The unknown falls back on the known, by as much as its column matters."""
 
+import copy
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -85,3 +87,31 @@ def test_update_learns_new_levels_and_a_file_keeps_them(tmp_path):
     frame, y = sales(new, 300)
     assert np.sqrt(np.mean((type(model).load(tmp_path / "model.pt").predict(frame) - y) ** 2)) < 0.4
     np.testing.assert_allclose(model.predict(stranger), before, atol=0.3)
+
+
+def test_a_row_of_an_unknown_level_says_nothing_of_other_unknown_levels(amounts):
+    frame = visits(20, 2)[0].assign(shop="z")
+    mean, std = amounts.predict(frame, True)
+    updated = copy.deepcopy(amounts).update(frame[:1].assign(shop="y"), mean[:1] + 2 * std[:1])
+    new_mean, new_std = updated.predict(frame, True)
+    assert np.abs((new_mean - mean) / std).max() < 0.1
+    assert (new_std / std).min() > 0.95
+
+
+def test_a_new_level_may_matter_in_a_column_that_did_not():
+    frame, f = visits(1000, 0)
+    model, later = regressor(num_steps=100).fit(frame, f + 0.3 * np.sin(np.arange(1000) ** 2)), visits(300, 1)
+    before = model.predict(later[0])
+    model.update(later[0].assign(browser="z"), later[1] + 2)
+    assert np.mean(model.predict(later[0].assign(browser="z")) - before) == pytest.approx(2, abs=0.1)
+    assert np.mean(model.predict(later[0]) - before) == pytest.approx(0, abs=0.1)
+
+
+def test_a_wider_spread_leaves_the_mean(amounts, tmp_path):
+    frame = visits(300, 2)[0]
+    mean, std = amounts.predict(frame, True)
+    noisy = mean * np.exp(0.7 * np.random.default_rng(0).normal(size=300))
+    copy.deepcopy(amounts).calibrate(frame, noisy).save(tmp_path / "model.pt")
+    new_mean, new_std = type(amounts).load(tmp_path / "model.pt").predict(frame, True)
+    assert np.median(new_std / std) > 1.3
+    np.testing.assert_allclose(new_mean, mean, rtol=0.01)

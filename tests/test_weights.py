@@ -139,7 +139,6 @@ def test_the_spectrum_is_the_dense_gp_at_every_penalty(shape, num_features):
     best = spectrum.noise(penalty)
     assert (evidence(best) > torch.maximum(evidence(0.999 * best), evidence(1.001 * best))).all()
     held_out = rotated[fold], y[fold], penalty, weight[fold]
-    assert_close(torch.broadcast_tensors(*spectrum.leave_out(*held_out)), without(fold))
     one_by_one = [torch.cat(part, dim=-2) for part in zip(*(without([row]) for row in fold), strict=True)]
     assert_close(torch.broadcast_tensors(*spectrum.leave_one_out(*held_out)), one_by_one)
 

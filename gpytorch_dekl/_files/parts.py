@@ -117,6 +117,7 @@ _observation_arguments = _attributes(
     "num_masses",
     "num_rows",
     "is_correlated",
+    "has_spread",
     "recentres",
 )
 _KINDS = {

@@ -7,4 +7,4 @@ from ._networks import Settings
 from ._new_levels import with_levels
 from ._regression import fit_regressor
 from ._space import Space
-from ._updates import LaterRows, best_spread, predicted_moments, update_regressor, with_spread
+from ._updates import LaterRows, best_spread, update_regressor, usual_targets, with_spread

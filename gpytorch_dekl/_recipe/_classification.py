@@ -21,7 +21,7 @@ from ._novelty import fit_novelty
 def fit_classifier(table: Table, labels: Tensor, class_weight: Tensor, settings: Settings) -> FittedFunction:
     """Fit labels ``(N,)`` from 0. The odds of each class are multiplied by its weight, ``(C,)``, after training."""
     generator, num_classes = settings.generator, len(class_weight)
-    folds = Folds.draw(table.weight, NUM_MEMBERS, generator, groups=table.groups, strata=labels)
+    folds = Folds.draw(table.weight, NUM_MEMBERS, generator, groups=table.groups, blocks=table.blocks, strata=labels)
     encoding = encode(table, _as_numbers(labels, num_classes), folds, generator)
     likelihood = CategoricalLikelihood.of_labels(labels, num_classes, table.weight)
     found = fit_latent(pose(encoding, num_classes, folds, settings), response_of(likelihood), labels)

@@ -21,7 +21,7 @@ _MAX_FEATURES = 16
 # The rows that measure each column's effect, and the most rows times columns.
 _NUM_PROBES, _MAX_PROBE_CELLS = 200, 20_000
 # Nothing is known of a column that was constant. A change in it may bring half of the target's variance.
-_UNKNOWN_EFFECT = 0.5**0.5
+UNKNOWN_EFFECT = 0.5**0.5
 
 
 class Effects(NamedTuple):
@@ -54,7 +54,7 @@ def fit_departures(
     changes = changes_at(others)
     effect = _root_mean_square(changes) / 2**0.5  # Of a difference of two.
     slope = (effect / ((others - probes).square().nanmean(0) / 2).sqrt()).nan_to_num(0, posinf=0)
-    departures = departures_of(x, encoding, slope, effect, _UNKNOWN_EFFECT)
+    departures = departures_of(x, encoding, slope, effect, UNKNOWN_EFFECT)
     if not numbers:
         return Effects(departures, usual[:0])
 

@@ -31,6 +31,7 @@ class Table(NamedTuple):
         weight: Positive, ``(N,)``.
         groups: Rows that share one are held out together, ``(N,)``.
         is_first: False for a row that only repeats an earlier one, ``(N,)``.
+        blocks: Rows that share one are in the same fold, ``(N,)``. By default they are the groups.
     """
 
     x: Tensor
@@ -38,6 +39,7 @@ class Table(NamedTuple):
     weight: Tensor
     groups: Tensor
     is_first: Tensor
+    blocks: Tensor | None = None
 
     @property
     def num_distinct(self) -> int:
@@ -45,7 +47,7 @@ class Table(NamedTuple):
         return int(self.is_first.sum())
 
     def take(self, rows: Tensor) -> "Table":
-        """Keep some rows."""
+        """Keep some rows, for a backtest, which has no blocks."""
         return Table(self.x[rows], self.columns, self.weight[rows], self.groups[rows], self.is_first[rows])
 
 

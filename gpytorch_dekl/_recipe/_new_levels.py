@@ -1,7 +1,7 @@
-"""Levels that first come after the fit. Each gets a weight of its own, whose prior is as wide as its column matters."""
+"""Levels that first come after the fit. Each gets a weight of its own, with a wide prior."""
 
 import copy
-from typing import cast
+from typing import TypeVar, cast
 
 import torch
 from torch import nn
@@ -9,9 +9,17 @@ from torch.nn.functional import pad
 
 from .._files import StoredNetwork, stored_model
 from .._tables import Departures, Indicators, ObservationModel
-from .._weights import KNOWN, BlocksPlusLowRank
+from .._weights import BlocksPlusLowRank
 from ..learners import Concatenated, Scale
 from ..models import DEKL, weights_by_output
+from ._departures import UNKNOWN_EFFECT
+
+Layer = TypeVar("Layer", bound=nn.Module)
+
+
+def layer_of(network: nn.Module, kind: type[Layer]) -> Layer:
+    """Return the first layer of a kind."""
+    return next(layer for layer in network.modules() if isinstance(layer, kind))
 
 
 @torch.no_grad()
@@ -21,16 +29,17 @@ def with_levels(
     """Return copies that know these further codes, of these columns. Each column's codes follow on from its last."""
     stored = cast(StoredNetwork, model.feature_network)
     network = copy.deepcopy(stored.network)
-    departures = next(layer for layer in network.modules() if isinstance(layer, Departures))
-    scale = next(layer for layer in network.modules() if isinstance(layer, Scale))
+    departures, scale = layer_of(network, Departures), layer_of(network, Scale)
     for column, code in zip(columns, codes, strict=True):
         departures.low[1, column] = code  # Where its unknown codes begin.
     indicators = nn.Sequential(Indicators(columns, codes), Scale(scale.factor.clone()))
 
     # The departures' own features come before any earlier indicators, and hold each target's part of the scale.
     first_departure = int(observation.departures[0].nonzero()[0])
-    variances = observation.departures[:, [first_departure]] * departures.limit[columns].square()
-    stddev = variances.sqrt().clamp_min(KNOWN)
+    unit, effect = observation.departures[:, [first_departure]], departures.limit[columns]
+    variances = unit * effect.square()
+    # A level may differ even if the earlier ones did not. Under a narrow prior, their weights would have to explain it.
+    stddev = unit.sqrt() * effect.clamp_min(UNKNOWN_EFFECT)
     weights = BlocksPlusLowRank.of(weights_by_output(model)).followed_by(torch.zeros_like(stddev), stddev)
     offset = model.mean_module.constant.detach().view(-1)
     model = stored_model(Concatenated([network, indicators]), stored.in_features, weights, offset)

@@ -32,7 +32,7 @@ _LEAST_ROOM = 2.0
 def fit_regressor(table: Table, y: Tensor, settings: Settings) -> FittedFunction:
     """Fit float64 targets ``(N, T)`` in any units. Each has two or more values that are not NaN."""
     generator = settings.generator
-    folds = Folds.draw(table.weight, NUM_MEMBERS, generator, groups=table.groups)
+    folds = Folds.draw(table.weight, NUM_MEMBERS, generator, groups=table.groups, blocks=table.blocks)
     encoding = encode(table, torch.stack([normal_scores(target) for target in y.mT], dim=-1), folds, generator)
     targets, is_far = _latent_targets(y, table, encoding, generator)
     latent = torch.stack([target.values for target in targets], dim=-1)

@@ -8,13 +8,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
-from .._tables import FarMasses, Moments, ObservationModel, RegressionMoments
+from .._tables import Departures, FarMasses, Moments, ObservationModel, RegressionMoments
 from .._utils.memory import join_rows
 from .._utils.privacy import MIN_CELL
 from .._utils.sources import CHUNK_SIZE
+from ..learners import Scale
 from ..likelihoods import ENDLESS_NOISE
 from ..models import DEKL
 from ._far_values import far_rows, mass_values, nearest_mass
+from ._new_levels import layer_of
 from ._warps import pinball_loss
 
 # A row further than this many deviations from its prediction is far from it.
@@ -38,21 +40,32 @@ class LaterRows(NamedTuple):
 
     @classmethod
     def of(
-        cls, model: DEKL, observation: ObservationModel, x: Tensor, y: Tensor, generator: torch.Generator | None
+        cls,
+        model: DEKL,
+        observation: ObservationModel,
+        x: Tensor,
+        y: Tensor,
+        generator: torch.Generator | None,
+        *,
+        are_counted: bool = False,
     ) -> "LaterRows":
-        """Take targets ``(N, T)``. Where many latent values give one, it is drawn, or else their median."""
+        """Take targets ``(N, T)``, which the masses may have counted already.
+
+        Where many latent values give a target, one is drawn, or with no generator their median.
+        """
         observation = _with_support(observation, y)
         before, outcome = predicted_moments(model, observation, x), observation.outcome
         inside = y.nan_to_num().clamp(outcome.lower, outcome.upper).mT
         residuals = outcome.residuals(before.latent_mean, before.latent_stddev, inside, generator)
         is_far = (residuals.abs() > _limit(observation)) & ~y.isnan().mT
         medians = outcome(before.latent_mean, before.latent_stddev, torch.zeros_like(residuals))
-        is_in_mass = _add_to_masses(observation, y, is_far.mT, medians.mT)
+        counter = copy.deepcopy(observation) if are_counted else observation
+        is_in_mass = _add_to_masses(counter, y, is_far.mT, medians.mT)
         return cls(observation, before, residuals.masked_fill((y.isnan() | is_in_mass).mT, torch.nan))
 
 
 @torch.no_grad()
-def update_regressor(model: DEKL, rows: LaterRows, x: Tensor) -> tuple[DEKL, Tensor]:
+def update_regressor(model: DEKL, rows: LaterRows, x: Tensor, categories: list[int]) -> tuple[DEKL, Tensor]:
     """Condition on the rows. Also return which of their targets ``(N, T)`` counted for less.
 
     A row pulls no harder than one at the limit would (Huber, 1964). Rows that agree move the limit out to themselves.
@@ -63,8 +76,28 @@ def update_regressor(model: DEKL, rows: LaterRows, x: Tensor) -> tuple[DEKL, Ten
     excess = (residuals / torch.where(residuals < 0, -below, above)).clamp_min(1)
     noise = before.latent_noise + (excess - 1) * before.latent_stddev.square()
     latent = before.latent_mean + before.latent_stddev * residuals
-    updated = model.condition(x, latent.mT, noise=noise.masked_fill(rows.residuals.isnan(), ENDLESS_NOISE).mT)
+    noise = noise.masked_fill(rows.residuals.isnan(), ENDLESS_NOISE)
+    if not (x[:, categories] < 0).any():
+        return model.condition(x, latent.mT, noise=noise.mT), (excess > 1).mT
+    # All unknown levels share one weight, but what one of them does says nothing of the next. It is noise.
+    blind = copy.deepcopy(model)
+    layer_of(blind, Departures).slope[categories] = 0
+    of_levels = before.latent_variance - predicted_moments(blind, rows.observation, x).latent_variance
+    updated = blind.condition(x, latent.mT, noise=(noise + of_levels.clamp_min(0)).mT)
+    layer_of(updated, Departures).slope.copy_(layer_of(model, Departures).slope)
     return updated, (excess > 1).mT
+
+
+@torch.no_grad()
+def usual_targets(model: DEKL, observation: ObservationModel, x: Tensor) -> Tensor:
+    """Return values ``(K, T)`` that span the targets so far, and the predictions of these rows."""
+    predicted = predicted_moments(model, observation, x)
+    values = [predicted.mean + sign * predicted.variance.sqrt() for sign in (-1, 1)]
+    if observation.departures.any():  # They hold each target's part of the scale. Format 1 has none.
+        scale = layer_of(model, Scale).factor * observation.departures.amax(-1, keepdim=True).sqrt()
+        center = model.mean_module.constant.view(-1, 1)
+        values.append(observation.outcome.warp(center + scale * scale.new_tensor([-1, 1])))
+    return torch.cat(values, dim=-1).mT
 
 
 def best_spread(observation: ObservationModel, residuals: Tensor) -> Tensor:
@@ -83,6 +116,7 @@ def with_spread(observation: ObservationModel, factor: Tensor) -> ObservationMod
     """Return a copy whose residuals are ``factor`` ``(T,)`` times as large."""
     observation = copy.deepcopy(observation)
     observation.outcome.residual.values *= factor[:, None]
+    observation.spread = factor[:, None] * (1 if observation.spread is None else observation.spread)
     return observation
 
 

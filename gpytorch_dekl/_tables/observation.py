@@ -68,16 +68,19 @@ class ObservationModel(nn.Module):
         num_masses: A.
         num_rows: How many rows the chances of the masses rest on, or 0 if that is not known.
         is_correlated: Whether the targets' errors are.
+        has_spread: Whether the residuals have been scaled since the fit.
         recentres: Whether the distribution moves so that departures leave its mean. In format 2 it does not, and the
             mean is that of a distribution without them.
 
     Attributes:
         departures: Turns squared features into the prior variance of the departures, ``(T, F)``.
         correlation_root: A root of the correlations of the targets' normal scores, ``(T, T)``.
+        spread: The factor by which the outcome's residuals have been scaled, ``(T, 1)``. It leaves the mean too.
     """
 
     departures: Tensor
     correlation_root: Tensor | None
+    spread: Tensor | None
 
     def __init__(
         self,
@@ -90,6 +93,7 @@ class ObservationModel(nn.Module):
         num_masses: int = 0,
         num_rows: int = 0,
         is_correlated: bool = False,
+        has_spread: bool = False,
         recentres: bool = True,
     ) -> None:
         super().__init__()
@@ -100,6 +104,7 @@ class ObservationModel(nn.Module):
         self.masses = FarMasses(num_masses, num_targets, num_features) if num_masses else None
         self.register_buffer("departures", torch.zeros(num_targets, num_features, dtype=torch.float64))
         self.register_buffer("correlation_root", torch.eye(num_targets, dtype=torch.float64) if is_correlated else None)
+        self.register_buffer("spread", torch.ones(num_targets, 1, dtype=torch.float64) if has_spread else None)
 
     @property
     def num_masses(self) -> int:
@@ -110,6 +115,11 @@ class ObservationModel(nn.Module):
     def is_correlated(self) -> bool:
         """Whether the targets' errors are."""
         return self.correlation_root is not None
+
+    @property
+    def has_spread(self) -> bool:
+        """Whether the residuals have been scaled since the fit."""
+        return self.spread is not None
 
     @property
     def mass_values(self) -> Tensor:
@@ -126,7 +136,7 @@ class ObservationModel(nn.Module):
         departures, usual_noise = self.departures @ features.square().mT, self.noise(features).mT
         noise = torch.add(usual_noise, departures, alpha=self.lack_of_fit)
         total = variance + noise
-        if self.is_linear or not (torch.compiler.is_exporting() or departures.any()):
+        if self.is_linear or not (torch.compiler.is_exporting() or self.has_spread or departures.any()):
             bulk_mean, bulk_variance = self._bulk(mean, total)
         else:
             usual = (variance - departures).clamp_min(0) + usual_noise
@@ -160,11 +170,13 @@ class ObservationModel(nn.Module):
         Newton's method finds the latent mean that keeps it. That moves by at most the added deviation, so that an
         interval deep inside a mass still opens.
         """
-        added = (variance - usual_variance).clamp_min(0)
+        spread = 1 if self.spread is None else self.spread
+        usual_variance = usual_variance / spread**2
+        added = (variance - usual_variance).abs()
         is_wider = (added > _LEAST_VARIANCE * variance).any(0)
         rows = slice(None) if torch.compiler.is_exporting() else is_wider.nonzero()[:, 0]
         moved = start = mean[:, rows]
-        stddev, reach = variance[:, rows].sqrt(), (added * is_wider)[:, rows].sqrt()
+        stddev, reach = variance[:, rows].sqrt(), spread * (added * is_wider)[:, rows].sqrt()
         wanted, step = self.outcome.unrounded_mean(start, usual_variance[:, rows].sqrt()), 1e-3 * stddev
         for _ in range(_NEWTON_STEPS):
             here, above = (self.outcome.unrounded_mean(moved + each, stddev) for each in (0, step))

@@ -3,12 +3,21 @@
 from collections.abc import Sequence
 from numbers import Integral
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from .inputs import Inputs
 
 IMAGE_HINT = "Images travel flat: pass x.flatten(1), and restore their shape with Ensemble(learners, input_shape=...)."
+
+
+def is_missing(value: object) -> bool:
+    """Whether this is one of the ways in which a library says that there is no value."""
+    if isinstance(value, str):
+        return not value.strip()
+    is_scalar = isinstance(value, float | np.generic)
+    return value is None or type(value).__name__ in ("NAType", "NaTType") or (is_scalar and value != value)
 
 
 def check_count(name: str, value: object, *, minimum: int = 1) -> None:

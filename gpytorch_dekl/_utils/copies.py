@@ -1,7 +1,12 @@
 """Rows that are one observation several times, or replicates of one input. They are held out together."""
 
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
+
+from .checks import is_missing
 
 # A row that independent columns would repeat this often among the distinct rows is a cell of a grid. New rows
 # will fall on that too.
@@ -20,7 +25,34 @@ def label_copies(x: Tensor, y: Tensor) -> Tensor:
     are_replicates = (num_cells * chance < _CHANCE_REPEATS) & (size <= _MAX_REPLICATES)
     are_copies = (num_cells * chance_of_row < _CHANCE_REPEATS) & (size == same_rows.bincount()[same_rows])
     first = torch.full_like(own, len(x)).scatter_reduce(0, same_inputs, own, "amin")[same_inputs]
-    return torch.where(are_replicates | are_copies, first, own).unique(return_inverse=True)[1]
+    return torch.where(are_replicates | are_copies, first, _first_repeat(same_rows)).unique(return_inverse=True)[1]
+
+
+def check_groups(groups: Any, num_rows: int) -> np.ndarray:
+    """Return each row's group as a number."""
+    labels = np.asarray(groups.cpu() if isinstance(groups, Tensor) else groups)
+    if labels.shape != (num_rows,):
+        raise ValueError(f"groups must have shape ({num_rows},), one label per row; got {labels.shape}.")
+    is_absent = [is_missing(label) for label in labels]
+    if any(is_absent):
+        raise ValueError(f"groups has no label at row {is_absent.index(True)}. Give such a row a label of its own.")
+    return np.unique(labels.astype(str) if labels.dtype.kind == "O" else labels, return_inverse=True)[1]
+
+
+def first_copies(labels: Tensor) -> Tensor:
+    """Return which rows are the first with their label."""
+    own = torch.arange(len(labels), device=labels.device)
+    return own == torch.full_like(own, len(own)).scatter_reduce(0, labels, own, "amin")[labels]
+
+
+def _first_repeat(same_rows: Tensor) -> Tensor:
+    """Return each row's own number, or in a table that holds every row k times, that of the first of its k."""
+    counts = same_rows.bincount()
+    repeats = int(np.gcd.reduce(counts.cpu().numpy()))
+    if len(counts) <= _MAX_REPLICATES * repeats:  # A few cells with equal counts are a balanced design.
+        repeats = 1
+    order = same_rows.argsort(stable=True)
+    return order[::repeats].repeat_interleave(repeats)[order.argsort()]
 
 
 def _cells(columns: Tensor, cell: Tensor, chance: Tensor) -> tuple[Tensor, Tensor]:

@@ -112,17 +112,6 @@ class Spectrum:
         unexplained = (1 - leverage).clamp_min(torch.finfo(leverage.dtype).eps)
         return targets - (targets - mean) / unexplained, variance / unexplained
 
-    def leave_out(
-        self, rotated: Tensor, targets: Tensor, penalty: Tensor | float, weight: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """As :meth:`leave_one_out`, but with all these rows left out together. A penalty costs one Cholesky factor."""
-        fold = Gram.of(rotated, targets, weight)
-        precision = self.variances(penalty).reciprocal().mT.diag_embed() - fold.matrix  # (..., T, F, F)
-        root = torch.linalg.cholesky(precision)
-        whitened = torch.linalg.solve_triangular(root, rotated.mT, upper=False)
-        cross = torch.linalg.solve_triangular(root, (self._cross - fold.cross).mT.unsqueeze(-1), upper=False)
-        return (cross.mT @ whitened).squeeze(-2).mT, whitened.square().sum(-2).mT
-
     def _as_row(self, penalty: Tensor | float) -> Tensor:
         penalty = torch.as_tensor(penalty, dtype=self.basis.dtype, device=self.basis.device)
         return torch.atleast_1d(penalty).unsqueeze(-2)

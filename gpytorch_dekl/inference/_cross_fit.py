@@ -4,7 +4,6 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from gpytorch.likelihoods import Likelihood
 from gpytorch.means import ConstantMean, ZeroMean
@@ -12,7 +11,7 @@ from gpytorch.mlls import MarginalLogLikelihood
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from .._utils.copies import label_copies
+from .._utils.copies import check_groups, label_copies
 from .._utils.inputs import Inputs, Placement, leaves
 from .._utils.modes import without_autocast
 from .._utils.sources import Data, open_source
@@ -90,7 +89,10 @@ def cross_fit(
     networks = [_network_of(model, x) for model in models]
 
     numbers = torch.cat([part.reshape(len(y), -1).double() for part in leaves(x)], dim=-1)
-    units = label_copies(numbers, y.view(len(y), -1)) if groups is None else _check_groups(groups, y)
+    if groups is None:
+        units = label_copies(numbers, y.view(len(y), -1))
+    else:
+        units = torch.as_tensor(check_groups(groups, len(y)), device=y.device)
     if not units.any():
         raise ValueError("cross_fit needs 2 or more distinct rows or groups, so that one can be held out; got 1.")
     num_members, weight = sum(network.num_members for network in networks), numbers.new_ones(len(y))
@@ -237,10 +239,3 @@ def _all_rows(
     if (isinstance(x, Tensor) and x.dim() != 2) or y.dim() != 1 + (rules.num_targets is not None):
         raise ValueError(f"cross_fit takes one data set, which it splits itself; but y has the shape {tuple(y.shape)}.")
     return x, y
-
-
-def _check_groups(groups: Any, y: Tensor) -> Tensor:
-    labels = np.asarray(groups.cpu() if isinstance(groups, Tensor) else groups)
-    if labels.shape != (len(y),):
-        raise ValueError(f"groups must have shape ({len(y)},), one label per row; got {labels.shape}.")
-    return torch.as_tensor(np.unique(labels, return_inverse=True)[1], device=y.device)

@@ -24,8 +24,8 @@ MAX_CALIBRATED_ROWS, _MAX_CALIBRATED_LATENTS = 100_000, 2_000_000
 # Wide enough for any logit or log count, and it keeps those of classes that never overlap finite.
 _LATENT_STDDEV = 5.0
 _TRIAL_SHARPNESSES = (0.15, 0.2, 0.27, 0.36, 0.48, 0.62, 0.8, 1.0, 1.3)
-# The outputs of a member for a real target.
-MEAN, LOG_NOISE = 0, 1
+# The place of the mean among a member's two outputs for a real target. The other is the log noise.
+MEAN = 0
 # The power of the noise by which rows are weighted: in the members' loss, and inversely in the ridge regressions.
 _NOISE_POWER = 0.5
 # A prediction costs the square of the Fourier features. The large block must gain this many nats on held-out rows.

@@ -131,6 +131,6 @@ def _regress(
     if noise is None:
         noise = errors[best]
     else:  # Akaike's correction: a given noise comes with length scales that have seen these rows.
-        optimism = 1 + 2 * x.size(-1) / folds.effective_rows()
+        optimism = 1 + 2 * x.size(-1) / max(folds.effective_rows(), min(len(x), _MIN_KERNEL_ROWS))
         mean = y[folds.held_out].lerp(mean, optimism**0.5)
     return _Regression(Spectrum(whole), penalties[best], noise, mean, (noise * variance[best]).expand_as(mean))

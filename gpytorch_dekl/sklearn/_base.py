@@ -19,14 +19,14 @@ from torch import Tensor
 from .._files import FittedEstimator, FittedFunction, archive, load_estimator, save_estimator
 from .._recipe import Settings, Table
 from .._tables import Column
-from .._utils.copies import label_copies
+from .._utils.copies import check_groups, first_copies, label_copies
 from .._utils.memory import join_rows
 from ..models import DEKL, Predictor
 from ..variational import family_of
 from ._cells import column_names, split_table
-from ._columns import choose_columns, encode_table, without_rare_levels
-from ._inputs import as_dense, check_groups, check_names
-from ._splits import pack_cv, read_splits, unpack_cv
+from ._columns import choose_columns, encode_table, without_rare_values
+from ._inputs import as_dense, check_names
+from ._splits import keeping_whole, pack_cv, read_splits, unpack_cv
 
 Self = TypeVar("Self", bound="Estimator")
 RandomState = int | np.random.RandomState | None
@@ -209,7 +209,7 @@ class Estimator(BaseEstimator):
         """Check the folds that the user asks for, and keep the rows that have weight."""
         subjects = None if groups is None else check_groups(groups, len(x))
         splits = [] if self.cv is None else read_splits(self.cv, x, y, groups, classifier=is_classifier(self))
-        folds, backtests = (splits, []) if isinstance(splits, np.ndarray) else (subjects, splits)
+        folds, backtests = (splits, []) if isinstance(splits, np.ndarray) else (None, splits)
         places = np.flatnonzero(weights)
         if len(places) < len(x):
             x, y = x[places], y[places]
@@ -217,18 +217,19 @@ class Estimator(BaseEstimator):
         def tensor(values: Any) -> Tensor:
             return torch.as_tensor(values, device=self.device)
 
-        copies = label_copies(tensor(x), tensor(y).view(len(y), -1)).cpu().numpy()
-        is_first = np.isin(np.arange(len(x)), np.unique(copies, return_index=True)[1])
-        units = copies if folds is None else folds[places]
+        copies = label_copies(tensor(x), tensor(y).view(len(y), -1))
+        is_first = first_copies(copies).cpu().numpy()
+        subjects = None if subjects is None else subjects[places]
+        units = copies.cpu().numpy() if subjects is None else subjects
+        blocks = units if folds is None else keeping_whole(folds[places], units)
         pairs = [[np.flatnonzero(np.isin(places, rows)) for rows in backtest] for backtest in backtests]
-        for own in [units, *(units[train] for train, _ in pairs)]:
+        for own in [blocks, *(units[train] for train, _ in pairs)]:
             if (count := len(np.unique(own))) < 2:
                 raise ValueError(f"groups and cv must leave 2 or more groups or rows to train on; they leave {count}.")
 
-        self._columns = without_rare_levels(x, self._columns, is_first, None if subjects is None else subjects[places])
-        table = Table(
-            tensor(x), self._columns, tensor(weights[places] / weights.max()), tensor(units), tensor(is_first)
-        )
+        self._columns = without_rare_values(x, self._columns, is_first, subjects)
+        weight = tensor(weights[places] / weights.max())
+        table = Table(tensor(x), self._columns, weight, tensor(units), tensor(is_first), tensor(blocks))
         return Training(table, tensor(y), places, [(tensor(train), tensor(test)) for train, test in pairs if len(test)])
 
     def _settings(self, num_rows: int) -> Settings:

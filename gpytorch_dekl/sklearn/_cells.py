@@ -12,6 +12,7 @@ import numpy as np
 from sklearn.utils import check_array
 
 from .._tables import Kind
+from .._utils.checks import is_missing
 
 _SECOND = np.timedelta64(1, "s")
 
@@ -105,14 +106,6 @@ def column_names(table: Any) -> np.ndarray | None:
     if isinstance(frame, nw.DataFrame) and all(isinstance(name, str) for name in frame.columns):
         return np.array(frame.columns, dtype=object)
     return None
-
-
-def is_missing(value: Any) -> bool:
-    """Whether this is one of the ways in which a library says that there is no value."""
-    if isinstance(value, str):
-        return not value.strip()
-    is_scalar = isinstance(value, float | np.generic)
-    return value is None or type(value).__name__ in ("NAType", "NaTType") or (is_scalar and value != value)
 
 
 def _of_series(series: Any, where: str) -> Cells:

@@ -16,14 +16,12 @@ from .._tables import Column, Level, level_codes
 from .._utils.privacy import MIN_CELL
 from ._cells import Cells
 
-# Text that is meant as a number or a date, such as "1,250", "$3", "40%", "12.5kg", "31/1/2020 9:00" or "5 Jan 2020".
-_SIGNS, _MONTH = r"-+\N{MINUS SIGN}($€£", "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_UNIT = r"[%$€£)]|(°|[^\W\d])\D{0,11}"
-# One capital straight after a whole number, as in "12A", names a seat or a flat.
-_NOT_A_SEAT = r"(?!\d+(?-i:[A-Z])$)"
-_NUMERIC_TEXT = re.compile(
-    rf"{_NOT_A_SEAT}([{_SIGNS}\s]|{_MONTH}[-\s])*\d([-+\d.,;:/'TZ\s]|{_MONTH}[-\s])*({_UNIT})?", re.IGNORECASE
-)
+# Text that is meant as a number or a date, such as "1,250", "USD 3", "40%", "12.5kg", "31/1/2020 9:00" or "5 Jan 2020".
+_CURRENCIES = "$¢£¥\u20a0-\u20c0"
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_PREFIX = rf"[-+\N{{MINUS SIGN}}({_CURRENCIES}\s]|(?-i:[A-Z]{{3}})\s|{_MONTH}[-\s]"
+_UNIT = rf"[%){_CURRENCIES}]|(°|[^\W\d])\D{{0,11}}"
+_NUMERIC_TEXT = re.compile(rf"({_PREFIX})*\d([-+\d.,;:/'TZ\s]|{_MONTH}[-\s])*({_UNIT})?", re.IGNORECASE)
 # More different texts than this that look like numbers are not the names of levels.
 _MAX_NUMERIC_LEVELS = 20
 _DECLARE = "If its values are the names of levels, list it in categorical_features."
@@ -64,10 +62,13 @@ def _declared(table: list[Cells], names: Sequence[str], option: Any) -> set[int]
     return {places[item] for item in items}
 
 
-def without_rare_levels(
+def without_rare_values(
     x: np.ndarray, columns: Sequence[Column], is_first: np.ndarray, groups: np.ndarray | None
 ) -> tuple[Column, ...]:
-    """Forget the levels of few rows or of one group, of which nothing may be stored, and code ``x`` anew in place."""
+    """Forget what may not be stored, and code ``x`` anew in place.
+
+    That is a level of few rows or of one group, and a column of numbers that only a few rows have.
+    """
     kept_columns = list(columns)
     for place, column in enumerate(columns):
         if column.kind == "categories":
@@ -78,15 +79,17 @@ def without_rare_levels(
                 is_kept &= np.bincount(np.unique(np.stack([codes, groups]), axis=1)[0], minlength=size) > 1
             x[:, place] = np.where(is_kept, is_kept.cumsum() - 1, -1)[codes]
             kept_columns[place] = column._replace(levels=tuple(compress(column.levels, is_kept)))
+        elif np.count_nonzero(~np.isnan(x[is_first, place])) < min(MIN_CELL, is_first.sum() / 2):
+            x[:, place] = np.nan
     return tuple(kept_columns)
 
 
-def with_new_levels(table: list[Cells], columns: Sequence[Column], x: np.ndarray) -> tuple[Column, ...]:
-    """Append the unknown levels that enough of these rows hold. ``x`` is the table, encoded by ``columns``."""
+def with_new_levels(table: list[Cells], columns: Sequence[Column], counts_in: np.ndarray) -> tuple[Column, ...]:
+    """Append the levels that enough of the chosen cells ``(N, D)`` hold."""
     longer_columns = list(columns)
     for place, (cells, column) in enumerate(zip(table, columns, strict=True)):
         if column.kind == "categories":
-            counts = Counter(compress(cells.texts(), x[:, place] < 0))
+            counts = Counter(compress(cells.texts(), counts_in[:, place]))
             added = [Level.named(name) for name in sorted(counts) if counts[name] >= MIN_CELL]
             longer_columns[place] = column._replace(levels=(*column.levels, *added))
     return tuple(longer_columns)

@@ -7,7 +7,8 @@ from scipy import sparse
 from sklearn.utils import check_array, check_X_y
 
 from .._tables import Column
-from ._cells import is_missing, split_table
+from .._utils.checks import is_missing
+from ._cells import split_table
 from ._columns import encode_table
 
 
@@ -77,14 +78,3 @@ def check_weights(sample_weight: Any, num_rows: int) -> np.ndarray:
     if (count := np.count_nonzero(weights)) < 2:
         raise ValueError(f"At least 2 rows need a weight above zero, so that one can be held out; got {count} sample.")
     return weights
-
-
-def check_groups(groups: Any, num_rows: int) -> np.ndarray:
-    """Return each row's group as a number."""
-    labels = np.asarray(groups)
-    if labels.shape != (num_rows,):
-        raise ValueError(f"groups must have shape ({num_rows},), one label per row; got {labels.shape}.")
-    is_absent = [is_missing(label) for label in labels]
-    if any(is_absent):
-        raise ValueError(f"groups has no label at row {is_absent.index(True)}. Give such a row a label of its own.")
-    return np.unique(labels.astype(str) if labels.dtype.kind == "O" else labels, return_inverse=True)[1]

@@ -14,15 +14,17 @@ from .._recipe import (
     LaterRows,
     best_spread,
     fit_regressor,
-    predicted_moments,
     update_regressor,
+    usual_targets,
     with_levels,
     with_spread,
 )
 from .._tables import Moments, RegressionMoments, TargetDistribution, is_code, targets_last
 from .._utils.checks import check_count
+from .._utils.copies import first_copies, label_copies
 from .._utils.modes import frozen_copy
 from .._utils.random import fill_normal
+from .._utils.rows import fingerprint
 from ..models import weights_by_output
 from ._base import Estimator, RandomState, Training, make_seed
 from ._cells import split_table
@@ -65,6 +67,7 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
     """
 
     _kind = "DEKLRegressor"
+    _calibrated_on: str | None = None
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> "DEKLRegressor":
         """Fit two or more rows. If this fails, any earlier fit is kept.
@@ -87,6 +90,7 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
                 spread = torch.stack(spreads).amax(0).clamp_min(1)
                 function = function._replace(noise=with_spread(function.noise, spread))
             draft._adopt(function)
+            draft._calibrated_on = None
         return self
 
     def update(self, X: Any, y: Any) -> "DEKLRegressor":
@@ -99,17 +103,20 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
             x, targets = self._new_rows(X, y)
             model, observation, novelty = self._present()
             table = split_table(as_dense(X), "X")
-            columns = with_new_levels(table, self._columns, x.cpu().numpy())
+            is_first = first_copies(label_copies(x, targets))
+            columns = with_new_levels(table, self._columns, ((x < 0) & is_first[:, None]).cpu().numpy())
             added = [
                 (place, code)
                 for place, (old, new) in enumerate(zip(self._columns, columns, strict=True))
                 for code in range(len(old.levels), len(new.levels))
             ]
+            are_counted = fingerprint(x, targets) == self._calibrated_on
             if added:
                 model, observation = with_levels(model, observation, *map(list, zip(*added, strict=True)))
                 x = self._tensor(encode_table(table, columns))
-            rows = LaterRows.of(model, observation, x, targets, None)
-            model, is_far = update_regressor(model, rows, x)
+            rows = LaterRows.of(model, observation, x, targets, None, are_counted=are_counted)
+            categories = [place for place, column in enumerate(columns) if column.kind == "categories"]
+            model, is_far = update_regressor(model, rows, x, categories)
             if is_far.any():
                 warnings.warn(
                     f"y is far from its prediction at {_name(is_far, targets, np.arange(len(x)))}. Such values count "
@@ -117,7 +124,7 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
                     stacklevel=2,
                 )
             self._adopt(FittedFunction(model, rows.observation, novelty))
-            self._columns = columns
+            self._columns, self._calibrated_on = columns, None
         return self
 
     def calibrate(self, X: Any, y: Any) -> "DEKLRegressor":
@@ -127,9 +134,11 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         """
         with self._updating():
             model, observation, novelty = self._present()
-            rows = LaterRows.of(model, observation, *self._new_rows(X, y), torch.Generator().manual_seed(0))
+            x, targets = self._new_rows(X, y)
+            rows = LaterRows.of(model, observation, x, targets, torch.Generator().manual_seed(0))
             spread = best_spread(rows.observation, rows.residuals)
             self._adopt(FittedFunction(model, with_spread(rows.observation, spread), novelty))
+            self._calibrated_on = fingerprint(x, targets)  # An update with the same rows must not count them again.
         return self
 
     @torch.no_grad()
@@ -239,9 +248,7 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         targets = self._tensor(check_targets(y, len(x)))
         if targets.size(1) != (num_targets := self.model_.num_outputs or 1):
             raise ValueError(f"The regressor was fitted to {num_targets} target(s), but y has {targets.size(1)}.")
-        predicted = predicted_moments(*self._present()[:2], x)
-        usual = torch.cat([predicted.mean + sign * predicted.variance.sqrt() for sign in (-1, 1)], dim=-1)
-        return x, _without_codes(targets, np.arange(len(x)), usual.mT)
+        return x, _without_codes(targets, np.arange(len(x)), usual_targets(*self._present()[:2], x))
 
     def _make_predictor(self, function: FittedFunction) -> RegressionMoments:
         return RegressionMoments(function.model, function.noise)

@@ -35,6 +35,13 @@ def read_splits(cv: Any, x: np.ndarray, y: np.ndarray, groups: Any, *, classifie
     return [Backtest(split.train, np.setdiff1d(test, split.train)) for split, test in zip(last, later, strict=True)]
 
 
+def keeping_whole(folds: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Give all the rows of a group the fold of a random one of them, as copies can lie in any fold."""
+    order = np.random.default_rng(0).permutation(len(groups))
+    _, chosen, group = np.unique(groups[order], return_index=True, return_inverse=True)
+    return folds[order][chosen][group][order.argsort()]
+
+
 def pack_cv(cv: Any) -> Any:
     """Describe a splitter of scikit-learn by its name and arguments. Row numbers would tell of single rows."""
     if cv is None or isinstance(cv, int | np.integer):

@@ -60,6 +60,7 @@ class Folds(NamedTuple):
         *,
         groups: Tensor | None = None,
         strata: Tensor | None = None,
+        blocks: Tensor | None = None,
     ) -> "Folds":
         """Lay two or more groups round a circle at random, and let each member hold out an arc.
 
@@ -69,14 +70,16 @@ class Folds(NamedTuple):
             generator: The source of the order.
             groups: Each row's group. By default every row is its own.
             strata: Each row's class. Every arc gets its part of each.
+            blocks: Each row's part of a partition that the user has chosen. Blocks are laid out in place of groups.
         """
         rows = torch.arange(len(weight), device=weight.device)
         groups = rows if groups is None else groups.unique(return_inverse=True)[1]
-        num_units = int(groups.max()) + 1
+        blocks = groups if blocks is None else blocks.unique(return_inverse=True)[1]
+        num_units = int(blocks.max()) + 1
         order = permutation(num_units, weight.device, generator)
         if strata is not None:
-            order = _interleave(order, strata.new_zeros(num_units).scatter_reduce(0, groups, strata, "amax"))
-        place, by_place = order.argsort()[groups].sort(stable=True)
+            order = _interleave(order, strata.new_zeros(num_units).scatter_reduce(0, blocks, strata, "amax"))
+        place, by_place = order.argsort()[blocks].sort(stable=True)
 
         arc = max(round((1 + _OVERLAP) * num_units / num_members), -(-num_units // num_members))
         starts = [member * num_units // num_members for member in range(num_members)]
@@ -86,7 +89,7 @@ class Folds(NamedTuple):
         # A few rows cannot show an error, whatever their weight.
         capped = weight.clamp_max(weight.topk(min(MIN_CELL, len(weight))).values[-1])
         parts = _padded([by_place[in_arc] for in_arc in in_arcs])
-        return cls(train, *parts, capped, groups if num_units < len(rows) else None, rows)
+        return cls(train, *parts, capped, groups if groups.max() + 1 < len(rows) else None, rows)
 
     def sample(self, size: int, generator: torch.Generator) -> "Folds":
         """Return the held-out parts of at most ``size`` random rows, numbered anew."""

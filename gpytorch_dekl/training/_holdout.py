@@ -74,7 +74,8 @@ def recording(objective: Objective, held_out_keys: Tensor | None) -> Iterator[No
         yield
     finally:
         trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
-        num_rows = int(torch.as_tensor(getattr(objective.mll, "num_data", 0)).max())
+        num_data = getattr(objective.mll, "num_data", None)
+        num_rows = 0 if num_data is None else int(torch.as_tensor(num_data).max())
         weights = "" if unseen is None else _weights(model)
         model._fit_record = FitRecord(tuple(sorted(trained.union(before.trained))), num_rows, unseen, weights)
 
