@@ -150,7 +150,7 @@ def test_a_call_repeats_and_shows_progress(capsys):
     [
         (lambda: {"models": DEKL(MLPEnsemble(2))}, "2 or more members"),
         (lambda: {"models": members(mean_module=LinearMean(2))}, "zero or constant mean"),
-        (lambda: {"likelihood": likelihoods.StudentTLikelihood()}, "got StudentTLikelihood"),
+        (lambda: {"likelihood": likelihoods.HadamardGaussianLikelihood(2)}, "task indices"),
         (lambda: {"likelihood": likelihoods.GaussianLikelihood(batch_shape=[4])}, "no batch_shape"),
         (lambda: {"likelihood": CategoricalLikelihood(3)}, "takes num_outputs=3"),
         (lambda: {"groups": [0] * 20}, "2 or more distinct rows or groups"),

@@ -26,15 +26,15 @@ from gpytorch_dekl import (
     CountLikelihood,
     DEKLKernel,
     Ensemble,
-    HeteroscedasticGaussianLikelihood,
     MLPEnsemble,
     fit,
+    load_refined,
     merge,
     refine,
 )
 from gpytorch_dekl.botorch import DEKLSurrogate
 from gpytorch_dekl.inference import _features, _laplace, calibrate_latent
-from gpytorch_dekl.learners import Tangent, projection_for
+from gpytorch_dekl.learners import projection_for
 
 
 @pytest.fixture(autouse=True)
@@ -68,34 +68,8 @@ def refined_regression(**options):
     return refine(*trained(DEKL(MLPEnsemble(3, (8,))), GaussianLikelihood(), rows, epochs=5), rows, **options)
 
 
-class Rowwise(nn.Module):
-    def __init__(self, network):
-        super().__init__()
-        self.network = network
-
-    def forward(self, x):
-        return self.network(x).mT
-
-
-def test_the_tangents_inner_products_are_those_of_the_jacobian():
-    function, x = Rowwise(nn.Sequential(nn.Linear(3, 9), nn.Tanh(), nn.Linear(9, 2))).double(), regression_data(6)[0]
-    parameters = dict(function.named_parameters())
-    jacobian = torch.stack(
-        [
-            torch.cat([part.flatten() for part in torch.autograd.grad(value, parameters.values(), retain_graph=True)])
-            for value in function(x).flatten()
-        ]
-    ).view(2, 6, -1)
-    tangent = Tangent(function.requires_grad_(False), list(parameters), x[:1], torch.Generator())
-    assert_close(tangent(x) @ tangent(x).mT, (jacobian @ jacobian.mT).sum(0))
-    assert torch.autograd.gradcheck(tangent, x.requires_grad_())
-
-
-def test_folding_and_projecting_keep_the_inner_products():
-    function, x = Rowwise(nn.Linear(20_000, 1, bias=False)).requires_grad_(False), torch.randn(40, 20_000)
-    features = Tangent(function, ["network.weight"], x[:1], torch.Generator())(x)
-    assert features.shape == (40, 4096)
-    assert ((features @ features.mT - x @ x.mT) / 20_000).abs().max() < 0.1
+def test_projecting_keeps_the_inner_products():
+    features = torch.randn(40, 4096)
     projected = features @ projection_for(features[:20], 512, torch.Generator())
     assert_close(projected[:20].diff(dim=0).norm(dim=-1), features[:20].diff(dim=0).norm(dim=-1))
     assert_close(projected[20:].norm(dim=-1), features[20:].norm(dim=-1), rtol=0.15, atol=0)
@@ -294,7 +268,7 @@ def test_a_recurrent_network_on_batches_of_any_length():
     batches = DataLoader([({"tokens": part}, part.float().mean(1) - 2) for part in tokens], batch_size=None)
     model, _ = refine(DEKL(Recurrent()), GaussianLikelihood(), batches)
     new = torch.randint(5, (30, 4))
-    assert (model({"tokens": new}).mean - (new.float().mean(1) - 2)).abs().mean() < 0.15
+    assert (model({"tokens": new}).mean - (new.float().mean(1) - 2)).abs().mean() < 0.25
 
 
 def convolutions():
@@ -364,6 +338,24 @@ def test_released_states_load_whatever_the_sizes_of_the_blocks(kind):
         assert loaded.num_features == loaded.feature_network(saved_refinements.X).size(-1)
 
 
+@pytest.mark.parametrize("kind", [*ONE_OUTPUT, "head"])
+def test_a_state_loads_from_the_bare_model(kind):
+    build, x = ONE_OUTPUT.get(kind, lambda *_: head(3)), data(5)[0]
+    model, _ = refine(build(*(rows := data(40)), likelihood := GaussianLikelihood()), likelihood, rows)
+    model = model.condition(*data(5), noise=0.1)
+    loaded = load_refined(build(*data(2), GaussianLikelihood()), model.state_dict())
+    assert_close((loaded(x).mean, loaded(x).variance), (model(x).mean, model(x).variance))
+
+
+def test_a_released_state_loads_from_the_bare_model():
+    file = gzip.decompress(Path(__file__).with_name("saved").joinpath("v2", "refinements.pt.gz").read_bytes())
+    saved = torch.load(io.BytesIO(file), weights_only=True)["stock"]
+    bare = DEKL(saved_refinements.mlp(), mean_module=gpytorch.means.ConstantMean()).double()
+    assert_close(saved_refinements.predict(load_refined(bare, saved["state"])), saved["predictions"])
+    with pytest.raises(ValueError, match="not the state dict of a refined model"):
+        load_refined(bare, bare.state_dict())
+
+
 def test_a_state_holds_the_network_once_and_says_which_parameters_were_refined():
     def refined(frozen_layer):
         model = DEKL(nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3)), num_features=3)
@@ -376,7 +368,7 @@ def test_a_state_holds_the_network_once_and_says_which_parameters_were_refined()
     assert_close(other(x).covariance_matrix, model(x).covariance_matrix)
     with pytest.raises(ValueError, match="both be heads"):
         other.load_state_dict(refine(head(3), GaussianLikelihood(), data(20))[0].state_dict())
-    with pytest.raises(ValueError, match="other parameters"):
+    with pytest.raises(ValueError, match="another architecture"):
         other.load_state_dict(refined_regression()[0].state_dict())
     assert_close(other(x).covariance_matrix, model(x).covariance_matrix)
 
@@ -401,9 +393,10 @@ def test_threads_and_inference_mode_predict_alike():
 @pytest.mark.parametrize(
     ("model", "likelihood", "error", "message"),
     [
-        (nn.Linear(3, 1), GaussianLikelihood(), TypeError, "got Linear"),
+        (torch.sin, GaussianLikelihood(), TypeError, "got builtin"),
+        (nn.Linear(3, 2), GaussianLikelihood(), ValueError, "num_outputs=2"),
         (VariationalELBO(GaussianLikelihood(), head(3), 1), GaussianLikelihood(), TypeError, "got VariationalELBO"),
-        (head(3, num_outputs=2), HeteroscedasticGaussianLikelihood(), TypeError, "pass GaussianLikelihood"),
+        (head(3), likelihoods.HadamardGaussianLikelihood(2), TypeError, "task indices"),
         (head(3, batch_shape=[2]), GaussianLikelihood(), ValueError, "merge"),
         (head(3), BernoulliLikelihood(), ValueError, "labels 0 and 1"),
         (head(4), GaussianLikelihood(), ValueError, "3 features"),

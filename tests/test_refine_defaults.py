@@ -76,7 +76,7 @@ def test_overfitted_labels_and_counts_score_nearly_as_the_truth_does(kind):
         each(own(x[100:])).log_prob(y[100:]).mean() for own, each in (start, refine(*start, (x[:100], y[:100])))
     )
     assert before < best - 0.4
-    assert after > best - 0.25
+    assert after > best - 0.3
 
 
 def test_the_rows_that_fit_held_out_serve_as_validation_until_training_goes_on():

@@ -37,6 +37,14 @@ def test_each_row_agrees_with_its_likelihood(likelihood):
     assert_close(response.expected_log_density(y, mean, variance), densities.mean(0), rtol=0, atol=0.02)
     assert_close(response.log_marginal(y, mean, variance), densities.exp().mean(0).log(), rtol=0, atol=0.02)
 
+    if not (response.has_stock_units or response.is_gaussian or response.num_outputs):
+        # The Fisher information is also the mean of the second derivative, over the targets.
+        f = mean.repeat(20_000).requires_grad_()
+        density = likelihood.forward(f).log_prob(likelihood.forward(f).sample())
+        second = torch.autograd.grad(torch.autograd.grad(density.sum(), f, create_graph=True)[0].sum(), f)[0]
+        found = response.curvature(y.repeat(20_000), f.detach())
+        assert_close(found.view(-1, 5).mean(0), -second.view(-1, 5).mean(0), rtol=0.05, atol=0)
+        return
     if isinstance(likelihood, HeteroscedasticGaussianLikelihood):  # At an error of one deviation, as is expected.
         y = mean[:, 0] + (mean[:, 1] / 2).exp()
     hessian = torch.autograd.functional.hessian(lambda f: -likelihood.forward(f).log_prob(y).sum(), mean)

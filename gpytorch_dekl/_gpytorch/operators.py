@@ -5,6 +5,8 @@ drops the noise. These do their algebra in float64 and sample exactly.
 """
 
 import warnings
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -81,6 +83,46 @@ class _ScalesByBatch(LinearOperator):
         return super().mul(other)
 
 
+class DeferredRoot(LinearOperator):
+    """A root ``(..., N, rank)`` that is computed when it is first needed. Its rows' ``squares`` are known before."""
+
+    def __init__(self, squares: Tensor, *, compute: Callable[[], Tensor], rank: int) -> None:
+        super().__init__(squares, compute=compute, rank=rank)
+        self.squares, self._compute, self._rank = squares, compute, rank
+
+    def to_dense(self) -> Tensor:
+        """Return the root."""
+        return self._dense.to_dense()
+
+    @cached_property
+    def _dense(self) -> LinearOperator:
+        return to_linear_operator(self._compute().to(self.squares))
+
+    def _size(self) -> torch.Size:
+        return torch.Size([*self.squares.shape, self._rank])
+
+    def _matmul(self, rhs: Tensor) -> Tensor:
+        return self._dense._matmul(rhs)
+
+    def _transpose_nonbatch(self) -> LinearOperator:
+        return self._dense._transpose_nonbatch()
+
+    def _getitem(self, *index: Any) -> LinearOperator:
+        return self._dense._getitem(*index)
+
+    def _get_indices(self, *index: Any) -> Tensor:
+        return self._dense._get_indices(*index)
+
+    def _expand_batch(self, batch_shape: Any) -> LinearOperator:
+        return self if batch_shape == self.batch_shape else self._dense._expand_batch(batch_shape)
+
+    def _permute_batch(self, *dims: int) -> LinearOperator:
+        return self._dense._permute_batch(*dims)
+
+    def _unsqueeze_batch(self, dim: int) -> LinearOperator:
+        return self._dense._unsqueeze_batch(dim)
+
+
 class FeatureCrossCovariance(_ScalesByBatch, MatmulLinearOperator):
     """R₁R₂ᵀ, for the roots of one kernel at two sets of inputs."""
 
@@ -118,7 +160,7 @@ class FeatureCovariance(_ScalesByBatch, LowRankRootLinearOperator):
             )
 
     def _diagonal(self) -> Tensor:
-        return self.root.to_dense().square().sum(-1)
+        return self.root.squares if isinstance(self.root, DeferredRoot) else self.root.to_dense().square().sum(-1)
 
     def _mul_constant(self, other: Tensor) -> LinearOperator:
         if (other > 0).all():

@@ -12,6 +12,13 @@ from torch import Tensor, nn
 Inputs = Tensor | Mapping[str, Any] | tuple[Any, ...]
 
 
+class Opaque:
+    """A part of the inputs that is carried along as it is."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
 def map_inputs(function: Callable[[Any], Any], x: Any) -> Any:
     """Apply a function to each tensor or array. A list, which is what a DataLoader makes of a tuple, becomes one.
 
@@ -21,7 +28,7 @@ def map_inputs(function: Callable[[Any], Any], x: Any) -> Any:
         return {key: map_inputs(function, part) for key, part in x.items()}
     if isinstance(x, tuple | list):
         return getattr(x, "_make", tuple)(map_inputs(function, part) for part in x)
-    return function(x)
+    return x if isinstance(x, Opaque) else function(x)
 
 
 def named_leaves(x: Any, name: str = "x") -> Iterator[tuple[str, Any]]:
@@ -29,7 +36,7 @@ def named_leaves(x: Any, name: str = "x") -> Iterator[tuple[str, Any]]:
     if isinstance(x, Mapping | tuple | list):
         for key, part in x.items() if isinstance(x, Mapping) else enumerate(x):
             yield from named_leaves(part, f"{name}[{key!r}]")
-    else:
+    elif not isinstance(x, Opaque):
         yield name, x
 
 
@@ -46,6 +53,12 @@ def rows_shape(x: Inputs) -> torch.Size:
 def select_rows(x: Inputs, method: Callable[..., Tensor], *where: object) -> Inputs:
     """Call ``method(tensor, row_dim, *where)``, such as ``Tensor.narrow``, on each tensor."""
     return method(x, -2, *where) if isinstance(x, Tensor) else map_inputs(lambda part: method(part, 0, *where), x)
+
+
+def split_rows(x: Inputs, size: int) -> list[Inputs]:
+    """Return consecutive runs of at most ``size`` rows."""
+    total = rows_shape(x)[-1]
+    return [select_rows(x, Tensor.narrow, start, min(size, total - start)) for start in range(0, total, size)]
 
 
 def flatten_rows(x: Inputs) -> Inputs:
@@ -79,11 +92,21 @@ def at_least_float32(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def layout_of_inputs(network: nn.Module) -> str:
+    """Return the layout of a feature network's :class:`Placement`."""
+    return vars(network).get("input_layout", "columns")
+
+
 class Placement(NamedTuple):
-    """The device and dtype in which a model takes its inputs."""
+    """The device, the dtype and the layout in which a model takes its inputs.
+
+    The layout ``"columns"`` is GPyTorch's. A user's own network may take ``"rows"`` of any shape, or ``"joined"``
+    batches that cannot be split.
+    """
 
     device: torch.device
     dtype: torch.dtype
+    layout: str = "columns"
 
     @classmethod
     def of(cls, model: nn.Module) -> "Placement":
@@ -92,7 +115,7 @@ class Placement(NamedTuple):
         others = [child for name, child in model.named_children() if name != "variational_strategy"]
         tensor = first_float(network, *others, model)
         tensor = torch.empty(0) if tensor is None else tensor
-        return cls(tensor.device, tensor.dtype)
+        return cls(tensor.device, tensor.dtype, layout_of_inputs(network))
 
     def inputs(self, x: Any) -> Any:
         """Move the inputs there. Integers, such as token ids, stay integers."""

@@ -7,6 +7,9 @@ import torch
 from scipy import optimize
 from torch import Tensor
 
+# From this many, the usual history of ten steps would take hundreds of megabytes.
+_MANY_VARIABLES = 1_000_000
+
 
 def minimize(
     loss: Callable[[Tensor], Tensor],
@@ -21,7 +24,7 @@ def minimize(
     Args:
         loss: The function.
         start: Where to begin.
-        bound: Every entry stays within this of zero.
+        bound: Every entry stays within this of zero, and every parameter within this of its start.
         max_steps: The most steps.
         parameters: Others that the loss reads. Those that need a gradient move too, and are left at their best values.
     """
@@ -39,11 +42,11 @@ def minimize(
         value = loss(variables[0])
         return value.item(), _flat(torch.autograd.grad(value, variables, materialize_grads=True))
 
-    bounds = None if bound is None else optimize.Bounds(-bound, bound)
-    options = {"maxiter": max_steps, "ftol": 1e-5}
-    result = optimize.minimize(
-        value_and_gradient, _flat(variables), jac=True, method="L-BFGS-B", bounds=bounds, options=options
-    )
+    first = _flat(variables)
+    middle = np.where(np.arange(len(first)) < start.numel(), 0, first)
+    bounds = None if bound is None else optimize.Bounds(middle - bound, middle + bound)
+    options = {"maxiter": max_steps, "ftol": 1e-5, "maxcor": 10 if len(first) < _MANY_VARIABLES else 3}
+    result = optimize.minimize(value_and_gradient, first, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
     move_to(result.x)
     return variables[0].detach()
 

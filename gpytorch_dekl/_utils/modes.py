@@ -1,7 +1,7 @@
 """Training and eval mode, autocast, and the layers that depend on the rest of their batch."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TypeVar
 
@@ -24,11 +24,12 @@ def evaluating(module: nn.Module) -> Iterator[None]:
             submodule.training = True
 
 
-def independent_copy(module: Module) -> Module:
+def independent_copy(module: Module, shared: Iterable[torch.Tensor] = ()) -> Module:
     """Return a deep copy, also of layers that keep a computed weight, which torch refuses to copy with its graph."""
     kept = (value for layer in module.modules() for value in vars(layer).values() if isinstance(value, torch.Tensor))
     with torch.inference_mode(False):
-        return copy.deepcopy(module, {id(value): value.detach().clone() for value in kept if not value.is_leaf})
+        copies = {id(value): value.detach().clone() for value in kept if not value.is_leaf}
+        return copy.deepcopy(module, copies | {id(value): value for value in shared})
 
 
 def frozen_copy(module: nn.Module) -> nn.Module:

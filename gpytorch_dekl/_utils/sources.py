@@ -23,6 +23,7 @@ from torch.utils.data import (
 from . import collectives
 from .collectives import Group
 from .inputs import Inputs, Placement, from_array, leaves, map_inputs, select_rows
+from .layouts import with_layout
 from .loaders import Without, distinct_batches, has_row_numbers, with_batches
 from .random import fill_uniform, permutation
 from .rows import Rows, as_variances, check_layout, check_same_dtype, fingerprint, with_noise
@@ -162,7 +163,7 @@ class _TensorSource(Source):
     _numbers: Tensor | None = None  # The part of rows on disk that counts. A copy of it might not fit in memory.
 
     def __init__(self, data: Any, placement: Placement) -> None:
-        x, y, *noise = _split(data)
+        x, y, *noise = data = _split(data, placement)
         self._placement = placement
         self.in_memory = not any(isinstance(part, np.memmap) for part in leaves(data))
         self._given = leaves(map_inputs(from_array, data))
@@ -257,7 +258,7 @@ class _LoaderSource(Source):
         self.generators = [generator for generator in own if generator is not None]
 
     def example(self) -> Inputs:
-        x = check_layout(map_inputs(from_array, _split(self._peek())[0]))
+        x = check_layout(map_inputs(from_array, _split(self._peek(), self._placement)[0]))
         return self._placement.inputs(select_rows(x, Tensor.narrow, 0, 1))
 
     def sample(self, size: int) -> Rows:
@@ -355,7 +356,7 @@ class _LoaderSource(Source):
 
     def _rows(self, batch: Any, number: int) -> Rows:
         try:
-            rows = self._check(*map_inputs(from_array, _split(batch)))
+            rows = self._check(*map_inputs(from_array, _split(batch, self._placement)))
         except ValueError as error:
             raise ValueError(f"In batch {number} of the DataLoader: {error}") from None
         return self._add_noise(rows)
@@ -397,7 +398,15 @@ class _LoaderSource(Source):
         return rows._replace(noise=first_row.noise)
 
 
-def _split(data: Any) -> Sequence[Any]:
+def first_inputs(data: Data) -> Any:
+    """Return x, or that of a DataLoader's first batch, as it was given."""
+    batch = next(iter(data), None) if isinstance(data, DataLoader) else data
+    if batch is None and data is not None:
+        raise ValueError(_EMPTY_LOADER)
+    return _split(batch, Placement(torch.device("cpu"), torch.float32))[0]
+
+
+def _split(data: Any, placement: Placement) -> Sequence[Any]:
     """Require ``(x, y)`` or ``(x, y, noise)``."""
     if not isinstance(data, tuple | list) or len(data) not in (2, 3):
         received = f"{len(data)} items" if isinstance(data, tuple | list) else type(data).__name__
@@ -405,4 +414,4 @@ def _split(data: Any) -> Sequence[Any]:
             f"Data must be a pair (x, y), or a DataLoader of such pairs; got {received}. Several inputs go together "
             "in x, as a dict or a tuple."
         )
-    return data
+    return with_layout(data[0], data[1], placement), *data[1:]

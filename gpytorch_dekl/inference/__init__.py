@@ -3,6 +3,7 @@
 from ..training import Folds, resample
 from ._calibration import Blend, HeldOut, calibrate_latent
 from ._cross_fit import cross_fit
+from ._loading import load_refined
 from ._members import Members, Network, Problem, Schedule
 from ._pooling import (
     MAX_CALIBRATED_ROWS,
@@ -17,4 +18,4 @@ from ._pooling import (
 from ._refine import refine
 from ._ridges import PENALTIES, LinearModel, linear_features
 
-__all__ = ["cross_fit", "refine"]
+__all__ = ["cross_fit", "load_refined", "refine"]

@@ -15,8 +15,8 @@ from ..training import Folds
 _PULL_TO_WHOLE = 0.003
 # Members that are trained by β-NLL understate how much the noise varies, but not by more than this power.
 _MAX_EXPONENT = 1.5
-# The prior deviations of the logarithm of a share or of a noise's scale, of a temperature's, and of a bias.
-_WIDE, _TEMPERATURE_STDDEV, _BIAS_STDDEV = 2.0, 0.5, 0.2
+# The prior deviations of the logarithm of a share or of a noise's scale, and of a temperature's.
+_WIDE, _TEMPERATURE_STDDEV = 2.0, 0.5
 
 
 class Blend(NamedTuple):
@@ -135,15 +135,18 @@ def calibrate_latent(
     folds: Folds | None = None,
     *,
     may_scale: bool = False,
+    keep_mean: bool = False,
 ) -> LatentCalibration:
-    """Calibrate labels or counts ``(M,)``, and in place any parameters of their likelihood.
+    """Calibrate the latent values of targets ``(M, ...)``, and in place any parameters of their likelihood.
 
     The means are ``(S, M, L)``. The ``offset`` is added to them last. With the ``folds`` of members, it is their
-    average that is calibrated. Labels get a sharpness, and so do counts if ``may_scale``.
+    average that is calibrated. Labels get a sharpness, and so do others if ``may_scale``.
     """
 
     def unpack(raw: Tensor) -> tuple[Tensor, Tensor]:
-        return ((may_scale or response.has_temperature) * _TEMPERATURE_STDDEV * raw[0]).exp(), _BIAS_STDDEV * raw[1:]
+        raw = raw * (not keep_mean)
+        log_sharpness = (may_scale or response.has_temperature) * _TEMPERATURE_STDDEV * raw[0]
+        return log_sharpness.exp(), raw.new_tensor(response.bias_stddev) * raw[1:]
 
     def by_row(moments: Tensor, y: Tensor) -> Tensor:
         return -response.log_marginal(y, *moments.unbind(1))
@@ -152,7 +155,9 @@ def calibrate_latent(
         sharpness, bias = unpack(raw)
         mean = offset + sharpness * mean + bias
         moments = torch.stack([mean.squeeze(-1), variance.squeeze(-1)], dim=1)
-        return held_out.weight @ by_row(moments, y) if folds is None else folds.merged_loss(by_row, moments, y)
+        if folds is None:
+            return held_out.weight @ by_row(moments, y)
+        return folds.merged_loss(by_row, moments, y, is_positive=response.is_discrete)
 
     blend, raw, loss = held_out.best(nll, 1 + held_out.means.size(-1), response.likelihood.parameters())
     return LatentCalibration(blend, *unpack(raw), loss)

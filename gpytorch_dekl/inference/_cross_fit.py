@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from gpytorch.likelihoods import Likelihood
 from gpytorch.means import ConstantMean, ZeroMean
-from gpytorch.mlls import MarginalLogLikelihood
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from .._utils.copies import check_groups, label_copies
-from .._utils.inputs import Inputs, Placement, leaves
+from .._utils.inputs import Inputs, Placement, leaves, rows_shape, select_rows
 from .._utils.modes import without_autocast
-from .._utils.sources import Data, open_source
+from .._utils.sources import Data
 from .._weights import KNOWN
 from ..learners import (
     Concatenated,
@@ -32,13 +31,15 @@ from ..likelihoods import (
     PowerNoise,
     Response,
     gaussian_likelihood,
+    in_units,
     response_of,
 )
 from ..models import DEKL, constant_mean, from_weights, is_stock, merge
-from ..training import Folds, TargetRules
+from ..training import Folds
 from ._features import remote_weight
 from ._members import Network, Problem, Schedule
 from ._pooling import RealFit, fit_latent, fit_real
+from ._rows import check_likelihood, class_batch, open_rows
 
 
 @torch.inference_mode(False)
@@ -61,8 +62,9 @@ def cross_fit(
     Args:
         models: Two or more untrained members: one :class:`DEKL` in batch mode, or a sequence. Six are a good number.
             Only their networks are used. One that starts with a learner of this library gets standardised columns.
-        likelihood: Gaussian, multitask Gaussian, heteroscedastic, categorical, Bernoulli or count, with no batch shape.
-        data: ``(x, y)`` or a DataLoader, as for :func:`fit`. All rows are held in memory. y is in its own units.
+        likelihood: Any that :func:`refine` takes but ``SoftmaxLikelihood``, with no batch shape.
+        data: ``(x, y)`` or a DataLoader, as for :func:`fit`. All rows are held in memory. y is in its own units,
+            and NaN is a missing target.
         groups: Each row's subject, ``(N,)``. The error bars are then those for new subjects. By default, copies of a
             row are held out together.
         generator: The source of the folds and of the random features. The default is a fixed seed.
@@ -85,17 +87,9 @@ def cross_fit(
     response = response_of(copy.deepcopy(_check_likelihood(likelihood)))
     generator = torch.Generator().manual_seed(0) if generator is None else generator
     placement = Placement.of(models[0])
-    x, y = _all_rows(models, likelihood, data, placement, has_groups=groups is not None)
+    x, y, units = _all_rows(models, response, data, placement, groups)
     networks = [_network_of(model, x) for model in models]
-
-    numbers = torch.cat([part.reshape(len(y), -1).double() for part in leaves(x)], dim=-1)
-    if groups is None:
-        units = label_copies(numbers, y.view(len(y), -1))
-    else:
-        units = torch.as_tensor(check_groups(groups, len(y)), device=y.device)
-    if not units.any():
-        raise ValueError("cross_fit needs 2 or more distinct rows or groups, so that one can be held out; got 1.")
-    num_members, weight = sum(network.num_members for network in networks), numbers.new_ones(len(y))
+    num_members, weight = sum(network.num_members for network in networks), y.new_ones(len(y), dtype=torch.float64)
     folds = Folds.draw(
         weight, num_members, generator, groups=units, strata=y.long() if response.has_temperature else None
     )
@@ -103,7 +97,10 @@ def cross_fit(
     problem = Problem(networks, x, _columns_of(x, models[0]), folds, schedule, generator, may_shrink=False)
 
     with without_autocast(placement.device):
-        model, likelihood = (_of_real_targets if response.is_real else _of_labels_or_counts)(problem, response, y)
+        if response.has_constant_noise or isinstance(likelihood, HeteroscedasticGaussianLikelihood):
+            model, likelihood = _of_real_targets(problem, response, y)
+        else:
+            model, likelihood = (_of_labels_or_counts if response.has_stock_units else _in_units)(problem, response, y)
     if problem.columns is not None:
         for part in model.modules():
             if problem.columns in part.children():
@@ -149,8 +146,18 @@ def _of_labels_or_counts(problem: Problem, response: Response, y: Tensor) -> tup
     return _model(network, weights, found.offset, response.num_outputs, problem.dtype), likelihood
 
 
+def _in_units(problem: Problem, response: Response, y: Tensor) -> tuple[DEKL, Likelihood]:
+    """Fit the latent functions of any other likelihood in standard units, and return them in their own."""
+    center, unit = response.units(response.as_numbers(y := y.double()))
+    with in_units(response, center, unit) as standard:
+        found = fit_latent(problem, standard, y)
+    network = nn.Sequential(found.network, Scale(unit.max()).to(problem.dtype))
+    weights, offset = found.weights.times(unit / unit.max()), center + unit * found.offset
+    return _model(network, weights, offset, response.num_outputs, problem.dtype), response.likelihood
+
+
 def _model(network: nn.Module, weights: Any, offset: Tensor, num_outputs: int | None, dtype: torch.dtype) -> DEKL:
-    if num_outputs is None:
+    if num_outputs is None and len(offset) == 1:  # Several are then the classes of a Dirichlet likelihood.
         weights, offset = weights.unbind(0)[0], offset[0]
     return from_weights(network, weights, num_outputs=num_outputs, mean_module=constant_mean(offset.to(dtype)))
 
@@ -213,29 +220,37 @@ def _check_members(models: DEKL | Sequence[DEKL]) -> list[DEKL]:
 
 
 def _check_likelihood(likelihood: Likelihood) -> Likelihood:
-    response = response_of(likelihood)
-    is_heteroscedastic = isinstance(likelihood, HeteroscedasticGaussianLikelihood)
-    if not (response.has_constant_noise or response.is_discrete or is_heteroscedastic) or hasattr(
-        likelihood, "num_features"
-    ):
-        raise TypeError(
-            "cross_fit takes a Gaussian, multitask Gaussian, heteroscedastic, categorical, Bernoulli or count "
-            f"likelihood; got {type(likelihood).__name__}."
-        )
-    if any(parameter.dim() > 1 for parameter in likelihood.parameters()):
-        raise ValueError("The members become one model, so build the likelihood with no batch_shape and a rank of 0.")
+    check_likelihood(likelihood)
+    if hasattr(likelihood, "num_features"):
+        raise TypeError("cross_fit has no use for a SoftmaxLikelihood's mixing weights. Pass a CategoricalLikelihood.")
+    if any(parameter.dim() > 1 for parameter in likelihood.parameters()) and not class_batch(likelihood):
+        raise ValueError("The members become one model, so build the likelihood with no batch_shape.")
     return likelihood
 
 
 def _all_rows(
-    models: list[DEKL], likelihood: Likelihood, data: Data, placement: Placement, *, has_groups: bool
-) -> tuple[Inputs, Tensor]:
-    source = open_source(data, placement)
-    rules = TargetRules(MarginalLogLikelihood(likelihood, merge(models)), source.example())
-    source.check_with(lambda *parts: rules.check(*parts, collated=False))
-    if source.whole is None and has_groups:
+    models: list[DEKL], response: Response, data: Data, placement: Placement, groups: Any
+) -> tuple[Inputs, Tensor, Tensor]:
+    """Return the rows that have a target: their inputs, their packed targets, and their groups or copies."""
+    merged, batch_shape = merge(models), class_batch(response.likelihood)
+    model = (
+        (lambda x: merged(x).mean.reshape(-1, rows_shape(x)[0])[:1].expand(*batch_shape, -1)) if batch_shape else merged
+    )
+    [source] = open_rows(model, response.likelihood, data, None, placement)
+    if source.whole is None and groups is not None:
         raise ValueError("groups= needs the rows in a known order. Pass (x, y) rather than a DataLoader.")
-    x, y = tree_map(lambda *parts: torch.cat(parts).detach(), *((rows.x, rows.y) for rows in source.chunks(None)))
-    if (isinstance(x, Tensor) and x.dim() != 2) or y.dim() != 1 + (rules.num_targets is not None):
-        raise ValueError(f"cross_fit takes one data set, which it splits itself; but y has the shape {tuple(y.shape)}.")
-    return x, y
+    pieces = [(rows.x, response.pack(rows)) for rows in source.chunks(None)]
+    x, y = tree_map(lambda *parts: torch.cat(parts).detach(), *pieces)
+    units = None if groups is None else torch.as_tensor(check_groups(groups, len(y)), device=y.device)
+    is_missing = y.isnan()[:, : y.size(-1) // 2 if response.has_known_noise else None]
+    if (counts := (~is_missing).sum(0)).min() < 2:
+        raise ValueError(f"Each target needs 2 or more values that are not NaN, but they have {counts.tolist()}.")
+    known = ~is_missing.all(-1)
+    x, y = select_rows(x, Tensor.index_select, known.nonzero()[:, 0]), y[known]
+    if units is None:
+        units = label_copies(torch.cat([part.reshape(len(y), -1).double() for part in leaves(x)], dim=-1), y)
+    else:
+        units = units[known].unique(return_inverse=True)[1]
+    if not units.any():
+        raise ValueError("cross_fit needs 2 or more distinct rows or groups, so that one can be held out; got 1.")
+    return x, y.squeeze(-1), units

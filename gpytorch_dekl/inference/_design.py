@@ -1,7 +1,7 @@
 """The rows' features, computed once and kept in a mapped file, which the system holds in memory if it can."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from tempfile import TemporaryFile
 from typing import NamedTuple
 
@@ -24,6 +24,11 @@ class Chunk(NamedTuple):
     known: Tensor
     y: Tensor
 
+    @property
+    def targets(self) -> Tensor:
+        """As a likelihood's response takes them."""
+        return self.y.squeeze(-1)
+
 
 class Design:
     """The rows of several data sets in turn, which can be read many times, in chunks.
@@ -45,7 +50,7 @@ class Design:
             self._table = np.memmap(file, block.dtype, "r").reshape(-1, block.shape[-1])
         self._widths, self._device = [part.size(-1) for part in chunk], chunk.y.device
         self._rows = torch.arange(len(self._table), device="cpu")
-        self._first_blind: int | None = None
+        self._change: Callable[[Chunk], Chunk] = lambda chunk: chunk
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -58,22 +63,27 @@ class Design:
     def __iter__(self) -> Iterator[Chunk]:
         return (self[start : start + CHUNK_ROWS].whole() for start in range(0, len(self), CHUNK_ROWS))
 
+    def changed(self, change: Callable[[Chunk], Chunk]) -> "Design":
+        """The same rows, each chunk of which passes through a function."""
+        other = copy.copy(self)
+        other._change = lambda chunk: change(self._change(chunk))
+        return other
+
     def blind(self, first_feature: int) -> "Design":
         """The same rows without what a network has learned: the known offset, and the features from this one on."""
-        other = copy.copy(self)
-        other._first_blind = first_feature
-        return other
+        return self.changed(
+            lambda chunk: chunk._replace(features=chunk.features[:, first_feature:], offset=chunk.known)
+        )
 
     def sample(self, generator: torch.Generator) -> Chunk:
         """Read one chunk of random rows. More would add cost to a calibration, and no precision that matters."""
-        return self[permutation(len(self), torch.device("cpu"), generator)[:CHUNK_SIZE]].whole()
+        size = min(CHUNK_SIZE, max(CHUNK_ROWS, CHUNK_ROWS**2 // self._widths[1]))  # Fewer, of very many outputs.
+        return self[permutation(len(self), torch.device("cpu"), generator)[:size]].whole()
 
     def whole(self) -> Chunk:
         """Read all the rows at once."""
         chunk = Chunk(*torch.from_numpy(self._table[self._rows.numpy()]).to(self._device).split(self._widths, dim=-1))
-        if self._first_blind is None:
-            return chunk
-        return chunk._replace(features=chunk.features[:, self._first_blind :], offset=chunk.known)
+        return self._change(chunk)
 
 
 class Posterior(NamedTuple):
@@ -84,3 +94,7 @@ class Posterior(NamedTuple):
     stddev: Tensor
     factor: Tensor
     constant: Tensor
+
+    def with_the_offset_as_mean(self) -> "Posterior":
+        """Keep only the covariance."""
+        return self._replace(mean=0 * self.mean, factor=1 + 0 * self.factor, constant=0 * self.constant)

@@ -1,17 +1,19 @@
 """Choosing the features of a refined model."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._utils.checks import check_computed
-from .._utils.inputs import Inputs, leaves, select_rows
+from .._utils.inputs import Inputs
+from .._utils.layouts import Joined, RowsFirst
 from .._utils.random import fill_normal
-from ..learners import MAX_TABLE_WIDTH, FourierFeatures, Remoteness, Standardized, Tangent, projection_for
+from ..learners import MAX_TABLE_WIDTH, FourierFeatures, Remoteness, Standardized, projection_for
 from ..models import MAX_KERNEL_TARGETS, fit_kernel
 from ._functions import Trained
-from ._network import RefinedFeatures
+from ._layers import choose_tangent
+from ._network import RefinedFeatures, as_table
 
 # Of the tangent and of the Fourier block. The posterior costs the cube of their sum.
 _NUM_FEATURES = 512
@@ -49,34 +51,42 @@ class Layout(NamedTuple):
 
 
 def choose_features(
-    trained: Trained, sample: list[Inputs], targets: Tensor, generator: torch.Generator, *, for_labels: bool
+    trained: Trained,
+    sample: list[Inputs],
+    targets: Tensor,
+    generator: torch.Generator,
+    *,
+    for_labels: bool,
+    has_held_out: bool,
 ) -> tuple[RefinedFeatures, Layout]:
     """Take pieces of a sample of rows, and numbers ``(N, T)`` that stand for their targets."""
-    is_head, network = trained.features is not None, trained.features or trained.function
-    tangent = None if is_head else Tangent(network, trained.names, _first_row(sample[0]), generator)
-    linear, projection = check_computed(torch.cat([(tangent or network)(x) for x in sample])), None
+    first, is_head = sample[0], trained.features is not None
+    features = RefinedFeatures(trained, {RowsFirst: "rows", Joined: "joined"}.get(type(first), "columns"))  # type: ignore[arg-type]
+    if not is_head:
+        features.tangent, features.chunk_rows = choose_tangent(trained, sample, generator)
+    linear = check_computed(torch.cat([features.linear_block(x)[0] for x in sample]))
     if linear.size(-1) > (width := _MAX_HEAD_FEATURES if is_head else _NUM_FEATURES):
         scale = Standardized.of_columns(linear).scale if is_head else linear.new_ones(1)
-        projection = projection_for(linear / scale, width, generator) / scale[:, None]
-        linear = linear @ projection
-    has_columns = is_head and projection is None
-    linear_units = Standardized.of_columns(linear) if has_columns else Standardized(linear, by_column=False)
+        features.projection = projection_for(linear / scale, width, generator) / scale[:, None]
+        linear = linear @ features.projection
+    has_columns = is_head and features.projection is None
+    features.linear_units = Standardized.of_columns(linear) if has_columns else Standardized(linear, by_column=False)
 
-    is_numeric = isinstance(sample[0], Tensor) and sample[0].is_floating_point()
-    is_table = is_numeric and leaves(sample[0])[0].size(-1) <= MAX_TABLE_WIDTH
+    is_numeric = isinstance(first, Tensor) and first.is_floating_point()
+    is_table = is_numeric and as_table(first).size(-1) <= MAX_TABLE_WIDTH
     # A frozen trunk on a table may have trained on these very rows. One on images or text is taken for pretrained.
-    is_flattered = not is_head or (is_table and any(True for _ in network.parameters()))
-    # Learned features can be blind to what is new in a row, so distances are taken in x wherever it has any.
-    columns, input_units = linear, None
-    if is_flattered and is_numeric:
-        columns = torch.cat(sample).to(linear.dtype)  # type: ignore[arg-type]
-        input_units = Standardized.of_columns(columns)
-    columns = (input_units or linear_units)(columns)
-    fourier, signal = _matern_features(columns, targets, generator)
-    remoteness = Remoteness.of(columns, fourier) if for_labels else None
-    features = RefinedFeatures(network, tangent, projection, linear_units, input_units, fourier, remoteness)
+    is_flattered = not is_head or (is_table and any(True for _ in features.trained.parameters()))
+    # Learned features can be blind to what is new in a row, so distances are taken in the columns of x. Images and
+    # sequences stand in for those only where no held-out rows can show what the network has learned by heart.
+    columns = linear
+    if is_flattered and (is_numeric or (not has_held_out and _are_arrays_alike(sample))):
+        columns = torch.cat([as_table(x) for x in sample]).to(linear.dtype)
+        features.input_units = Standardized.of_columns(columns)
+    columns = (features.input_units or features.linear_units)(columns)
+    features.fourier, signal = _matern_features(columns, targets, generator)
+    features.remoteness = Remoteness.of(columns, features.fourier) if for_labels else None
     num_scales = columns.size(-1) if signal else 0
-    return features, Layout(linear.size(-1) + 1, fourier.out_features, signal, num_scales, is_flattered)
+    return features, Layout(linear.size(-1) + 1, features.fourier.out_features, signal, num_scales, is_flattered)
 
 
 def remote_weight(labels: Tensor, num_outputs: int | None) -> Tensor:
@@ -89,8 +99,10 @@ def remote_weight(labels: Tensor, num_outputs: int | None) -> Tensor:
     return torch.special.ndtri((labels.double().sum() + 0.5) / (len(labels) + 1)).view(1, 1)
 
 
-def _first_row(x: Inputs) -> Inputs:
-    return select_rows(x, Tensor.narrow, 0, 1)
+def _are_arrays_alike(sample: list[Any]) -> bool:
+    """Whether each piece is one tensor of floats, and all rows have one shape."""
+    arrays = [x.inputs if isinstance(x, RowsFirst) else None for x in sample]
+    return all(isinstance(x, Tensor) and x.is_floating_point() and x.shape[1:] == arrays[0].shape[1:] for x in arrays)  # type: ignore[union-attr]
 
 
 def _matern_features(x: Tensor, y: Tensor, generator: torch.Generator) -> tuple[FourierFeatures, float]:

@@ -1,26 +1,31 @@
 """Each kind of model as a frozen function from x to latent means ``(..., T, N)``, which holds no data."""
 
 import copy
+import inspect
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from gpytorch.distributions import MultitaskMultivariateNormal
-from gpytorch.likelihoods import Likelihood
+import torch
+from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, Likelihood
 from gpytorch.means import ConstantMean, MultitaskMean, ZeroMean
-from gpytorch.models import ExactGP
+from gpytorch.mlls import MarginalLogLikelihood
+from gpytorch.models import GP, ExactGP
 from gpytorch.models.deep_gps import DeepGP
 from linear_operator.operators import BlockLinearOperator, KroneckerProductLinearOperator
 from torch import Tensor, nn
 
 from .._gpytorch.operators import evaluate, finite_root
-from .._utils.inputs import Inputs
+from .._utils.inputs import Inputs, Placement, at_least_float32
+from .._utils.layouts import RowsFirst, whole_batch
 from .._weights import FullRank, WhitenedRows
 from ..kernels import DEKLKernel
+from ..learners import is_linear
 from ..likelihoods import constant_noise
-from ..models import basis_of, is_stock, parameter_groups, prior_mean, weights_by_output
+from ..models import FunctionMean, basis_of, is_stock, parameter_groups, prior_mean, weights_by_output
 from ..training import FitRecord
 from ..variational import DEKLVariationalStrategy
-from ._network import RefinedFeatures
 
 # The weights of the features: in a frozen function, and in GPyTorch's families.
 _LAST_WEIGHTS = ("last_weights", "variational_mean", "natural_vec")
@@ -31,61 +36,108 @@ class Trained(NamedTuple):
 
     Attributes:
         function: The offset: the trained mean, or for a head the prior mean.
-        names: Its parameters that become Bayesian.
+        layers: Those of its layers that may become Bayesian.
+        are_named: Whether the user has chosen them, and not the budget.
+        old_names: The parameters in which format 2 would have differentiated it.
         features: A head's fixed features, which stand in for the gradient in those.
         has_learned: Whether the offset was trained on the rows, which then flatter it.
         known: The mean function, if it is neither a constant nor a network that has learned. It is kept whole.
     """
 
     function: nn.Module
-    names: list[str]
+    layers: list[nn.Module]
+    are_named: bool
+    old_names: list[str]
     features: nn.Module | None
     has_learned: bool
     known: nn.Module | None
 
 
+def is_network(model: nn.Module) -> bool:
+    """Whether this is no GP of its own, but a module whose outputs are latent values or their distribution."""
+    return not isinstance(model, GP)
+
+
 def check_model(model: Any) -> None:
-    """Refuse a model that is not one network under a linear kernel, or that is refined already."""
+    """Refuse what is neither a network nor one under a linear kernel, and a model that is refined already."""
     part = DEKLKernel if isinstance(model, ExactGP) else DEKLVariationalStrategy
-    is_dekl = isinstance(model, nn.Module) and any(isinstance(module, part) for module in model.modules())
-    if not is_dekl or isinstance(model, DeepGP) or (hasattr(model, "likelihood") and hasattr(model, "model")):
+    is_module = isinstance(model, nn.Module) and not isinstance(model, DeepGP | MarginalLogLikelihood)
+    if not is_module or not (is_network(model) or any(isinstance(module, part) for module in model.modules())):
         raise TypeError(
-            "refine takes a DEKL, an ApproximateGP with a DEKLVariationalStrategy or an ExactGP with a DEKLKernel; "
-            f"got {type(model).__name__}."
+            "refine takes a network, a DEKL, an ApproximateGP with a DEKLVariationalStrategy or an ExactGP with a "
+            f"DEKLKernel; got {type(model).__name__}."
         )
-    if any(isinstance(module, RefinedFeatures) for module in model.modules()):
+    if any(isinstance(module, FunctionMean) for module in model.modules()):
         raise ValueError(
             "This model is refined already, and refining it again would forget its rows. Add rows with its condition, "
             "or refine the original model on the old and the new rows together."
         )
 
 
-def freeze(model: Any, likelihood: Likelihood) -> Trained:
-    """Take over a copy of the user's model."""
-    # What was frozen after a fit has learned all the same.
-    fitted = FitRecord.of(model).trained
-    learning = {each for name, each in model.named_parameters() if each.requires_grad or name in fitted}
-    learned = learning.intersection(parameter_groups(model)["learners"])
-    vars(model).pop("_fit_record", None)  # The result keeps nothing of a row.
-    mean = getattr(model, "mean_module", ZeroMean())
-    is_constant = all(type(part) in (ZeroMean, ConstantMean, MultitaskMean, nn.ModuleList) for part in mean.modules())
-    is_known = not is_constant and learned.isdisjoint(mean.parameters())
-    if is_stock(model) and not learned and getattr(likelihood, "mixing_weights", None) is None:
+def freeze(
+    model: Any,
+    likelihood: Likelihood | None,
+    *,
+    mixing: Tensor | None,
+    layers: Sequence[str] | None = None,
+    is_head: bool | None = None,
+    has_known: bool | None = None,
+) -> Trained:
+    """Take over a copy of the user's model. A saved state says what it was, and otherwise the model shows it."""
+    named = None if layers is None else _named_layers(model, layers)
+    if is_network(model):
+        learned, has_known = set(model.parameters()), False
+    else:
+        # What was frozen after a fit has learned all the same.
+        fitted = FitRecord.of(model).trained
+        learning = {each for name, each in model.named_parameters() if each.requires_grad or name in fitted}
+        learned = learning.intersection(parameter_groups(model)["learners"])
+    for module in model.modules():
+        vars(module).pop("_fit_record", None)  # The result keeps nothing of a row.
+    if has_known is None:
+        mean, stock = getattr(model, "mean_module", ZeroMean()), (ZeroMean, ConstantMean, MultitaskMean, nn.ModuleList)
+        has_known = any(type(part) not in stock for part in mean.modules()) and learned.isdisjoint(mean.parameters())
+    if is_head is None:
+        is_head = is_stock(model) and not learned and mixing is None and named is None
+    if is_head:
         prior, features = _PriorMean(model).requires_grad_(False), _Features(model.covar_module).requires_grad_(False)
-        return Trained(prior, [], features, has_learned=False, known=prior if is_known else None)
-    kind = _ExactMean if isinstance(model, ExactGP) else _StockMean if is_stock(model) else _CalledMean
-    function = kind(model, likelihood)
-    # Without learners, the gradient in the last weights is the features themselves.
-    chosen = learned or {each for name, each in function.named_parameters() if name.endswith(_LAST_WEIGHTS)}
-    names = [name for name, parameter in function.named_parameters() if parameter in chosen]
-    known = _KnownMean(function) if is_known else None
-    return Trained(function.requires_grad_(False), names, None, has_learned=True, known=known)
+        return Trained(prior, [], False, [], features, has_learned=False, known=prior if has_known else None)
+
+    function: _TrainedMean
+    if isinstance(model, ExactGP):
+        function = _ExactMean(model, mixing, likelihood)
+    else:
+        function = (_NetworkMean if is_network(model) else _StockMean if is_stock(model) else _CalledMean)(
+            model, mixing
+        )
+    if named is None:  # The gradient in a kernel's last weights is its features, whatever layers make them.
+        named = [each for each in function.modules() if is_linear(each) and learned.intersection(each.parameters())]
+        named += [each.feature_network for each in function.modules() if isinstance(each, DEKLKernel)]
+    folded = learned or {each for name, each in function.named_parameters() if name.endswith(_LAST_WEIGHTS)}
+    old_names = [name for name, parameter in function.named_parameters() if parameter in folded]
+    known = _KnownMean(function) if has_known else None
+    function.requires_grad_(False).eval()
+    return Trained(function, named, layers is not None, old_names, None, has_learned=True, known=known)
+
+
+def _named_layers(model: nn.Module, names: Sequence[str]) -> list[nn.Module]:
+    try:
+        parts = [model.get_submodule(name) for name in ([names] if isinstance(names, str) else names)]
+    except AttributeError as error:
+        raise ValueError(f"layers= takes names from model.named_modules(), but {error}.") from None
+    return [layer for part in parts for layer in part.modules() if is_linear(layer)]
 
 
 class _AlwaysEvaluating(nn.Module):
     def train(self, mode: bool = True) -> Any:
-        """Stay in eval mode, in which the features were chosen."""
-        return super().train(False)
+        """Stay in eval mode, in which the features were chosen, and keep every layer differentiable in it."""
+        super().train(False)
+        for layer in self.modules():
+            if isinstance(layer, nn.RNNBase):  # cuDNN refuses in eval mode. Without dropout the two modes are alike.
+                layer.training, layer.dropout = True, 0.0
+            elif isinstance(layer, nn.TransformerEncoder):
+                layer.use_nested_tensor = False
+        return self
 
 
 class _Features(_AlwaysEvaluating):
@@ -114,9 +166,9 @@ class _TrainedMean(_AlwaysEvaluating):
 
     mixing: Tensor | None
 
-    def __init__(self, model: Any, likelihood: Likelihood) -> None:
+    def __init__(self, model: Any, mixing: Tensor | None) -> None:
         super().__init__()
-        self.model, mixing = model, getattr(likelihood, "mixing_weights", None)
+        self.model = model
         self.register_buffer("mixing", None if mixing is None else mixing.detach())
 
     def forward(self, x: Inputs, *, prior: bool = False) -> Tensor:
@@ -136,14 +188,43 @@ class _KnownMean(nn.Module):
 
 
 class _StockMean(_TrainedMean):
-    def __init__(self, model: Any, likelihood: Likelihood) -> None:
+    def __init__(self, model: Any, mixing: Tensor | None) -> None:
         without_q = nn.ModuleDict({"covar_module": model.covar_module, "mean_module": model.mean_module})
-        super().__init__(without_q, likelihood)
+        super().__init__(without_q, mixing)
         self.num_outputs, self.last_weights = model.num_outputs, nn.Parameter(weights_by_output(model).mean.clone())
 
     def _outputs(self, x: Inputs, prior: bool) -> Tensor:
         parts = self.model.covar_module, self.model.mean_module, self.num_outputs, x
-        return prior_mean(*parts) if prior else basis_of(*parts).values(self.last_weights)
+        values = prior_mean(*parts) if prior else basis_of(*parts).values(self.last_weights)
+        return values.squeeze(-2) if self.last_weights.dim() > 2 else values  # A Dirichlet's classes are a batch.
+
+
+class _NetworkMean(_TrainedMean):
+    """A module whose outputs are ``(N,)`` or ``(N, T)``, a distribution of those, or something that has ``logits``."""
+
+    def _outputs(self, x: Any, prior: bool) -> Tensor:
+        if isinstance(x, Tensor) and x.dim() > 2:  # GPyTorch's batch dimensions.
+            return self._outputs(x.flatten(0, -2), prior).unflatten(-1, x.shape[:-1]).movedim(0, -2)
+        batch, wanted = whole_batch(x)
+        outputs = self._call(batch.inputs if isinstance(batch, RowsFirst) else batch)
+        if isinstance(outputs, MultivariateNormal):
+            return _by_output(outputs)[:, wanted]
+        outputs = getattr(outputs, "logits", outputs)
+        if not isinstance(outputs, Tensor) or outputs.dim() > 2:
+            found = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
+            raise TypeError(f"The network must return a tensor of shape (N,) or (N, T), but returned {found}.")
+        outputs = outputs.reshape(1, -1) if outputs.dim() < 2 else outputs.mT
+        return outputs[:, wanted].to(at_least_float32(outputs.dtype))
+
+    def _call(self, x: Any) -> Any:
+        """Give the parts of x to the arguments that they name, or in turn if it needs them all."""
+        if (dtype := Placement.of(self.model).dtype) != at_least_float32(dtype):
+            x = Placement.of(self.model).inputs(x)
+        parameters = inspect.signature(self.model.forward).parameters
+        required = [each for each in parameters.values() if each.default is each.empty and "*" not in str(each)]
+        if isinstance(x, Mapping) and len(parameters) > 1 and x.keys() <= parameters.keys():
+            return self.model(**x)
+        return self.model(*x) if isinstance(x, tuple | list) and len(required) > 1 else self.model(x)
 
 
 class _CalledMean(_TrainedMean):
@@ -167,11 +248,17 @@ def _call_at_prior(strategy: Any, x: Inputs, **options: Any) -> Any:
 class _ExactMean(_TrainedMean):
     """An ``ExactGP``'s prior, with the weights that its rows give, between any transforms of BoTorch's."""
 
-    def __init__(self, model: ExactGP, likelihood: Likelihood) -> None:
-        super().__init__(model, likelihood)
+    def __init__(self, model: ExactGP, mixing: Tensor | None, likelihood: Likelihood) -> None:
+        super().__init__(model, mixing)
         offset, root = self._prior(*model.train_inputs)
-        targets = model.train_targets.reshape(offset.size(-1), -1).mT
-        noise = constant_noise(likelihood, len(offset)).mT
+        if isinstance(likelihood, FixedNoiseGaussianLikelihood):
+            targets, noise = model.train_targets, likelihood.noise
+        else:
+            targets, noise = (
+                model.train_targets.reshape(offset.size(-1), -1).mT,
+                constant_noise(likelihood, len(offset)).mT,
+            )
+        targets = targets.expand_as(offset)
         prior = FullRank.standard(root.size(-1), like=root)
         posterior, _ = WhitenedRows.whiten(prior, root, targets, offset=offset, noise=noise).solve()
         self.last_weights = nn.Parameter(posterior.mean.to(root.dtype))
@@ -204,4 +291,4 @@ class _ExactMean(_TrainedMean):
 
 def _by_output(distribution: Any) -> Tensor:
     is_multitask = isinstance(distribution, MultitaskMultivariateNormal)
-    return distribution.mean.mT if is_multitask else distribution.mean.unsqueeze(-2)
+    return distribution.mean.mT if is_multitask else torch.atleast_2d(distribution.mean)

@@ -16,7 +16,7 @@ from ._design import Chunk, Design, Posterior
 from ._features import Layout
 
 # A trained mean has fitted some of the noise. This part of it is kept, and the features fit the rest again.
-_TRUST, _TRUST_STDDEV = 0.5, 0.5
+TRUST, _TRUST_STDDEV = 0.5, 0.5
 # The Fourier block keeps this part of the signal's variance. Rows near the data cannot ask for what a gap needs.
 _FOURIER_FLOOR = 0.7
 # The scales move slowly after this many steps, and a common factor on them is chosen afterwards.
@@ -70,17 +70,18 @@ class _Choice(NamedTuple):
 
 
 def gaussian_posterior(
-    design: Design, held_out: Design, layout: Layout, generator: torch.Generator, *, has_learned: bool
+    design: Design, held_out: Design, layout: Layout, generator: torch.Generator, *, has_learned: bool, keep_mean: bool
 ) -> tuple[Posterior, Tensor]:
     """Return the posterior and the noise variances ``(T,)``. The ``held_out`` rows are in the design, or are none."""
-    units, first_trust = _Units.of(design), _TRUST if has_learned else 1.0
+    units, first_trust = _Units.of(design), TRUST if has_learned else 1.0
     blind_error = blind_noise = torch.full_like(units.scale, _MIN_NOISE)
     if layout.is_flattered:
         blind_error, blind_noise = _blind_fit(design.blind(layout.num_linear - 1), units, layout, generator)
     least_noise = torch.full_like(units.scale, _MIN_NOISE) if held_out else blind_noise
 
     gram = Gram.total(Gram.of(chunk.features, units.targets(chunk, first_trust)) for chunk in design)
-    scales, least_ratio = _block_scales(gram, layout, least_noise)
+    of_residuals = gram._replace(cross=gram.cross.chunk(2, dim=-1)[0], squares=gram.squares.chunk(2)[0])
+    scales, least_ratio, _ = block_scales(of_residuals, layout, least_noise)
     spectrum, checks = Spectrum(gram, scales), (held_out or design).sample(generator)
     rotated, targets = spectrum.rotate(checks.features), units.targets(checks, first_trust)
     choice = _choose(spectrum, (rotated, targets) if held_out else None, least_ratio, least_noise, has_learned)
@@ -88,6 +89,11 @@ def gaussian_posterior(
     predicted, variance = spectrum.leave_one_out(rotated, targets, choice.penalty.repeat(2))
     spread = 1 + variance.chunk(2, dim=-1)[0]
     errors = choice.combine(targets - predicted)
+    if keep_mean:
+        own_errors = (checks.y - checks.offset).double() / units.scale
+        # With no held-out rows, the mean is only known to lie this near to the one that was fitted again.
+        blind_error = blind_error + (not held_out) * (own_errors - errors).square().mean(0)
+        errors = own_errors
     noise = _calibrated(errors, spread, choice.noise) if held_out else choice.noise
     blind_share = _BLIND_ROWS / (_BLIND_ROWS + len(held_out))
     noise = noise * (blind_error / spread.mean(0) / noise).clamp_min(1) ** blind_share
@@ -105,7 +111,7 @@ def gaussian_posterior(
         factor=trust,
         constant=units.y_mean - trust * units.offset_mean,
     )
-    return posterior, noise
+    return posterior.with_the_offset_as_mean() if keep_mean else posterior, noise
 
 
 def _blind_fit(design: Design, units: _Units, layout: Layout, generator: torch.Generator) -> tuple[Tensor, Tensor]:
@@ -132,19 +138,24 @@ def _calibrated(errors: Tensor, spread: Tensor, noise: Tensor) -> Tensor:
     return (variances / spread).mean(0).clamp_min(_MIN_NOISE)
 
 
-def _block_scales(gram: Gram, layout: Layout, least_noise: Tensor) -> tuple[Tensor, float]:
-    """Return each feature's prior deviation, and the least factor on their squares that keeps the Fourier floor.
+class BlockScales(NamedTuple):
+    """Each feature's prior deviation over the noise's, the least factor on their squares, and that noise variance."""
 
-    They come from MacKay's fixed point for the two blocks' evidence. A Cholesky factor is quicker here than a spectrum.
-    """
-    cross, squares = gram.cross.chunk(2, dim=-1)[0], gram.squares.chunk(2)[0]
+    scales: Tensor
+    least_ratio: float
+    noise: Tensor
+
+
+def block_scales(gram: Gram, layout: Layout, least_noise: Tensor | float = _MIN_NOISE) -> BlockScales:
+    """Find the blocks' most probable scales by MacKay's fixed point. A Cholesky factor is quicker than a spectrum."""
+    cross, squares = gram.cross, gram.squares
     sizes, identity = [layout.num_linear, layout.num_fourier], torch.eye(len(cross)).to(cross)
     linear = fourier = 1.0
     for _ in range(_EVIDENCE_STEPS):
         scales = layout.spread(linear, fourier).to(cross).sqrt()[:, None]
         covariance = torch.cholesky_inverse(torch.linalg.cholesky(identity + scales * gram.matrix * scales.mT))
         weights = covariance @ (scales * cross)
-        noise = ((squares - (weights * scales * cross).sum(0)) / gram.num_rows).maximum(least_noise)
+        noise = ((squares - (weights * scales * cross).sum(0)) / gram.num_rows).clamp_min(least_noise)
         sizes_of_weights = (weights.square() / noise).mean(-1).split(sizes)
         determined = (1 - covariance.diagonal()).split(sizes)
         linear *= (sizes_of_weights[0].sum() / determined[0].sum()).item()
@@ -152,7 +163,9 @@ def _block_scales(gram: Gram, layout: Layout, least_noise: Tensor) -> tuple[Tens
         floor = _FOURIER_FLOOR * layout.signal / noise.log().mean().exp().item()
         fourier = max(fourier, floor)
         linear, fourier = (min(max(ratio, _MIN_NOISE), 1 / _MIN_NOISE) for ratio in (linear, fourier))
-    return layout.spread(linear, fourier).to(cross).sqrt(), min(1.0, floor / fourier)
+    return BlockScales(
+        layout.spread(linear, fourier).to(cross).sqrt(), min(1.0, floor / fourier), noise.log().mean().exp()
+    )
 
 
 def _choose(

@@ -1,7 +1,7 @@
-"""Labels and counts: a Laplace approximation, whose prior scale and temperature come from held-out rows."""
+"""Any likelihood but constant Gaussian noise: a Laplace approximation, which held-out rows calibrate."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from ..likelihoods import Response
 from ._calibration import HeldOut, LatentCalibration, calibrate_latent
 from ._design import Chunk, Design, Posterior
 from ._features import Layout
+from ._gaussian import block_scales
 
 # The prior deviations of the latent function that are tried in turn, until one is worse than the last.
 _SCALES = (0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
@@ -56,19 +57,22 @@ class _Trial(NamedTuple):
     state: dict[str, Tensor]
 
 
-def laplace_posterior(design: Design, training: Design, checks: Chunk, layout: Layout, response: Response) -> Posterior:
+def laplace_posterior(
+    design: Design, training: Design, checks: Chunk, layout: Layout, response: Response, *, keep_mean: bool = False
+) -> Posterior:
     """Return the posterior of a design. The ``checks`` choose among those of ``training``, and set any dispersion."""
     first = next(iter(training))
-    scales = layout.spread(1.0, _FOURIER_SHARE).to(first.features.device).sqrt()
+    scales, trials = _prior(training, layout, response)
     zeros = scales.new_zeros(len(scales), first.offset.size(-1))
-    mode = _expand(scales, zeros, _best_constant(first, response), training, response)
+    constant = zeros[0] if keep_mean else _best_constant(first, response)
+    mode = _expand(scales, zeros, constant, training, response)
     level = _best_constant(checks._replace(offset=checks.known), response)  # A temperature shrinks towards this.
     best: _Trial | None = None
     first_state = copy.deepcopy(response.likelihood.state_dict())
-    for scale in _SCALES:
-        mode = _find_mode(mode, scale, training, response)
+    for scale in trials:
+        mode = mode if keep_mean else _find_mode(mode, scale, training, response)
         response.likelihood.load_state_dict(first_state)  # A dispersion that has reached 0 would stay there.
-        calibration = _calibration(mode, scale, checks, level, layout, response)
+        calibration = _calibration(mode, scale, checks, level, layout, response, keep_mean)
         if best is not None and not calibration.loss < best.calibration.loss:
             break
         best = _Trial(scale, mode, calibration, copy.deepcopy(response.likelihood.state_dict()))
@@ -76,17 +80,18 @@ def laplace_posterior(design: Design, training: Design, checks: Chunk, layout: L
     assert best is not None
     scale, mode, (blend, sharpness, bias, _), state = best
     response.likelihood.load_state_dict(state)
-    if len(design) > len(training):
+    if keep_mean:
+        mode = _expand(scales, zeros, constant, design, response)
+    elif len(design) > len(training) or not response.has_stock_units:
         mode = _find_mode(mode, scale, design, response)
+    bias = layout.is_flattered * bias  # Any other model knows its level from all the rows.
     prior_stddev = scale * blend.widening.sqrt()
     return Posterior(
         rotation=mode.basis * prior_stddev,
         mean=mode.weights.mT * (sharpness / prior_stddev),
         stddev=mode.variance(scale).sqrt().mT / scale,
         factor=sharpness.expand_as(level),
-        constant=level
-        + sharpness * (mode.constant - level)
-        + layout.is_flattered * bias,  # Any other knows it from all rows.
+        constant=level + sharpness * (mode.constant - level) + bias,
     )
 
 
@@ -106,10 +111,24 @@ def blind_checks(
         (features.square() @ found.stddev.square().mT).sqrt(),
     )
     repeats = -(-_NUM_DRAWS // len(mean))
+    rows = Chunk(*(part.repeat(repeats, 1) for part in rows))
     with seeded(0, mean.device):
         latent = torch.normal(mean.repeat(repeats, 1), stddev.repeat(repeats, 1))
-        y = response.likelihood.forward(latent.squeeze(-1)).sample()
-    return Chunk(*(part.repeat(repeats, 1) for part in rows))._replace(y=y.to(rows.y)[:, None])
+        return rows._replace(y=response.sample(rows.targets, latent.squeeze(-1)).view_as(rows.y))
+
+
+def _prior(design: Design, layout: Layout, response: Response) -> tuple[Tensor, Iterable[float]]:
+    """Return each feature's prior deviation, and the factors on them that are to be tried."""
+    if response.has_stock_units:
+        return layout.spread(1.0, _FOURIER_SHARE).to(next(iter(design)).y.device).sqrt(), _SCALES
+
+    # The targets stand for the latent function, so a Gaussian fit of them shows what each block has to do.
+    def gram(chunk: Chunk) -> Gram:
+        numbers = response.as_numbers(chunk.targets.double())
+        return Gram.of(chunk.features, (numbers - chunk.offset[:, : numbers.size(-1)]).nan_to_num())
+
+    scales, least_ratio, noise = block_scales(Gram.total(map(gram, design)), layout)
+    return scales * noise.sqrt(), dict.fromkeys(max(scale, least_ratio**0.5) for scale in _SCALES)
 
 
 def _latent(chunk: Chunk, weights: Tensor, constant: Tensor) -> Tensor:
@@ -122,7 +141,7 @@ def _best_constant(chunk: Chunk, response: Response) -> Tensor:
     """Return the targets' level. Far from it, the curvature of counts says nothing about the way there."""
 
     def loss(constant: Tensor) -> Tensor:
-        fit = response.log_density(chunk.y[:, 0], (chunk.offset + constant).squeeze(-1)).sum()
+        fit = response.log_density(chunk.targets, (chunk.offset + constant).squeeze(-1)).sum()
         return (0.5 * (constant / _CONSTANT_STDDEV).square().sum() - fit) / len(chunk.y)
 
     return minimize(loss, chunk.offset.new_zeros(chunk.offset.size(-1), dtype=torch.float64))
@@ -132,7 +151,7 @@ def _log_likelihood(weights: Tensor, constant: Tensor, design: Design, response:
     """Return the sum over the rows, with its gradient. One chunk's graph is in memory at a time."""
     leaves, total = [part.detach().requires_grad_() for part in (weights, constant)], weights.new_zeros(())
     for chunk in design:
-        term = response.log_density(chunk.y[:, 0], _latent(chunk, *leaves)).double().sum()
+        term = response.log_density(chunk.targets, _latent(chunk, *leaves)).double().sum()
         term.backward(inputs=leaves)
         total += term.detach()
     for part, leaf in zip((weights, constant), leaves, strict=True):
@@ -164,7 +183,7 @@ def _expand(scales: Tensor, unrotated: Tensor, constant: Tensor, design: Design,
 
     def curvatures() -> Iterator[tuple[Tensor, Tensor]]:
         for chunk in design:
-            rows = response.curvature(chunk.y[:, 0], _latent(chunk, unrotated, constant))
+            rows = response.curvature(chunk.targets, _latent(chunk, unrotated, constant))
             yield chunk.features, rows.view_as(chunk.offset)
 
     gram = Gram.total(Gram.of(features, rows[:, :0], rows.mean(-1)) for features, rows in curvatures())
@@ -177,13 +196,15 @@ def _expand(scales: Tensor, unrotated: Tensor, constant: Tensor, design: Design,
 
 
 def _calibration(
-    mode: _Mode, scale: float, checks: Chunk, level: Tensor, layout: Layout, response: Response
+    mode: _Mode, scale: float, checks: Chunk, level: Tensor, layout: Layout, response: Response, keep_mean: bool
 ) -> LatentCalibration:
-    y, mean = checks.y[:, 0], mode.latent(checks).double()
+    y, mean = checks.targets, mode.latent(checks).double()
     if dispersion := [each for each in response.likelihood.parameters() if each.requires_grad]:
         # On its own first, or a wider latent function might take its place.
-        minimize(lambda _: -response.log_density(y, mean).mean(), mean.new_zeros(1), parameters=dispersion)
+        minimize(lambda _: -response.log_density(y, mean).mean(), mean.new_zeros(1), bound=8.0, parameters=dispersion)
     variance = (checks.features.double() @ mode.basis).square() @ mode.variance(scale)
     added = mean.view_as(variance) - checks.known - level
     held_out = HeldOut(added[None], variance[None], mean.new_full((len(y),), 1 / len(y)), len(y))
-    return calibrate_latent(held_out, response, y, checks.known + level, may_scale=layout.is_flattered)
+    return calibrate_latent(
+        held_out, response, y, checks.known + level, may_scale=layout.is_flattered, keep_mean=keep_mean
+    )

@@ -10,68 +10,115 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._utils.inputs import Inputs
-from ..learners import FourierFeatures, Remoteness, RowTraced, Standardized, Tangent
-from ..models import DEKL
+from .._utils.inputs import Inputs, flatten_rows, leaves, map_inputs, rows_shape, split_rows
+from .._utils.layouts import as_called, whole_batch
+from .._weights import Gaussian
+from ..learners import FoldedTangent, FourierFeatures, LayerBases, Remoteness, RowTraced, Standardized, Tangent
+from ..models import DEKL, FunctionMean, from_weights
 from ..variational import adopt_saved_family, family_of
 from . import _version2
+from ._design import CHUNK_ROWS
+from ._functions import Trained
 
 _FORMAT = "refined 3"
+FEATURES = "covar_module.feature_network."
 
 
 class RefinedFeatures(nn.Module):
-    """Maps ``(..., N, D)`` to a linear block, a constant and a Fourier block, each with a prior variance of about 1.
+    """Maps inputs to a linear block, a constant and a Fourier block, each with a prior variance of about 1.
 
-    Args:
+    It starts empty, and is filled from data or from a state.
+
+    Attributes:
         trained: The frozen function whose tangent is the linear block, or else a head's features.
+        input_layout: That of the inputs, as a :class:`Placement` names it.
+        chunk_rows: How many rows pass through ``trained`` at a time.
         tangent: Of ``trained``, or ``None`` for a head.
         projection: A matrix that shortens the linear block, if that is long.
         linear_units: Standardises the linear block.
         input_units: Standardises x for the Fourier block. Without them, that block reads the linear one.
         fourier: The Fourier block.
-        remoteness: For a classifier, one last feature of the Fourier block's columns. No row has a say in its weight.
-
-    Attributes:
         rotation: Once the posterior is known, it scales the blocks and turns them so that the weights are independent.
+        remoteness: For a classifier, one last feature of the Fourier block's columns. No row has a say in its weight.
     """
 
     description: Tensor
     projection: Tensor | None
     rotation: Tensor | None
+    linear_units: Standardized
+    fourier: FourierFeatures
 
-    def __init__(
-        self,
-        trained: nn.Module,
-        tangent: Tangent | None,
-        projection: Tensor | None,
-        linear_units: Standardized,
-        input_units: Standardized | None,
-        fourier: FourierFeatures,
-        remoteness: Remoteness | None,
-    ) -> None:
+    def __init__(self, trained: Trained, layout: str) -> None:
         super().__init__()
-        self.register_buffer("rotation", None)
-        self.trained, self.tangent, self.remoteness = trained, tangent, remoteness
-        self.linear_units, self.input_units, self.fourier = linear_units, input_units, fourier
-        self.register_buffer("projection", projection)
-        description = json.dumps({"format": _FORMAT, "tangent_in": [] if tangent is None else tangent.names})
-        self.register_buffer("description", fourier.frequency.new_tensor(list(description.encode()), dtype=torch.uint8))
+        self.trained, self.input_layout, self.chunk_rows = trained.features or trained.function, layout, CHUNK_ROWS
+        self._old_names = trained.old_names
+        self.tangent: Tangent | FoldedTangent | None = None
+        self.input_units: Standardized | None = None
+        self.remoteness: Remoteness | None = None
+        for name in ("rotation", "projection", "description"):
+            self.register_buffer(name, None)
+        self._is_head = trained.features is not None
 
     def forward(self, x: Inputs) -> Tensor:
         """Compute the features."""
-        linear = self.trained(x) if self.tangent is None else self.tangent(x)
+        return self.with_outputs(x)[0]
+
+    def with_outputs(self, x: Inputs) -> tuple[Tensor, Tensor | None]:
+        """Return the features, and the trained function's outputs ``(..., T, N)`` if they came on the way."""
+        linear, outputs = self.linear_block(x := as_called(x, self.input_layout))
         linear = self.linear_units(linear if self.projection is None else linear @ self.projection)
-        columns = linear if self.input_units is None else self.input_units(x.to(linear.dtype))  # type: ignore[union-attr]
+        columns = linear
+        if self.input_units is not None:
+            if (table := as_table(x)).size(-1) != self.fourier.in_features:
+                raise ValueError(
+                    f"A row of x has {table.size(-1)} numbers, but those that were refined had "
+                    f"{self.fourier.in_features}. For sequences or images of any size, refine with validation=."
+                )
+            columns = self.input_units(table.to(linear.dtype))
         fourier = self.fourier(columns)
         features = torch.cat([linear / linear.size(-1) ** 0.5, torch.ones_like(linear[..., :1]), fourier], dim=-1)
-        if self.rotation is None:
-            return features
-        features = features @ self.rotation
-        return features if self.remoteness is None else torch.cat([features, self.remoteness(columns)], dim=-1)
+        if self.rotation is not None:
+            features = features @ self.rotation
+            if self.remoteness is not None:
+                features = torch.cat([features, self.remoteness(columns)], dim=-1)
+        return features, outputs
+
+    def linear_block(self, x: Inputs) -> tuple[Tensor, Tensor | None]:
+        """As :meth:`with_outputs`, for the linear block before it is shortened."""
+        if self.tangent is None:
+            return self.trained(x), None
+        if self.input_layout == "joined":
+            batch, wanted = whole_batch(x)
+            values = self.tangent(batch)[wanted]
+        elif torch.compiler.is_exporting():
+            values = self.tangent(flatten_rows(x)).unflatten(0, rows_shape(x))
+        elif not rows_shape(x).numel():  # Not every layer can run on no rows.
+            blank = map_inputs(lambda part: part.new_ones(1, *part.shape[1:]), flatten_rows(x))
+            values = self.tangent(blank)[:0].unflatten(0, rows_shape(x))
+        else:
+            chunks = [self.tangent(rows) for rows in split_rows(flatten_rows(x), self.chunk_rows)]
+            values = (torch.cat(chunks) if len(chunks) > 1 else chunks[0]).unflatten(0, rows_shape(x))
+        num_outputs = self.tangent.blend.size(-1)
+        return values[..., num_outputs:], values[..., :num_outputs].mT
+
+    def describe(self, **of_the_model: Any) -> None:
+        """Write down what the tensors do not say."""
+        tangent: Any = self.tangent
+        blank = getattr(tangent, "blank", None)
+        description = {
+            "format": _FORMAT,
+            "layout": self.input_layout,
+            "chunk_rows": self.chunk_rows,
+            "layers": [[each.name, each.row_dim] for each in getattr(tangent, "layers", ())],
+            "folded": getattr(tangent, "names", None),
+            "row": None if blank is None else map_inputs(_describe_tensor, getattr(blank, "inputs", blank)),
+            **of_the_model,
+        }
+        self.description = self.fourier.frequency.new_tensor(list(json.dumps(description).encode()), dtype=torch.uint8)
 
     def prepare_to_load(self, model: DEKL, state: dict[str, Any], prefix: str) -> None:
         """Give the model that holds this network as many weights as a state dict has."""
-        self._read(state, f"{prefix}covar_module.feature_network.")  # It may refuse, before q has changed.
+        self._read(state, prefix + FEATURES)  # It may refuse, before q has changed.
         adopt_saved_family(model, state, prefix)
         model.num_features = family_of(model).num_inducing_points
 
@@ -80,33 +127,57 @@ class RefinedFeatures(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _read(self, state: dict[str, Any], prefix: str) -> None:
-        if f"{prefix}linear.1.weight" in state or f"{prefix}linear.1.center" in state:
+        is_old = _version2.is_refined(state, prefix)
+        if is_old:
             _version2.rename(state, prefix)
-            state[f"{prefix}description"] = self.description  # That format took the same parameters for granted.
-        if f"{prefix}description" in state:
-            self._take_sizes({name.removeprefix(prefix): state[name] for name in state if name.startswith(prefix)})
+        saved = {name.removeprefix(prefix): state[name] for name in state if name.startswith(prefix)}
+        if is_old:  # That format took the same model for granted.
+            description = read_description(self.description) | {"layers": [], "folded": self._old_names}
+            self._take_sizes(saved, description)
+            self.describe(**{name: description[name] for name in ("num_outputs", "has_known")})
+            state[f"{prefix}description"] = self.description
+        elif "description" in saved:
+            self._take_sizes(saved, read_description(saved["description"]))
+            self.description = self.description.new_empty(saved["description"].shape).copy_(saved["description"])
 
-    def _take_sizes(self, saved: dict[str, Tensor]) -> None:
-        description = json.loads(bytes(saved["description"].tolist()))
-        if description["format"] != _FORMAT:
-            raise ValueError(f"The state has format {description['format']!r}, not {_FORMAT!r}. Upgrade the package.")
-        if bool(description["tangent_in"]) != (self.tangent is not None):
+    def _take_sizes(self, saved: dict[str, Tensor], description: dict[str, Any]) -> None:
+        if self._is_head != ("tangent.blend" not in saved):
             raise ValueError(
-                "The state and this model must both be heads, or both have a trainable network. Freeze the same "
-                "parameters before refining as for the saved model."
+                "The state and this model must both be heads, or both have a trainable network. Use load_refined."
             )
-        if self.tangent is not None:
-            self.tangent.take_sizes(description["tangent_in"], saved["tangent.blend"], saved["tangent.signs"])
+        own = {name: value.shape for name, value in self.trained.state_dict(prefix="trained.").items()}
+        if differing := [name for name in own if name in saved and saved[name].shape != own[name]] or [
+            name for name, _ in description["layers"] if name not in dict(self.trained.named_modules())
+        ]:
+            raise ValueError(f"The state is the refinement of another architecture, which differs in {differing[0]}.")
         like, (num_frequencies, width) = self.fourier.frequency, saved["fourier.frequency"].shape
-        self.description = self.description.new_empty(saved["description"].shape)
-        self.rotation = like.new_empty(saved["rotation"].shape)
-        self.projection = like.new_empty(saved["projection"].shape) if "projection" in saved else None
-        self.linear_units = Standardized(like.new_zeros(1, len(saved["linear_units.center"])), by_column=True)
-        self.input_units = (
-            Standardized(like.new_zeros(1, width), by_column=True) if "input_units.scale" in saved else None
-        )
+        self.input_layout, self.chunk_rows = description["layout"], description["chunk_rows"]
+
+        def blank(name: str) -> Any:
+            return like.new_empty(saved[name].shape) if name in saved else None
+
+        def units(name: str) -> Any:
+            center = blank(f"{name}.center")
+            return None if center is None else Standardized(center.zero_()[None], by_column=True)
+
+        if not self._is_head:
+            self.tangent = self._tangent(description, blank)
+        self.rotation, self.projection = blank("rotation"), blank("projection")
+        self.linear_units, self.input_units = units("linear_units"), units("input_units")
         self.remoteness = Remoteness(width).to(like) if "remoteness.rate" in saved else None
         self.fourier = FourierFeatures(width, 2 * num_frequencies, generator=torch.Generator()).to(like)
+
+    def _tangent(self, description: dict[str, Any], blank: Any) -> Tangent | FoldedTangent:
+        row, blend = description["row"], blank("tangent.blend")
+        example = None if row is None else as_called(map_inputs(_described_tensor, row), self.input_layout)
+        if description["folded"]:
+            signs = blank("tangent.signs").to(torch.int8)
+            return FoldedTangent(self.trained, example, description["folded"], blend, signs)
+        layers = [
+            LayerBases(name, row_dim, blank(f"tangent.layers.{at}.of_inputs"), blank(f"tangent.layers.{at}.of_slopes"))
+            for at, (name, row_dim) in enumerate(description["layers"])
+        ]
+        return Tangent(self.trained, example, blend, layers)
 
 
 class TrainedMean(RowTraced):
@@ -114,3 +185,41 @@ class TrainedMean(RowTraced):
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         """Ignore the second copy of them that format 2 kept here."""
+
+
+def assemble(
+    features: RefinedFeatures, trained: Trained, weights: Gaussian, line: Tensor, num_outputs: int | None
+) -> DEKL:
+    """Return the model whose mean is a ``line`` in the trained one: the factors and the constants, ``(2, T)``."""
+    example = getattr(features.tangent, "blank", None)
+    factor, constant = map(Tensor.clone, line)
+    if trained.has_learned:
+        known = trained.known and TrainedMean(trained.known, example)
+        mean = FunctionMean(TrainedMean(trained.function, example), factor, constant, known)
+    else:  # A head's function is its prior mean, which is all known or not at all.
+        mean = FunctionMean(
+            trained.function, factor if trained.known is None else torch.ones_like(factor), constant, None
+        )
+    return from_weights(features, weights, num_outputs=num_outputs, mean_module=mean).eval()
+
+
+def read_description(tensor: Tensor) -> dict[str, Any]:
+    """Undo :meth:`RefinedFeatures.describe`."""
+    description = json.loads(bytes(tensor.tolist()))
+    if description["format"] != _FORMAT:
+        raise ValueError(f"The state has format {description['format']!r}, not {_FORMAT!r}. Upgrade the package.")
+    return description
+
+
+def as_table(x: Any) -> Tensor:
+    """Return the columns of inputs that are one tensor."""
+    return x if isinstance(x, Tensor) else leaves(x)[0].reshape(rows_shape(x)[0], leaves(x)[0].shape[1:].numel())
+
+
+def _describe_tensor(tensor: Tensor) -> str:
+    return " ".join([str(tensor.dtype).removeprefix("torch."), *map(str, tensor.shape)])
+
+
+def _described_tensor(text: str) -> Tensor:
+    dtype, *shape = text.split()
+    return torch.ones(*map(int, shape), dtype=getattr(torch, dtype))

@@ -12,7 +12,7 @@ from .._utils.random import fill_normal
 from .._utils.scales import moments
 from .._weights import KNOWN, BlocksPlusLowRank, Gaussian, mix
 from ..learners import Concatenated
-from ..likelihoods import HeteroscedasticGaussianLikelihood, NoiseCurve, Response
+from ..likelihoods import HeteroscedasticGaussianLikelihood, NoiseCurve, OfNumberedRows, Response
 from ..models import MAX_KERNEL_TARGETS
 from ..training import Folds
 from ._calibration import Blend, HeldOut, NoiseCalibration, calibrate_latent, calibrate_noise
@@ -121,7 +121,7 @@ def fit_real(problem: Problem, y: Tensor, *, noise_varies: bool = True) -> RealF
 
 
 def fit_latent(problem: Problem, response: Response, y: Tensor) -> LatentFit:
-    """Fit labels or counts ``(N,)``. Any parameters of the likelihood are fitted in place."""
+    """Fit packed targets ``(N, ...)``, whose latent values are of about 1, and in place the likelihood."""
     numbers, share = response.as_numbers(y.double()), problem.folds.row_weight / problem.folds.row_weight.sum()
     num_latents = numbers.size(-1)
 
@@ -132,19 +132,28 @@ def fit_latent(problem: Problem, response: Response, y: Tensor) -> LatentFit:
         return 0.5 * (raw / _LATENT_STDDEV).square().sum() / problem.folds.num_units
 
     # All parts add to the best constant, on which they then fall back where they have learned nothing.
-    values, inverse = y.unique(return_inverse=True)
-    frequencies = inverse.bincount(share)
+    values, frequencies = y, share
+    if response.has_stock_units:  # Labels and counts take few values.
+        values, inverse = y.unique(return_inverse=True)
+        frequencies = inverse.bincount(share)
     offset = minimize(lambda f: frequencies @ nll(f.expand(len(values), -1), values) + weak_prior(f), numbers.mean(0))
 
-    def loss(outputs: Tensor, y: Tensor, folds: Folds) -> Tensor:
-        """Members grow too sure long before they stop learning, and calibration will mend that."""
-        factors = _TRIAL_SHARPNESSES if response.has_temperature else [1]
-        return torch.stack([folds.merged_loss(nll, offset + by * outputs[:, 0], y[:, 0]) for by in factors]).min()
+    # The members' targets are row numbers, unless the likelihood can take the targets themselves.
+    likelihood = response.likelihood if response.has_stock_units else OfNumberedRows(response, y)
+    targets = y if response.has_stock_units else torch.arange(len(y), device=y.device)
 
-    members = train_members(problem, response.likelihood, y[:, None], offset, loss)
+    def loss(outputs: Tensor, targets: Tensor, folds: Folds) -> Tensor:
+        """Members grow too sure long before they stop learning, and calibration will mend that."""
+        own = targets[:, 0] if response.has_stock_units else y[targets[:, 0].long()]
+        trials = (offset + by * outputs[:, 0] for by in (_TRIAL_SHARPNESSES if response.has_temperature else [1]))
+        return torch.stack([folds.merged_loss(nll, f, own, is_positive=response.is_discrete) for f in trials]).min()
+
+    members = train_members(problem, likelihood, targets[:, None], offset, loss)
     folds = problem.folds.sample(min(MAX_CALIBRATED_ROWS, _MAX_CALIBRATED_LATENTS // num_latents), problem.generator)
     mean, weights = members.held_out(folds)[:, 0], [own.unbind(0)[0] for own in members.weights()]
-    if num_latents > 1:  # The softmax ignores a shift of all logits, so members that differ by one do not disagree.
+    if (
+        num_latents > 1 and response.has_temperature
+    ):  # The softmax ignores a shift of all logits, so members that differ by one do not disagree.
         mean = mean - mean.mean(-1, keepdim=True)
         for own in weights:
             own.mean = own.mean - own.mean.mean(0)

@@ -1,71 +1,85 @@
 """From a trained model to its refinement."""
 
-import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from gpytorch.likelihoods import Likelihood, SoftmaxLikelihood
-from gpytorch.mlls import MarginalLogLikelihood
-from gpytorch.models import GP
 from gpytorch.variational import CholeskyVariationalDistribution
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
+from tqdm import tqdm
 
 from .._utils.checks import check_computed
-from .._utils.inputs import Inputs, Placement
+from .._utils.inputs import Placement
+from .._utils.layouts import layout_for
 from .._utils.modes import independent_copy, without_autocast
+from .._utils.progress import progress_bar
 from .._utils.rows import Rows
 from .._utils.sketches import row_keys, sketch
-from .._utils.sources import Data, open_source, open_validation, sample_rows
+from .._utils.sources import Data, first_inputs, sample_rows
 from .._weights import Gaussian, LowRankPlusDiagonal
 from ..likelihoods import CategoricalLikelihood, Response, gaussian_likelihood, response_of
-from ..models import DEKL, FunctionMean, from_weights, is_stock, parameter_groups
-from ..training import FitRecord, TargetRules, hold_out
+from ..models import DEKL, is_stock, parameter_groups
+from ..training import FitRecord
 from ..variational import family_of
 from ._design import CHUNK_ROWS, Chunk, Design, Posterior
 from ._distinct import DistinctRows
 from ._features import Layout, choose_features, remote_weight
-from ._functions import Trained, check_model, freeze
+from ._functions import Trained, check_model, freeze, is_network
 from ._gaussian import gaussian_posterior
-from ._laplace import blind_checks, laplace_posterior
-from ._network import RefinedFeatures, TrainedMean
+from ._general import general_posterior
+from ._network import RefinedFeatures, assemble
+from ._rows import check_likelihood, class_batch, open_rows
 
 # Fewer rows than this cannot improve on the error bars of a network that has learned from other rows.
 _HANDFUL = 30
+# The most numbers in the inputs of the rows that choose the features.
+_SAMPLE_NUMEL = 2**23
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
 def refine(
-    model: GP,
+    model: nn.Module,
     likelihood: Likelihood,
     data: Data,
     *,
     validation: Data | None = None,
+    keep_mean: bool = False,
+    layers: Sequence[str] | None = None,
     generator: torch.Generator | None = None,
+    progress: bool | None = None,
 ) -> tuple[DEKL, Likelihood]:
-    """Return a model whose error bars cover the learners' own weights, and grow away from the data.
+    """Return a model whose error bars cover the network's own weights, and grow away from the data.
 
     Its features are the gradient of the trained mean in those weights, and random Fourier features. The mean is fitted
-    again on them, and the prior scales and the noise are chosen. Gaussian noise is exact, and labels and counts get a
-    Laplace approximation. The arguments stay as they are.
+    again on them, and the prior scales and the noise are chosen. Constant Gaussian noise is exact, and any other
+    likelihood gets a Laplace approximation. The arguments stay as they are.
 
     A :class:`DEKL` whose network has nothing to train is a head on fixed features, and needs no :func:`fit` first.
 
     Args:
-        model: A :class:`DEKL`, an ``ApproximateGP`` with a :class:`DEKLVariationalStrategy`, or an ``ExactGP`` with a
-            :class:`DEKLKernel`. Batch mode is refused.
-        likelihood: A Gaussian, multitask Gaussian, Bernoulli, categorical or count likelihood.
-        data: The rows that it trained on, as for :func:`fit`. They are read three times, and copies count once. Their
-            features are kept in a temporary file.
+        model: A trained ``nn.Module`` whose outputs ``(N,)`` or ``(N, T)`` are the means, logits or log rates, or that
+            ends in a :class:`DEKL`. Or a :class:`DEKL`, an ``ApproximateGP`` with a :class:`DEKLVariationalStrategy`,
+            or an ``ExactGP`` with a :class:`DEKLKernel`. Batch mode is refused.
+        likelihood: Any that needs no task indices. Its parameters are fitted again, in a copy.
+        data: The rows that it trained on, as for :func:`fit`. A network's x may be whatever it takes. NaN is a missing
+            target. The rows are read three times, and copies count once. Their features are kept in a temporary file.
         validation: Rows that it did not train on. They set the width of the error bars, and then join the posterior.
             Rows of ``data`` that :func:`fit` held out do the same. With neither, the error bars are as wide as those
             of a model that has no network.
+        keep_mean: Leave the latent mean exactly as the model gives it, and only add the error bars.
+        layers: The names of the modules whose linear and convolutional layers become Bayesian. By default they are the
+            last ones, up to half a million weights.
         generator: The source of the random features. The default is a fixed seed, so that a call can be repeated.
+        progress: Whether to show a bar. By default there is one on a terminal and in a notebook.
 
     Returns:
-        A :class:`DEKL` with frozen features, and its likelihood, both in eval mode. A ``SoftmaxLikelihood`` becomes a
-        :class:`CategoricalLikelihood`. A model that has learned from other rows, and is given fewer than 30, is copied.
+        A :class:`DEKL` with frozen features, which is called as the model was, and its likelihood. Both are in eval
+        mode. A ``SoftmaxLikelihood`` becomes a :class:`CategoricalLikelihood`. A model that has learned from other
+        rows, and is given fewer than 30, is copied.
 
     Example:
         >>> x = torch.randn(200, 3)
@@ -76,53 +90,61 @@ def refine(
         [1, 0]
     """
     check_model(model)
-    _check_likelihood(likelihood)
+    check_likelihood(likelihood)
     # A stock model's q is only read, and for many classes it is most of the memory.
-    uncopied = {id(parameter): parameter for parameter in model.variational_parameters() if is_stock(model)}
-    model, likelihood = (part.eval() for part in copy.deepcopy((model, likelihood), uncopied))
-    placement, record = Placement.of(model), FitRecord.of(model)
+    unchanged = model.variational_parameters() if is_stock(model) else ()  # type: ignore[operator]
+    model, likelihood = independent_copy(nn.ModuleList([model, likelihood]), unchanged).eval()
     generator = torch.Generator().manual_seed(0) if generator is None else generator
-    rows, num_outputs = _open(model, likelihood, data, validation, placement)
-    if validation is None and rows.count < _HANDFUL and _has_learned_elsewhere(model, record, rows.count):
-        return independent_copy(model), likelihood
+    placement, record, mixing = Placement.of(model), FitRecord.of(model), getattr(likelihood, "mixing_weights", None)
+    options = {"mixing": mixing, "layers": layers, "is_head": False if keep_mean or class_batch(likelihood) else None}
 
-    with without_autocast(placement.device):
-        trained = freeze(model, likelihood)
+    with without_autocast(placement.device), progress_bar(None, progress, desc="refine", unit="row") as bar:
+        if is_network(model):
+            trained = freeze(model, likelihood, **options)
+            placement = placement._replace(layout=layout_for(trained.function, first_inputs(data)))
+            latents = partial(trained.function._outputs, prior=False)  # type: ignore[arg-type]
+            rows = DistinctRows(open_rows(latents, likelihood, data, validation, placement))
+        else:
+            rows = DistinctRows(open_rows(model, likelihood, data, validation, placement))
+            if validation is None and rows.count < _HANDFUL and _has_learned_elsewhere(model, record, rows.count):
+                return independent_copy(model), likelihood
+            trained = freeze(model, likelihood, **options)
         if isinstance(likelihood, CategoricalLikelihood | SoftmaxLikelihood):  # The trained function gives logits.
-            likelihood, num_outputs = CategoricalLikelihood(likelihood.num_classes), likelihood.num_classes
-        response = response_of(likelihood)
-        sample = sample_rows(rows.passes()[0], CHUNK_ROWS, generator)
-        inputs, targets = [piece.x for piece in sample], response.as_numbers(torch.cat([piece.y for piece in sample]))
-        if response.is_real and trained.known is not None:
-            targets = targets - torch.cat([trained.known(x).mT for x in inputs])
-        features, layout = choose_features(trained, inputs, targets, generator, for_labels=response.has_temperature)
+            likelihood = CategoricalLikelihood(likelihood.num_classes)
+        response, has_held_out = response_of(likelihood), validation is not None or record.unseen is not None
+        bar.reset(total=rows.count)
+        features, layout = _choose_features(rows, trained, response, generator, has_held_out)
 
         pieces: list[Tensor] = []
-        design = Design(_chunks(each, trained, features, pieces) for each in rows.passes())
+        design = Design(_chunks(each, trained, features, response, pieces, bar) for each in rows.passes())
         sketches = torch.cat(pieces)
         is_unseen = torch.arange(len(design), device="cpu") >= design.sizes[0]
         if record.unseen is not None:
             is_unseen |= torch.isin(row_keys(sketches), record.unseen)
 
-        if response.is_gaussian:
+        bar.set_postfix_str("fitting the posterior")
+        how = {"has_learned": trained.has_learned, "keep_mean": keep_mean}
+        if response.has_constant_noise and not rows.has_gaps:
             # Where no network has seen the rows, any of them can be left out exactly.
             held_out = design[is_unseen] if layout.is_flattered or is_unseen.any() else design
-            posterior, noise = gaussian_posterior(design, held_out, layout, generator, has_learned=trained.has_learned)
-            likelihood = gaussian_likelihood(noise, num_outputs)
+            posterior, noise = gaussian_posterior(design, held_out, layout, generator, **how)
+            likelihood = gaussian_likelihood(noise, response.num_outputs)
         else:
-            y = torch.cat([chunk.y[:, 0] for chunk in design])
+            y = torch.cat([chunk.targets for chunk in design])
             if isinstance(likelihood, CategoricalLikelihood):
                 likelihood = CategoricalLikelihood.of_labels(y, likelihood.num_classes)
-            posterior = _of_labels_or_counts(design, is_unseen, sketches, layout, response_of(likelihood), generator)
+            posterior = general_posterior(
+                design, is_unseen, sketches, layout, response_of(likelihood), generator, **how
+            )
             if features.remoteness is not None:
-                mean = torch.cat([posterior.mean, remote_weight(y, num_outputs)], dim=-1)
+                mean = torch.cat([posterior.mean, (not keep_mean) * remote_weight(y, response.num_outputs)], dim=-1)
                 posterior = posterior._replace(mean=mean, stddev=pad(posterior.stddev, (0, 1), value=1))
-    refined = _assemble(features, trained, inputs[0], posterior, num_outputs)
+    refined = _model(features, trained, posterior, likelihood)
     likelihood.zero_grad()
     return refined, likelihood.to(placement.device, refined.covar_module.dtype).eval()
 
 
-def _has_learned_elsewhere(model: GP, record: FitRecord, num_rows: int) -> bool:
+def _has_learned_elsewhere(model: Any, record: FitRecord, num_rows: int) -> bool:
     """Whether this is a :class:`DEKL` that was trained on other rows and then conditioned, as in meta-learning."""
     if not is_stock(model) or not parameter_groups(model)["learners"]:
         return False
@@ -130,75 +152,46 @@ def _has_learned_elsewhere(model: GP, record: FitRecord, num_rows: int) -> bool:
     return is_conditioned and not 0 < record.num_rows <= num_rows
 
 
-def _of_labels_or_counts(
-    design: Design, is_unseen: Tensor, sketches: Tensor, layout: Layout, response: Response, generator: torch.Generator
-) -> Posterior:
-    if is_unseen.any():
-        return laplace_posterior(
-            design, design[~is_unseen] or design, design[is_unseen].sample(generator), layout, response
-        )
-    is_held_out = hold_out(sketches, response, generator)
-    training, held_out = design[~is_held_out], design[is_held_out] or design  # One row can only check itself.
-    if layout.is_flattered:
-        return laplace_posterior(
-            design, design, blind_checks(training, held_out, layout, response, generator), layout, response
-        )
-    return laplace_posterior(design, training, held_out.sample(generator), layout, response)
-
-
-def _check_likelihood(likelihood: Likelihood) -> None:
-    response = response_of(likelihood)
-    if not (response.has_constant_noise or response.is_discrete):
-        raise TypeError(
-            "refine takes a Gaussian, multitask Gaussian, Bernoulli, categorical or count likelihood; got "
-            f"{type(likelihood).__name__}. For real targets, pass GaussianLikelihood(): refine chooses its noise."
-        )
-
-
-def _open(
-    model: GP, likelihood: Likelihood, data: Data, validation: Data | None, placement: Placement
-) -> tuple[DistinctRows, int | None]:
-    """Return the checked data and validation data, and the number of targets in a row if they have a dimension."""
-    source = open_source(data, placement)
-    rules = TargetRules(MarginalLogLikelihood(likelihood, model), source.example())
-    if rules.batch_shape:
-        raise ValueError(
-            f"refine takes one model and one data set, but the output has batch shape {tuple(rules.batch_shape)}. "
-            "Join a batch of models with merge first."
-        )
-
-    def check(x: Inputs, y: Tensor, *noise: Tensor) -> Rows:
-        rows = rules.check(x, y, *noise, collated=False)
-        if rows.y.isnan().any():
-            raise ValueError("y holds NaN, which refine does not take. Drop such rows, and add them with condition.")
-        return rows
-
-    source.check_with(check)
-    held_out = [] if validation is None else [open_validation(validation, placement, check)]
-    return DistinctRows([source, *held_out]), rules.num_targets
+def _choose_features(
+    rows: DistinctRows, trained: Trained, response: Response, generator: torch.Generator, has_held_out: bool
+) -> tuple[RefinedFeatures, Layout]:
+    size = min(CHUNK_ROWS, 2 + _SAMPLE_NUMEL // rows.row_numel)
+    sample = sample_rows(rows.passes()[0], size, generator)
+    inputs, y = [piece.x for piece in sample], torch.cat([response.pack(piece) for piece in sample])
+    targets = response.as_numbers(y.squeeze(-1))
+    if response.is_real and trained.known is not None:
+        targets = targets - torch.cat([trained.known(x).mT for x in inputs])[:, : targets.size(-1)]
+    targets = targets.where(~targets.isnan(), targets.nanmean(0).nan_to_num())
+    options = {"for_labels": response.has_temperature, "has_held_out": has_held_out}
+    return choose_features(trained, inputs, targets, generator, **options)
 
 
 def _chunks(
-    pieces: Iterator[Rows], trained: Trained, features: RefinedFeatures, sketches: list[Tensor]
+    pieces: Iterator[Rows],
+    trained: Trained,
+    features: RefinedFeatures,
+    response: Response,
+    sketches: list[Tensor],
+    bar: tqdm,
 ) -> Iterator[Chunk]:
     """Compute the rows' features, and append their sketches to a list."""
-    for rows in pieces:
-        sketches.append(sketch(rows))
-        values = check_computed(features(rows.x))
-        offset = check_computed(trained.function(rows.x)).mT.to(values.dtype)
-        known = torch.zeros_like(offset) if trained.known is None else trained.known(rows.x).mT.to(offset)
-        yield Chunk(values, offset, known, rows.y.reshape(rows.num_rows, -1))
+    for piece in pieces:
+        for rows in piece.chunks(None if features.input_layout == "joined" else features.chunk_rows):
+            sketches.append(sketch(rows))
+            values, offset = features.with_outputs(rows.x)
+            offset = check_computed(trained.function(rows.x) if offset is None else offset).flatten(0, -2).mT.to(values)
+            known = torch.zeros_like(offset) if trained.known is None else trained.known(rows.x).mT.to(offset)
+            yield Chunk(check_computed(values), offset, known, response.pack(rows).to(values.dtype))
+            bar.update(rows.num_rows)
 
 
-def _assemble(
-    features: RefinedFeatures, trained: Trained, example: Inputs, posterior: Posterior, num_outputs: int | None
-) -> DEKL:
-    like = features.fourier.frequency
-    posterior = Posterior(*(part.to(like) for part in posterior))
+def _model(features: RefinedFeatures, trained: Trained, posterior: Posterior, likelihood: Likelihood) -> DEKL:
+    posterior = Posterior(*(part.to(features.fourier.frequency) for part in posterior))
+    num_outputs = response_of(likelihood).num_outputs
+    if num_outputs is None and len(posterior.mean) > 1 and not class_batch(likelihood):
+        num_outputs = len(posterior.mean)  # Of a likelihood that the library does not know.
     features.rotation = posterior.rotation
+    features.describe(num_outputs=num_outputs, has_known=trained.known is not None)
     weights: Gaussian = LowRankPlusDiagonal.diagonal(posterior.mean, posterior.stddev)
-    weights = weights.unbind(0)[0] if num_outputs is None else weights
-    function = TrainedMean(trained.function, example) if trained.has_learned else trained.function
-    known = trained.known and TrainedMean(trained.known, example)
-    mean = FunctionMean(function, posterior.factor.clone(), posterior.constant, known)
-    return from_weights(features, weights, num_outputs=num_outputs, mean_module=mean).eval()
+    weights = weights if num_outputs or class_batch(likelihood) else weights.unbind(0)[0]
+    return assemble(features, trained, weights, torch.stack([posterior.factor, posterior.constant]), num_outputs)

@@ -17,6 +17,11 @@ _NAMES = {
 }
 
 
+def is_refined(state: dict[str, Tensor], prefix: str) -> bool:
+    """Whether a refined network of this format stands under a prefix."""
+    return f"{prefix}linear.1.weight" in state or f"{prefix}linear.1.center" in state
+
+
 def rename(state: dict[str, Tensor], prefix: str) -> None:
     """Give the tensors of the network under a prefix the names of format 3."""
     for name in [name.removeprefix(prefix) for name in state if name.startswith(prefix)]:

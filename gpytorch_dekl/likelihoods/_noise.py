@@ -1,9 +1,11 @@
 """Gaussian noise: that of GPyTorch's likelihoods, its margin, and that of a missing target."""
 
+import torch
 from gpytorch import likelihoods
 from gpytorch.constraints import Positive
 from torch import Tensor
 
+NOISE_PARAMETERS = ("raw_noise", "raw_task_noises")
 # The float64 variance of a target that must not count, in any units.
 ENDLESS_NOISE = 1e300
 # A variance that was estimated from N rows gets a margin of this many over N, as Student's t has.
@@ -39,6 +41,14 @@ def gaussian_likelihood(noise: Tensor, num_outputs: int | None) -> likelihoods.L
         likelihood = likelihoods.MultitaskGaussianLikelihood(num_outputs, noise_constraint=Positive()).to(noise)
         likelihood.noise, likelihood.task_noises = noise.min() / 2, noise - noise.min() / 2
     return likelihood
+
+
+def least_to_shape(values: Tensor, shape: torch.Size) -> Tensor:
+    """Broadcast to a shape. Where that has one entry for several values, it gets the least."""
+    values = values.expand(torch.broadcast_shapes(values.shape, shape))
+    for dim, size in enumerate((1,) * (values.dim() - len(shape)) + shape):
+        values = values.amin(dim, keepdim=True) if size == 1 else values
+    return values.reshape(shape).clone()
 
 
 def noise_margin(num_rows: float) -> float:

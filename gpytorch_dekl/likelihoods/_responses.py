@@ -1,7 +1,7 @@
 """All that the library knows of each likelihood, in one table.
 
 Latent values are laid out as a model's mean is: ``(..., N)``, or with several outputs ``(..., N, T)``. A density is one
-number for each row.
+number for each row. Targets are ``(N,)``, or ``(N, K)`` as :meth:`Response.pack` gives them.
 """
 
 import math
@@ -11,14 +11,22 @@ from gpytorch import likelihoods
 from gpytorch.distributions import MultivariateNormal
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
-from torch.nn.functional import cross_entropy, one_hot
+from torch.nn.functional import cross_entropy, one_hot, pad
 
-from .._gpytorch.distributions import join_outputs
+from .._gpytorch.distributions import FeatureNormal, join_outputs
+from .._utils.random import seeded
+from .._utils.rows import Rows
+from .._utils.scales import moments
 from ._categorical import CategoricalLikelihood, expected_log_softmax, moderated_logits
 from ._count import CountLikelihood, expected_log_count
 from ._heteroscedastic import HeteroscedasticGaussianLikelihood
 from ._noise import constant_noise
 from ._numerics import finite_exp
+
+# Their mean square is within a third for each row, and the rows' errors cancel.
+_NUM_DRAWS = 16
+# This part at each end is drawn in, where targets only stand in for the latent function.
+_TAIL = 0.02
 
 
 class Response:
@@ -29,11 +37,19 @@ class Response:
         is_discrete: Whether they are labels or counts.
         is_gaussian: Whether they are the latent values plus Gaussian noise that does not depend on those.
         has_constant_noise: Whether that noise is also the same in every row.
+        has_known_noise: Whether each target comes with its noise variance.
         has_temperature: Whether it makes sense to scale the latent values.
+        has_stock_units: Whether logits or log rates are the latent values, which are of one size in any data.
+        bias_stddev: The prior deviation of a calibration's shift of each latent function, in standard units.
+        first_scale: Where a fit of its positive parameters starts, if their own start would trap it.
         bare_class: The class, without subclasses, whose :meth:`expected_log_density` builds no distribution.
     """
 
-    is_real = is_discrete = is_gaussian = has_constant_noise = has_temperature = False
+    is_real = is_discrete = is_gaussian = has_constant_noise = has_known_noise = has_temperature = has_stock_units = (
+        False
+    )
+    bias_stddev: tuple[float, ...] = (0.2,)
+    first_scale: float | None = None
     bare_class: type | None = None
 
     def __init__(self, likelihood: likelihoods.Likelihood) -> None:
@@ -52,9 +68,22 @@ class Response:
     def check(self, y: Tensor) -> None:
         """Refuse targets that have no density."""
 
+    def pack(self, rows: Rows) -> Tensor:
+        """Return all that the density of a row needs, ``(N, K)``."""
+        return rows.y.movedim(rows.row_dim, 0).reshape(rows.num_rows, -1)
+
     def as_numbers(self, y: Tensor) -> Tensor:
         """Turn N rows of targets into ``(N, K)`` values that are about as smooth in x as the latent function is."""
         return y.reshape(len(y), -1)
+
+    def units(self, numbers: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the centre and the unit ``(T,)`` of the latent functions. Those of an unknown link are 0 and 1."""
+        zeros = numbers.new_zeros(self.num_outputs or 1, dtype=torch.float64)
+        return zeros, zeros + 1
+
+    def sample(self, y: Tensor, f: Tensor) -> Tensor:
+        """Draw targets in place of these."""
+        return self.likelihood.forward(f.double()).sample().to(y)
 
     def log_density(self, y: Tensor, f: Tensor) -> Tensor:
         """Return log p(y | f)."""
@@ -72,30 +101,117 @@ class Response:
 
     @torch.enable_grad()
     def curvature(self, y: Tensor, f: Tensor) -> Tensor:
-        """Return the negative second derivative of log p(y | f) in each latent value, or 0 if that is more."""
-        f = f.detach().requires_grad_()
-        (slope,) = torch.autograd.grad(self.log_density(y, f).sum(), f, create_graph=True)
-        return torch.autograd.grad(-slope.sum(), f)[0].clamp_min(0)
+        """Return the Fisher information in each latent value: the mean square of the slope, over drawn targets.
+
+        Unlike a second derivative, it is positive at an outlier, and for a density that has a corner.
+        """
+        f = f.detach().expand(_NUM_DRAWS, *f.shape).clone().requires_grad_()
+        with seeded(0, f.device):
+            drawn = self.sample(y, f.detach())
+        return torch.autograd.grad(self.log_density(drawn, f).sum(), f)[0].square().mean(0)
 
     def _latent(self, mean: Tensor, variance: Tensor) -> MultivariateNormal:
         if self.num_outputs is None:
-            return MultivariateNormal(mean, DiagLinearOperator(variance))
-        return join_outputs(MultivariateNormal(mean.mT, DiagLinearOperator(variance.mT)))
+            return FeatureNormal(mean, DiagLinearOperator(variance))
+        return join_outputs(FeatureNormal(mean.mT, DiagLinearOperator(variance.mT)))
 
     def _require(self, valid: Tensor, wanted: str, y: Tensor) -> None:
-        if not valid.all():
+        if not (valid := valid | y.isnan()).all():
             value, row = y[~valid][0].item(), (~valid).nonzero()[0, -1].item()
             raise ValueError(f"{type(self.likelihood).__name__} takes {wanted}, but y holds {value:g} at row {row}.")
 
 
-class _Real(Response):
+class _Located(Response):
+    """Its ``as_numbers`` are on the scale of the latent function."""
+
+    def units(self, numbers: Tensor) -> tuple[Tensor, Tensor]:
+        return moments(numbers.double())
+
+
+class _Canonical(Response):
+    """Its log density is concave, so the curvature needs no draws."""
+
+    is_discrete = has_stock_units = True
+
+    @torch.enable_grad()
+    def curvature(self, y: Tensor, f: Tensor) -> Tensor:
+        f = f.detach().requires_grad_()
+        (slope,) = torch.autograd.grad(self.log_density(y, f).sum(), f, create_graph=True)
+        return torch.autograd.grad(-slope.sum(), f)[0].clamp_min(0)
+
+
+class _Real(_Located):
     is_real = True
 
 
-class _NoiseByRow(_Real):
-    """Its densities need each row's noise or task, so only the likelihood itself can give them."""
+class _HeavyTailed(_Real):
+    def as_numbers(self, y: Tensor) -> Tensor:
+        return y.clamp(*y.quantile(y.new_tensor([_TAIL, 1 - _TAIL]))).reshape(len(y), -1)
+
+
+class _NoiseByTask(_Real):
+    """Its densities need each row's task, so only the likelihood itself can give them."""
 
     is_gaussian = True
+
+
+class _Normal(_Real):
+    """Independent Gaussian noise. A missing target has no density."""
+
+    is_gaussian = True
+
+    def log_density(self, y: Tensor, f: Tensor) -> Tensor:
+        return self.log_marginal(y, f, 0 * f.detach())
+
+    def expected_log_density(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        values, noise = self._values_and_noise(y)
+        return self._total(values, ((values.nan_to_num() - mean).square() + variance) / noise, noise)
+
+    def log_marginal(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        values, noise = self._values_and_noise(y)
+        return self._total(values, (values.nan_to_num() - mean).square() / (noise + variance), noise + variance)
+
+    def curvature(self, y: Tensor, f: Tensor) -> Tensor:
+        values, noise = self._values_and_noise(y)
+        return ~values.isnan() / noise.detach()
+
+    def sample(self, y: Tensor, f: Tensor) -> Tensor:
+        values, noise = self._values_and_noise(y)
+        drawn = (0 * values + torch.normal(f, noise.detach().sqrt().expand_as(f))).reshape(len(y), -1)
+        return torch.cat([drawn.to(y), y[:, drawn.size(-1) :]], dim=-1)
+
+    def _values_and_noise(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        raise NotImplementedError
+
+    def _total(self, values: Tensor, squares: Tensor, variance: Tensor) -> Tensor:
+        terms = -0.5 * (squares + (2 * math.pi * variance).log()) * ~values.isnan()
+        return terms.sum(-1) if self._has_several else terms
+
+    @property
+    def _has_several(self) -> bool:
+        return True
+
+
+class _KnownNoise(_Normal):
+    """Its targets are packed with their noise variances. Those of a Dirichlet likelihood are one for each class."""
+
+    has_known_noise = True
+
+    def pack(self, rows: Rows) -> Tensor:
+        assert rows.noise is not None
+        parts = rows.y, rows.noise.to(rows.y).expand_as(rows.y)
+        return torch.cat([part.reshape(-1, rows.num_rows).mT for part in parts], dim=-1)
+
+    def as_numbers(self, y: Tensor) -> Tensor:
+        return y.chunk(2, dim=-1)[0]
+
+    def _values_and_noise(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        values, noise = (part.squeeze(-1) for part in y.chunk(2, dim=-1))
+        return values, noise + torch.as_tensor(self.likelihood.second_noise).squeeze()
+
+    @property
+    def _has_several(self) -> bool:
+        return isinstance(self.likelihood, likelihoods.DirichletClassificationLikelihood)
 
 
 class _Gaussian(_Real):
@@ -103,23 +219,23 @@ class _Gaussian(_Real):
     bare_class: type | None = likelihoods.GaussianLikelihood
 
     def log_density(self, y: Tensor, f: Tensor) -> Tensor:
-        return self._log_normal((y - f).square(), self._noise())
+        return self._log_normal((y - f).square(), self.likelihood.noise)
 
     def expected_log_density(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-        return self._log_normal((y - mean).square() + variance, self._noise())
+        return self._log_normal((y - mean).square() + variance, self.likelihood.noise)
 
     def log_marginal(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-        return self._log_normal((y - mean).square(), self._noise() + variance)
+        return self._log_normal((y - mean).square(), self.likelihood.noise + variance)
 
-    def _noise(self) -> Tensor:
-        return self.likelihood.noise
+    def curvature(self, y: Tensor, f: Tensor) -> Tensor:
+        return self.likelihood.noise.detach().reciprocal().expand_as(f)
 
     def _log_normal(self, squared_error: Tensor, noise: Tensor) -> Tensor:
         return -0.5 * (squared_error / noise + (2 * math.pi * noise).log())
 
 
-class _MultitaskGaussian(_Gaussian):
-    bare_class = None
+class _MultitaskGaussian(_Normal):
+    has_constant_noise = True
 
     @property
     def num_outputs(self) -> int:
@@ -127,16 +243,18 @@ class _MultitaskGaussian(_Gaussian):
 
     num_targets = num_outputs
 
-    def _noise(self) -> Tensor:
-        return constant_noise(self.likelihood, self.num_outputs)
-
-    def _log_normal(self, squared_error: Tensor, noise: Tensor) -> Tensor:
-        return super()._log_normal(squared_error, noise).sum(-1)
+    def _values_and_noise(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        return y, constant_noise(self.likelihood, self.num_outputs)
 
 
 class _Heteroscedastic(_Real):
     bare_class = HeteroscedasticGaussianLikelihood
     num_outputs = 2
+    bias_stddev = (0.2, 2.0)  # A network that has overfitted understates its noise by a large factor.
+
+    def units(self, numbers: Tensor) -> tuple[Tensor, Tensor]:
+        center, scale = super().units(numbers)
+        return torch.cat([center, 2 * scale.log()]), pad(scale, (0, 1), value=1)
 
     def expected_log_density(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         return self.likelihood._expected_log_prob(y, *mean.mT.unbind(-2), *variance.mT.unbind(-2), 0.0)
@@ -150,7 +268,12 @@ class _Heteroscedastic(_Real):
         return torch.stack([precision, torch.full_like(precision, 0.5)], dim=-1)
 
 
-class _Proportions(Response):
+class _Proportions(_Located):
+    first_scale = 30.0  # Under a low concentration, the best latent values are infinite.
+
+    def as_numbers(self, y: Tensor) -> Tensor:
+        return y.logit(_TAIL).unsqueeze(-1)
+
     def check(self, y: Tensor) -> None:
         self._require((y > 0) & (y < 1), "values strictly between 0 and 1", y)
 
@@ -161,21 +284,27 @@ class _Counts(Response):
     def check(self, y: Tensor) -> None:
         self._require(y == y.round().clamp_min(0), "counts, which must not be standardised", y)
 
+
+class _SoftplusCounts(_Counts):
+    def units(self, numbers: Tensor) -> tuple[Tensor, Tensor]:
+        center, scale = moments(numbers.double())
+        return center, scale.clamp_min(1)
+
+
+class _LogLinkCounts(_Counts, _Canonical):
+    bare_class = CountLikelihood
+
     def as_numbers(self, y: Tensor) -> Tensor:
         return y.log1p().unsqueeze(-1)
-
-
-class _LogLinkCounts(_Counts):
-    bare_class = CountLikelihood
 
     def expected_log_density(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         return expected_log_count(self.likelihood, y, mean, variance)
 
 
-class _Probit(Response):
+class _Probit(_Canonical):
     """In logarithms, where ``BernoulliLikelihood``'s own probabilities would round to 1."""
 
-    is_discrete = has_temperature = True
+    has_temperature = True
 
     def check(self, y: Tensor) -> None:
         self._require((y == 0) | (y == 1), "the labels 0 and 1", y)
@@ -187,10 +316,10 @@ class _Probit(Response):
         return self.log_density(y, mean * (1 + variance).rsqrt())
 
 
-class _Softmax(Response):
+class _Softmax(_Canonical):
     """Its densities take the logits, which come after a ``SoftmaxLikelihood``'s mixing weights."""
 
-    is_discrete = has_temperature = True
+    has_temperature = True
     bare_class = CategoricalLikelihood
 
     @property
@@ -227,12 +356,12 @@ _RESPONSES: dict[type, type[Response]] = {
     likelihoods.SoftmaxLikelihood: _Softmax,
     likelihoods.BernoulliLikelihood: _Probit,
     CountLikelihood: _LogLinkCounts,
-    likelihoods.PoissonLikelihood: _Counts,
-    likelihoods.NegativeBinomialLikelihood: _Counts,
-    likelihoods.FixedNoiseGaussianLikelihood: _NoiseByRow,
-    likelihoods.HadamardGaussianLikelihood: _NoiseByRow,
-    likelihoods.LaplaceLikelihood: _Real,
-    likelihoods.StudentTLikelihood: _Real,
+    likelihoods.PoissonLikelihood: _SoftplusCounts,
+    likelihoods.NegativeBinomialLikelihood: _SoftplusCounts,
+    likelihoods.FixedNoiseGaussianLikelihood: _KnownNoise,
+    likelihoods.HadamardGaussianLikelihood: _NoiseByTask,
+    likelihoods.LaplaceLikelihood: _HeavyTailed,
+    likelihoods.StudentTLikelihood: _HeavyTailed,
     likelihoods.BetaLikelihood: _Proportions,
 }
 

@@ -1,14 +1,14 @@
 """The DEKL model."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.means import ConstantMean, Mean, ZeroMean
 from gpytorch.models import ApproximateGP
-from gpytorch.variational import CholeskyVariationalDistribution
+from gpytorch.variational import CholeskyVariationalDistribution, MeanFieldVariationalDistribution
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
@@ -16,7 +16,8 @@ from .._gpytorch.distributions import FeatureNormal, normal_from_root
 from .._gpytorch.operators import FeatureCovariance, evaluate
 from .._utils.checks import check_count
 from .._utils.collectives import Group
-from .._utils.inputs import Inputs, Placement, as_columns, first_float, leaves
+from .._utils.inputs import Inputs, Placement, as_columns, first_float, layout_of_inputs, leaves
+from .._utils.layouts import as_called
 from .._utils.modes import evaluating, frozen_copy, independent_copy
 from .._utils.rows import check_layout
 from .._utils.sources import CHUNK_SIZE
@@ -35,7 +36,11 @@ from ..variational import (
     prior_weights,
     with_weights,
 )
-from ._prediction import Predictor, SampledFunctions, in_target_units, mean_function, prior_mean
+from ._chunked import predict_in_chunks
+from ._prediction import FunctionMean, Predictor, SampledFunctions, basis_of, in_target_units, mean_function, prior_mean
+
+# A gigabyte in float32. Adam and the gradient would make it four.
+_MAX_DEFAULT_COVARIANCE = 2**28
 
 
 class DEKL(ApproximateGP):
@@ -51,7 +56,8 @@ class DEKL(ApproximateGP):
         num_features: The number of features F. The default is ``feature_network.out_features``.
         num_outputs: T, for independent outputs over shared features. ``None`` is a single output.
         weight_prior: ``"identity"`` (Eq. 11) or ``"optimal"`` (Eq. 10).
-        variational_family: Makes q from F and ``batch_shape=``. The default has a full-rank Σ.
+        variational_family: Makes q from F and ``batch_shape=``. The default has a full-rank Σ, or a diagonal one
+            where that would take over a gigabyte, as for 2,048 features and 1,000 classes.
         mean_module: m, which is zero by default. With T outputs, its last batch dimension may be T.
         batch_shape: Holds one q per entry, and broadcasts with the network's batch shape.
 
@@ -73,6 +79,8 @@ class DEKL(ApproximateGP):
         torch.Size([100, 2])
     """
 
+    _takes_any_family = False  # A default q that is diagonal for its size may load a state that is not.
+
     def __init__(
         self,
         feature_network: nn.Module,
@@ -80,7 +88,7 @@ class DEKL(ApproximateGP):
         num_features: int | None = None,
         num_outputs: int | None = None,
         weight_prior: WeightPrior = "identity",
-        variational_family: Callable[..., nn.Module] = CholeskyVariationalDistribution,
+        variational_family: Callable[..., nn.Module] | None = None,
         mean_module: Mean | None = None,
         batch_shape: Sequence[int] | None = None,
     ) -> None:
@@ -88,6 +96,10 @@ class DEKL(ApproximateGP):
         num_features = _count_features(feature_network, num_features)
         if num_outputs is not None:
             check_count("num_outputs", num_outputs)
+        is_too_large = kernel.batch_shape.numel() * (num_outputs or 1) * num_features**2 > _MAX_DEFAULT_COVARIANCE
+        takes_any_family = variational_family is None and is_too_large
+        if variational_family is None:
+            variational_family = MeanFieldVariationalDistribution if is_too_large else CholeskyVariationalDistribution
         if isinstance(variational_family, nn.Module) or not callable(variational_family):
             raise TypeError(
                 "variational_family must be a class such as CholeskyVariationalDistribution or "
@@ -104,6 +116,7 @@ class DEKL(ApproximateGP):
         self.num_outputs = num_outputs
         self.mean_module = ZeroMean() if mean_module is None else mean_module
         self.covar_module = kernel
+        self._takes_any_family = takes_any_family
         self.variational_strategy._initialize()
 
     @property
@@ -114,6 +127,11 @@ class DEKL(ApproximateGP):
     def forward(self, x: Any) -> MultivariateNormal:
         """Return the GP prior under the kernel. With several outputs, its last batch dimension runs over them."""
         x, kernel = as_columns(x), self.covar_module
+        if isinstance(self.mean_module, FunctionMean):
+            features, mean = basis_of(kernel, self.mean_module, self.num_outputs, x)
+            if self.num_outputs is None and not kernel.batch_shape:
+                return FeatureNormal(cast(Tensor, mean).squeeze(-2), FeatureCovariance(features))
+            return FeatureNormal(mean, FeatureCovariance(features.unsqueeze(-3)))
         covariance = FeatureCovariance(kernel._root(x)) if type(kernel) is DEKLKernel else evaluate(kernel(x))
         if (units := getattr(kernel, "units", None)) is not None:
             mean = prior_mean(kernel, self.mean_module, self.num_outputs, x).to(covariance.dtype)
@@ -124,11 +142,17 @@ class DEKL(ApproximateGP):
 
     def __call__(self, inputs: Any, prior: bool = False, **kwargs: Any) -> MultivariateNormal:
         """Return the posterior at the inputs, or the prior. Arrays move to the network's device and dtype."""
-        if not isinstance(inputs, Tensor):
+        layout = layout_of_inputs(getattr(self.covar_module, "feature_network", self))
+        inputs = as_called(inputs, layout)
+        if not isinstance(inputs, Tensor) and layout != "joined":
             if any(isinstance(part, np.ndarray) for part in leaves(inputs)):
                 inputs = Placement.of(self).inputs(inputs)
-            inputs = inputs if isinstance(inputs, Tensor) else check_layout(inputs)
-        return self.variational_strategy(as_columns(inputs), prior=prior, **kwargs)
+            inputs = inputs if isinstance(inputs, Tensor) or layout == "rows" else check_layout(inputs)
+        inputs = as_columns(inputs)
+        may_chunk = not (prior or kwargs or self.training or torch.is_grad_enabled() or layout == "joined")
+        if may_chunk and (large := predict_in_chunks(self, inputs)) is not None:
+            return large
+        return self.variational_strategy(inputs, prior=prior, **kwargs)
 
     @torch.no_grad()
     def condition(
@@ -209,6 +233,8 @@ class DEKL(ApproximateGP):
         network: Any = getattr(self.covar_module, "feature_network", None)
         if hasattr(network, "prepare_to_load"):  # It takes the shape of the saved one.
             network.prepare_to_load(self, state, prefix)
+        elif self._takes_any_family:
+            adopt_saved_family(self, state, prefix)
         elif isinstance(network, Concatenated) and _has_as_many_weights(self, state, prefix):
             adopt_saved_family(self, state, prefix)  # A merged q has its members' structure, or is dense.
             network.out_features = self.num_features = family_of(self).num_inducing_points

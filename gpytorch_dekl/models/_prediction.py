@@ -11,7 +11,8 @@ from gpytorch.models import ApproximateGP
 from torch import Tensor, nn
 
 from .._utils.checks import check_mean, run_network
-from .._utils.inputs import Inputs, as_columns, leaves, rows_shape
+from .._utils.inputs import Inputs, as_columns, layout_of_inputs, leaves, rows_shape
+from .._utils.layouts import as_called
 from .._utils.modes import evaluating, independent_copy, without_autocast
 from .._weights import Gaussian
 from ..kernels import DEKLKernel
@@ -35,9 +36,9 @@ class FunctionMean(Mean):
         self.register_buffer("factor", factor)
         self.register_buffer("constant", constant)
 
-    def forward(self, x: Inputs) -> Tensor:
-        """Return ``(..., T, N)``."""
-        mean = self.factor[:, None] * self.function(x) + self.constant[:, None]
+    def forward(self, x: Inputs, values: Tensor | None = None) -> Tensor:
+        """Return ``(..., T, N)``, from the function's values if they are at hand."""
+        mean = self.factor[:, None] * (self.function(x) if values is None else values) + self.constant[:, None]
         return mean if self.known is None else mean + self.known_factor[:, None] * self.known(x)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
@@ -127,6 +128,11 @@ class Basis(NamedTuple):
 
 def basis_of(kernel: DEKLKernel, mean_module: Mean, num_outputs: int | None, x: Inputs) -> Basis:
     """Run a model's network and mean function."""
+    network: Any = kernel.feature_network
+    x = as_called(x, layout_of_inputs(network))
+    if isinstance(mean_module, FunctionMean):  # A refined model's features and mean come from one pass.
+        features, values = network.with_outputs(as_columns(x))
+        return Basis(features, mean_module.forward(as_columns(x), values))
     features = kernel._root(x)
     if kernel.units is not None:
         return Basis(features, prior_mean(kernel, mean_module, num_outputs, x))

@@ -1,6 +1,5 @@
 """The training loop."""
 
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, cast
@@ -9,13 +8,13 @@ import torch
 from gpytorch.mlls import MarginalLogLikelihood
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from tqdm import tqdm
 
 from .._files.archive import FilePath, plain
 from .._utils import collectives
 from .._utils.checks import check_count
 from .._utils.collectives import Group
 from .._utils.memory import keep_freed_memory
+from .._utils.progress import progress_bar
 from .._utils.rows import Rows
 from .._utils.sources import Data
 from ._checkpoints import Checkpoint, has_fixed_epochs
@@ -181,7 +180,8 @@ def _train(
     saver: Checkpoint | None,
     progress: bool | None,
 ) -> None:
-    with _progress_bar(range(len(run.history), 0 if run.out_of_patience else epochs), progress) as bar:
+    remaining = range(len(run.history), 0 if run.out_of_patience else epochs)
+    with progress_bar(remaining, progress, desc="fit", unit="epoch") as bar:
         for epoch in bar:
             run.epoch()
             if not bar.disable:
@@ -191,14 +191,3 @@ def _train(
                 saver.save()
             if stop:
                 break
-
-
-def _progress_bar(epochs: range, progress: bool | None) -> tqdm:
-    if progress is None:
-        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-        progress = hasattr(shell, "kernel") or (sys.stderr is not None and sys.stderr.isatty())
-    if not progress:
-        return tqdm(epochs, disable=True)
-    from tqdm import auto  # Late, because it warns in a notebook that has no widgets.
-
-    return auto.tqdm(epochs, desc="fit", unit="epoch")

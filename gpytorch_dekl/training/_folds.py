@@ -118,7 +118,9 @@ class Folds(NamedTuple):
         weight = nn.functional.normalize(self.weight[first], p=1, dim=0)
         return 0.5 * (1 - 1 / len(self.train)) * weight @ squares
 
-    def merged_loss(self, loss: Callable[[Tensor, Tensor], Tensor], outputs: Tensor, targets: Tensor) -> Tensor:
+    def merged_loss(
+        self, loss: Callable[[Tensor, Tensor], Tensor], outputs: Tensor, targets: Tensor, *, is_positive: bool = True
+    ) -> Tensor:
         """Estimate the mean loss of the members' average, which has no held-out rows of its own.
 
         The rows that two members held out show what averaging two gains. For k, the gain goes as 1 - 1/k.
@@ -127,6 +129,7 @@ class Folds(NamedTuple):
             loss: From outputs and targets to the loss of each row. NaN is left out.
             outputs: The members' at :attr:`held_out`, ``(M, ...)``.
             targets: ``(M, ...)``.
+            is_positive: Whether the loss is, so that the gain is a ratio. That of a density is a difference.
         """
         first, second = self.shared_rows()
         alone = loss(outputs, targets).nan_to_num().reshape(len(outputs), -1).sum(-1)
@@ -135,11 +138,15 @@ class Folds(NamedTuple):
             return mean_alone
         paired = loss((outputs[first] + outputs[second]) / 2, targets[first]).nan_to_num().reshape(len(first), -1)
         weight, num_pairs = self.weight[first], len(first) * self.num_units / len(self.origin)
+        growth = 2 * (1 - 1 / len(self.train))
+        if not is_positive:
+            gain = weight @ ((alone[first] + alone[second]) / 2 - paired.sum(-1)) / weight.sum()
+            return mean_alone - growth * gain * num_pairs / (num_pairs + _PRIOR_PAIRS)
         # The prior is rows with the mean loss and no gain, so pairs that have little of the loss have little say.
         prior = _PRIOR_PAIRS / num_pairs * weight.sum() * mean_alone + torch.finfo(alone.dtype).tiny
         together = weight @ paired.sum(-1) + prior
         apart = weight @ (alone[first] + alone[second]) / 2 + prior
-        return mean_alone * (together / apart) ** (2 * (1 - 1 / len(self.train)))
+        return mean_alone * (together / apart) ** growth
 
     def parts(self) -> list[Tensor]:
         """Return each member's held-out rows."""

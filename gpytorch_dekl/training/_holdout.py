@@ -38,7 +38,7 @@ class FitRecord(NamedTuple):
     @classmethod
     def of(cls, model: nn.Module) -> "FitRecord":
         """Return the model's record, as far as it is still true."""
-        record = getattr(model, "_fit_record", cls())
+        record = vars(model).get("_fit_record", cls())
         return record if record.unseen is None or record.weights == _weights(model) else record._replace(unseen=None)
 
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from .._utils.rows import Rows
 from ..baselines import DeepEnsemble
-from ..likelihoods import response_of, tail_margin
+from ..likelihoods import least_to_shape, response_of, tail_margin
 from ._objective import Objective
-from ._units import least_to_shape, noise_parameters
+from ._units import noise_parameters
 
 
 def has_free_noise(objective: Objective) -> bool:

@@ -20,13 +20,15 @@ from ..likelihoods import HeteroscedasticGaussianLikelihood, Response, response_
 class TargetRules:
     """The rules for an objective's data, found by a trial call of its model on two rows of ``x``.
 
+    With ``takes_gaps`` a target may be NaN under any likelihood.
+
     Attributes:
         batch_shape: The batch shape of the model's output.
         num_targets: T if the targets are ``(..., N, T)``, and ``None`` if they are ``(..., N)``.
         needs_noise: Whether each row comes with its noise variance.
     """
 
-    def __init__(self, mll: MarginalLogLikelihood, x: Inputs) -> None:
+    def __init__(self, mll: MarginalLogLikelihood, x: Inputs, *, takes_gaps: bool = False) -> None:
         self._mll, self._likelihood = mll, (likelihood := mll.likelihood)
         self._response = response_of(likelihood)
         first_row_twice = torch.zeros(2, dtype=torch.long, device=leaves(x)[0].device)
@@ -42,6 +44,7 @@ class TargetRules:
             and not isinstance(mll, GammaRobustVariationalELBO)
         )
         self._masks_nan |= isinstance(likelihood, HeteroscedasticGaussianLikelihood) and likelihood.allow_missing
+        self._masks_nan |= takes_gaps
         if isinstance(likelihood, likelihoods.GaussianLikelihood):
             self._check_batch("The likelihood", likelihood.noise.shape[:-1])
 

@@ -16,7 +16,13 @@ from .._utils.rows import Rows
 from .._utils.scales import moments
 from .._utils.sources import CHUNK_SIZE, Source, sample_rows
 from ..learners import MixedFeatures, MLPEnsemble, PeriodicFeatures, Standardized, Units
-from ..likelihoods import CountLikelihood, HeteroscedasticGaussianLikelihood, response_of
+from ..likelihoods import (
+    NOISE_PARAMETERS,
+    CountLikelihood,
+    HeteroscedasticGaussianLikelihood,
+    least_to_shape,
+    response_of,
+)
 from ..models import is_stock, prior_mean
 from ..variational import is_untrained
 from ._objective import Objective
@@ -109,16 +115,8 @@ def noise_parameters(likelihood: nn.Module) -> list[tuple[Any, str, Interval]]:
         (owner, name, owner.constraint_for_parameter_name(name))
         for owner in likelihood.modules()
         for name, raw in owner.named_parameters(recurse=False)
-        if name in ("raw_noise", "raw_task_noises") and raw.requires_grad
+        if name in NOISE_PARAMETERS and raw.requires_grad
     ]
-
-
-def least_to_shape(values: Tensor, shape: torch.Size) -> Tensor:
-    """Broadcast to a shape. Where that has one entry for several values, it gets the least."""
-    values = values.expand(torch.broadcast_shapes(values.shape, shape))
-    for dim, size in enumerate((1,) * (values.dim() - len(shape)) + shape):
-        values = values.amin(dim, keepdim=True) if size == 1 else values
-    return values.reshape(shape).clone()
 
 
 @torch.no_grad()
@@ -177,7 +175,9 @@ def _target_units(objective: Objective, sample: list[Rows]) -> tuple[Tensor, Ten
     is_count = isinstance(likelihood, CountLikelihood)
     ones = torch.ones(model.num_outputs or 1, device=objective.device, dtype=model.covar_module.dtype)
     # A factor of correlated noise has no constraint that could carry a scale.
-    if not (is_count or response_of(likelihood).is_real) or getattr(likelihood, "rank", 0):
+    response = response_of(likelihood)
+    is_count_without_link = response.is_discrete and not response.has_stock_units
+    if not (is_count or is_count_without_link or response.is_real) or getattr(likelihood, "rank", 0):
         return 0 * ones, ones
 
     def residuals(rows: Rows) -> Tensor:

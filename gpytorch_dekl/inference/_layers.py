@@ -1,0 +1,143 @@
+"""Choosing the layers of a tangent, and the directions that it keeps of each."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from .._utils.inputs import Inputs, at_least_float32, leaves, rows_shape, select_rows, split_rows
+from .._utils.layouts import Joined, whole_batch
+from .._utils.random import fill_normal, fill_uniform
+from ..learners import Call, LayerBases, Tangent, inputs_at, is_linear, listen, recording, slopes_at
+from ._design import CHUNK_ROWS
+from ._functions import Trained
+
+# Layers are taken from the last, until they hold this many weights. A backward pass through more gains little.
+_MAX_WEIGHTS = 500_000
+# The most features of one layer, and of all.
+_LAYER_WIDTH, _MAX_WIDTH = 512, 4096
+# Each of these costs a backward pass. More outputs are blended at random into this many.
+_MAX_GRADIENTS = 3
+# The numbers in the activations of the rows that run together.
+_CHUNK_NUMEL = 2**23
+
+
+class Choice(NamedTuple):
+    """A tangent, and how many rows may pass through it at a time."""
+
+    tangent: Tangent
+    chunk_rows: int
+
+
+def choose_tangent(trained: Trained, sample: list[Inputs], generator: torch.Generator) -> Choice:
+    """Take pieces of a sample of rows."""
+    function, is_joined = trained.function, isinstance(sample[0], Joined)
+    names = {layer: name for name, layer in function.named_modules()}
+    four_rows = torch.arange(4, device=leaves(sample[0])[0].device) % rows_shape(sample[0])[0]
+    example, _ = whole_batch(select_rows(sample[0], Tensor.index_select, four_rows))
+    heard = [*filter(is_linear, names), *trained.layers]
+    for layer in heard:
+        listen(layer)
+    with recording(dict.fromkeys(heard, Tensor.numel)) as calls:
+        outputs = function(example)
+        row_numel = sum(call.kept + call.shift.numel() for call in calls) // outputs.size(-1)
+        blend = torch.eye(len(outputs), dtype=at_least_float32(outputs.dtype), device=outputs.device)
+        if len(blend) > _MAX_GRADIENTS:
+            blend = fill_normal(blend[:_MAX_GRADIENTS].clone(), generator)
+        calls = [call for call in calls if call.layer in trained.layers]
+        row_dims = _row_dims(calls if trained.are_named else _last(calls), outputs, blend, is_joined)
+    for layer in heard:
+        listen(layer, on=layer in row_dims)
+    if trained.are_named and not row_dims:
+        raise ValueError("layers= names no linear or convolutional layer that acts on each row. Name a later one.")
+
+    chunk_rows = min(CHUNK_ROWS, 1 + _CHUNK_NUMEL // (1 + row_numel))
+    pieces = (
+        [whole_batch(x)[0] for x in sample] if is_joined else [y for x in sample for y in split_rows(x, chunk_rows)]
+    )
+    vectors = [each for x in pieces if row_dims for each in _vectors(function, x, list(row_dims), blend, generator)]
+    num_groups = sum({each.layer: len(each.inputs) for each in vectors}.values())
+    layers = []
+    for layer, row_dim in row_dims.items():
+        own = [each for each in vectors if each.layer is layer]
+        inputs, slopes = torch.cat([each.inputs for each in own], 1), torch.cat([each.slopes for each in own], 1)
+        width = max(1, min(_LAYER_WIDTH, _MAX_WIDTH // num_groups))
+        of_inputs, of_slopes = _bases(pad(inputs, (0, 1), value=1).to(blend), slopes.to(blend), width)
+        layers.append(
+            LayerBases(names[layer], row_dim, of_inputs, of_slopes.unflatten(1, (len(blend), -1)).transpose(0, 1))
+        )
+    return Choice(Tangent(function, None if is_joined else example, blend, layers), chunk_rows)
+
+
+def _last(calls: list[Call]) -> list[Call]:
+    """Return the calls of the last layers that the budget allows."""
+    layers: dict[Any, int] = {}
+    for call in reversed(calls):
+        if sum(layers.values()) < _MAX_WEIGHTS:
+            layers[call.layer] = call.layer.weight.numel() if is_linear(call.layer) else 0  # type: ignore[operator]
+    return [call for call in calls if call.layer in layers]
+
+
+def _row_dims(calls: list[Call], outputs: Tensor, blend: Tensor, is_joined: bool) -> dict[nn.Module, int]:
+    """Find which dimension of each layer counts the rows: that in which the even rows' gradient avoids the odd ones.
+
+    A layer has none if it acts on the nodes of graphs, or on something that all rows share.
+    """
+    num_rows, candidates, reached = outputs.size(-1), dict[nn.Module, set[int]](), set()
+    is_even = torch.arange(num_rows, device=outputs.device) % 2 == 0
+    # Unequal weights, since outputs that always sum to one have no gradient together.
+    weight = (blend * torch.arange(1, len(blend) + 1).to(blend)[:, None]).sum(0)[:, None] * is_even
+    for call, slopes in zip(calls, slopes_at(calls, outputs, weight) if calls else [], strict=True):
+        found = set()
+        for dim, size in enumerate(slopes.shape[1:-1], 1):
+            may_count_rows = size == num_rows or (size % num_rows == 0 and not is_joined)
+            if may_count_rows and not slopes.movedim(dim, 0).reshape(num_rows, -1)[~is_even].any():
+                found.add(dim)
+        candidates[call.layer] = candidates.get(call.layer, found) & found
+        if slopes.any():
+            reached.add(call.layer)
+    return {layer: min(dims) for layer, dims in candidates.items() if dims and layer in reached}
+
+
+class _Vectors(NamedTuple):
+    """What one call of a layer reads at M places, ``(G, M, in)``, and its slopes there, ``(G, M, B·out)``."""
+
+    layer: nn.Module
+    inputs: Tensor
+    slopes: Tensor
+
+
+def _vectors(
+    function: nn.Module, x: Inputs, layers: Sequence[nn.Module], blend: Tensor, generator: torch.Generator
+) -> Iterator[_Vectors]:
+    """Draw as many places as there are rows, by how much they move the outputs. Padding is then left out."""
+    with recording(dict.fromkeys(layers, lambda inputs: inputs.detach().clone())) as calls:
+        outputs = function(x)
+        calls = list(calls)
+        by_blend = [slopes_at(calls, outputs, each[:, None]) for each in blend]
+    for call, *parts in zip(calls, *by_blend, strict=True):
+        slopes = torch.cat(parts, dim=-1)
+        sizes = slopes.float().norm(dim=-1).sum(0)
+        sizes = sizes / fill_uniform(torch.empty_like(sizes), 0, 1, generator)
+        places = torch.unravel_index(sizes.flatten().topk(outputs.size(-1)).indices, sizes.shape)
+        yield _Vectors(call.layer, inputs_at(call.layer, call.kept, places), slopes[(slice(None), *places)])
+
+
+def _bases(inputs: Tensor, slopes: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """Return the R and S leading directions of vectors ``(G, M, ...)`` that keep the most, with R·S within a width."""
+    (of_inputs, input_part), (of_slopes, slope_part) = _directions(inputs, width), _directions(slopes, width)
+    # The last layer's slopes are the same in every row, so it has no use for further directions of them.
+    slope_ranks = torch.arange(1, 2 + int((slope_part < 1 - 1e-5).sum()), device=inputs.device)
+    input_ranks = (width // slope_ranks).clamp(1, len(input_part))
+    best = (input_part[input_ranks - 1] * slope_part[(slope_ranks - 1).clamp_max(len(slope_part) - 1)]).argmax()
+    return of_inputs[..., : input_ranks[best]], of_slopes[..., : slope_ranks[best]]
+
+
+def _directions(vectors: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Return the leading directions as columns, and the part of the vectors' spread that each and those before hold."""
+    vectors = pad(vectors, (0, 0, 0, max(0, count - vectors.size(1))))  # New rows may use what few have not.
+    _, spreads, directions = torch.linalg.svd(vectors, full_matrices=False)
+    kept = spreads.sum(0)[:count].cumsum(0)
+    return directions.mT, (kept / kept[-1]).nan_to_num(1)

@@ -1,0 +1,63 @@
+"""A refined model from its state, without data."""
+
+from collections.abc import Mapping
+
+import torch
+from gpytorch.likelihoods import Likelihood
+from torch import Tensor, nn
+
+from .._utils.inputs import at_least_float32, first_float
+from .._utils.modes import independent_copy
+from .._weights import LowRankPlusDiagonal
+from ..learners import FourierFeatures
+from ..models import DEKL
+from . import _version2
+from ._functions import check_model, freeze
+from ._network import FEATURES, RefinedFeatures, assemble, read_description
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def load_refined(model: nn.Module, state: Mapping[str, Tensor]) -> DEKL:
+    """Return the refined model that has this state dict.
+
+    Args:
+        model: Of the architecture that :func:`refine` was given, with any weights. It stays as it is.
+        state: The refined model's ``state_dict()``. The likelihood has its own.
+
+    Example:
+        >>> x = torch.randn(50, 3)
+        >>> refined, _ = refine(nn.Linear(3, 1), gpytorch.likelihoods.GaussianLikelihood(), (x, x[:, 0]))
+        >>> torch.equal(load_refined(nn.Linear(3, 1), refined.state_dict())(x).mean, refined(x).mean)
+        True
+    """
+    check_model(model)
+    saved = dict(state)
+    is_old = _version2.is_refined(saved, FEATURES)
+    if is_old:
+        _version2.rename(saved, FEATURES)
+    elif f"{FEATURES}description" not in saved:
+        raise ValueError("This is not the state dict of a refined model. Pass refined.state_dict().")
+    mean = saved["variational_strategy._variational_distribution.variational_mean"]
+    description = {"layout": "columns", "num_outputs": len(mean) if mean.dim() > 1 else None, "has_known": False}
+    description = description if is_old else read_description(saved[f"{FEATURES}description"])
+
+    model, mixing = independent_copy(model).eval(), saved.get(f"{FEATURES}trained.mixing")
+    like = first_float(model)
+    like = saved[f"{FEATURES}rotation"] if like is None else like.new_empty(0, dtype=at_least_float32(like.dtype))
+    likelihood: Likelihood | None = getattr(model, "likelihood", None)  # An ExactGP's, for the shape of its weights.
+    kind = {"is_head": f"{FEATURES}tangent.blend" not in saved, "has_known": description["has_known"]}
+    trained = freeze(model, likelihood, mixing=None if mixing is None else mixing.to(like).clone(), **kind)
+    features = RefinedFeatures(trained, description["layout"])
+    features.fourier = FourierFeatures(1, 2, generator=torch.Generator()).to(like)
+    features.describe(num_outputs=description["num_outputs"], has_known=description["has_known"])
+    features.load_state_dict(
+        {name.removeprefix(FEATURES): value for name, value in state.items() if name.startswith(FEATURES)}
+    )
+
+    weights = LowRankPlusDiagonal.diagonal(*like.new_ones(2, *mean.shape))
+    refined = assemble(
+        features, trained, weights, like.new_ones(2, mean.shape[:-1].numel()), description["num_outputs"]
+    )
+    refined.load_state_dict(state)
+    return refined
