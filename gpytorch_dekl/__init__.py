@@ -8,7 +8,7 @@ bars. To build your own model, use :class:`DEKLKernel` in an ``ExactGP``, or wit
 
 from .baselines import DeepEnsemble, EnsembleLogLikelihood
 from .diagnostics import learner_correlation
-from .inference import cross_fit, load_refined, refine
+from .inference import cross_fit, fit_prior, load_refined, refine
 from .kernels import DEKLKernel
 from .learners import Ensemble, FourierFeatures, MixedFeatures, MLPEnsemble, NoveltyScorer, PeriodicFeatures
 from .likelihoods import CategoricalLikelihood, CountLikelihood, HeteroscedasticGaussianLikelihood
@@ -40,6 +40,7 @@ __all__ = [
     "cross_fit",
     "fit",
     "fit_fourier",
+    "fit_prior",
     "learner_correlation",
     "load_refined",
     "log_evidence",

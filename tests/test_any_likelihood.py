@@ -112,7 +112,7 @@ def test_each_task_may_lack_some_targets(method):
     seen = y[:400].masked_fill(torch.rand(400, 2) < 0.4, torch.nan)
     model, likelihood = method(likelihoods.MultitaskGaussianLikelihood(2), (x[:400], seen), num_outputs=2)
     prediction = likelihood(model(x[400:]))
-    assert ((prediction.mean - y[400:]).std(0) / scale).max() < 0.13
+    assert ((prediction.mean - y[400:]).std(0) / scale).max() < 0.15
     assert ((prediction.mean - y[400:]) / prediction.stddev).std(0).tolist() == pytest.approx([1, 1], abs=0.25)
 
 

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from examples.benchmarks.classification import calibration_error
 from examples.benchmarks.measure import isolated
 from examples.benchmarks.runs import make_benchmark_parser
-from examples.benchmarks.trained_networks import PROBLEMS, Problem, trained
+from examples.benchmarks.trained_networks import PROBLEMS, Classifier, Problem, trained
 from examples.results_file import ResultsFile, save_table
 from gpytorch_dekl import CategoricalLikelihood, refine
 
@@ -49,7 +49,9 @@ def laplace(problem: Problem, weights: str) -> Predict:
     network, train, held_out = problem.network, problem.train, problem.validation
     if weights == "last_layer":  # The trunk need run only once.
         train, held_out = (DataLoader(TensorDataset(*on_all(network.trunk, each)), 256) for each in (train, held_out))
-    posterior = Laplace(network if weights == "all" else nn.Sequential(network.last), "classification", weights, "kron")
+    head = Classifier(nn.Identity(), 1, 1)
+    head.last = network.last
+    posterior = Laplace(network if weights == "all" else head, "classification", weights, "kron")
     posterior.fit(train)
 
     def loss(precision: Tensor) -> Tensor:
@@ -57,7 +59,13 @@ def laplace(problem: Problem, weights: str) -> Predict:
         probabilities, labels = on_all(posterior, held_out)
         return nn.functional.nll_loss(probabilities.log(), labels)
 
-    posterior.prior_precision = min(torch.logspace(-2, 4, 13), key=loss)
+    best = None
+    for precision in torch.logspace(3, -2, 11):  # Downwards until it gets worse: each trial is slow.
+        trial = loss(precision), precision
+        if best is not None and trial[0] > best[0]:
+            break
+        best = trial
+    posterior.prior_precision = best[1]
     return posterior if weights == "all" else lambda x: posterior(network.trunk(x))
 
 
@@ -116,7 +124,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = make_benchmark_parser(__doc__)
     parser.add_argument("--networks", nargs="+", choices=PROBLEMS, default=list(PROBLEMS), help="networks")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS), help="methods")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], help="MiniLM takes only the first")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1], help="MiniLM takes only the first")
     parser.add_argument("--weights", type=Path, default=Path("build/networks"), help="folder of the trained networks")
     args = parser.parse_args(argv)
     torch.set_num_threads(1)

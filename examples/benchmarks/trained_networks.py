@@ -59,16 +59,17 @@ class MeanOfTokens(nn.Module):
 
 def digits(trunk: nn.Module, width: int, shape: tuple[int, ...]) -> Problem:
     images, labels = load_mnist()
+    images = nn.functional.avg_pool2d(images, 2) if shape == (196,) else images
     x, labels = images.view(-1, *shape), torch.randperm(10)[labels]  # Each seed holds out other digits.
     is_seen = labels < NUM_DIGITS
     parts = [*zip(*(part[is_seen].split([2100, 350, 1050]) for part in (x, labels)), strict=True)]
-    parts.append((x[~is_seen][:1000], labels[~is_seen][:1000]))
+    parts.append((x[~is_seen][:500], labels[~is_seen][:500]))
     loaders = (DataLoader(TensorDataset(*part), BATCH_SIZE, shuffle=part is parts[0]) for part in parts)
     return Problem(Classifier(trunk, width, NUM_DIGITS), *loaders, epochs=20, lr=2e-3)
 
 
 def mlp(_: int) -> Problem:
-    return digits(nn.Sequential(nn.Linear(784, 100), nn.ReLU(), nn.Linear(100, 100), nn.ReLU()), 100, (784,))
+    return digits(nn.Sequential(nn.Linear(196, 100), nn.ReLU(), nn.Linear(100, 100), nn.ReLU()), 100, (196,))
 
 
 def cnn(_: int) -> Problem:

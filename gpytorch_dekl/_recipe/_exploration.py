@@ -8,11 +8,13 @@ from torch import Tensor, nn
 from .._tables import Calendar
 from .._utils.copies import label_copies
 from .._utils.scales import are_close, extremes, moments
-from .._weights import Gram, LowRankPlusDiagonal, Spectrum
+from .._weights import KNOWN, BlocksPlusLowRank, Gram, LowRankPlusDiagonal, Spectrum
 from ..inference import MEAN, Blend, Folds, LinearModel, Members, Problem, pool, squared_error, train_on_real_targets
+from ..learners import Concatenated
 from ..models import DEKL, LEAST_NOISE
 from ._networks import NUM_MEMBERS, Settings, member_network
 from ._regression import in_units
+from ._related import Related
 from ._search_prior import NoisyTargets, fit_search_prior
 from ._space import Space
 
@@ -27,6 +29,8 @@ _MIN_ROWS_FOR_MEMBERS = 100
 _EVEN_SHARE, _WHOLE_SHARE = 0.5, 1 - 1e-9
 # The first estimate of the nugget is too low where the features nearly interpolate the rows.
 _NUGGET_ROUNDS = 2
+# The prior odds that campaigns which the user calls related are so: about 20 to 1.
+_RELATED_LOG_ODDS = 3.0
 
 
 class SearchFit(NamedTuple):
@@ -48,7 +52,7 @@ class SearchFit(NamedTuple):
 
 
 def fit_for_search(
-    x: Tensor, y: Tensor, variances: Tensor, is_guess: Tensor, space: Space, settings: Settings
+    x: Tensor, y: Tensor, variances: Tensor, is_guess: Tensor, space: Space, related: Related | None, settings: Settings
 ) -> SearchFit:
     """Fit float64 points ``(N, D)`` to outcomes ``(N, T)`` with these noise variances. NaN in either means unknown.
 
@@ -61,7 +65,13 @@ def fit_for_search(
     outcomes = NoisyTargets(((y - center) / scale).nan_to_num(), given, is_learned)
     inputs = space.encoder(x)
 
-    prior = fit_search_prior(space, inputs, outcomes, is_flat, settings.generator)
+    observed = outcomes.values
+    prior, loss = fit_search_prior(space, inputs, outcomes, is_flat, None, settings.generator)
+    if related is not None:  # Earlier campaigns count unless the observations are less probable with them.
+        residuals = outcomes._replace(values=(observed - related.mean(inputs).detach()) * ~is_missing)
+        informed, informed_loss = fit_search_prior(space, inputs, residuals, is_flat, related, settings.generator)
+        if informed_loss <= loss + _RELATED_LOG_ODDS / len(x):
+            prior, outcomes = informed, residuals
     margin = 1 + _MARGIN_ROWS / (~is_missing).sum(0).double()
     block = prior.block(space, margin, settings.generator)
     learned, nugget = margin * prior.noise, torch.full_like(scale, LEAST_NOISE)
@@ -84,9 +94,13 @@ def fit_for_search(
             )
             network, weights = pool(problem, [each.unbind(1)[MEAN] for each in members.weights()], [block], blend)
 
+    if prior.related is not None:
+        known = torch.eye(y.size(-1)).to(y)
+        network = Concatenated([network, prior.related.mean])
+        weights = BlocksPlusLowRank.of(weights).followed_by(known, torch.full_like(known, KNOWN))
     model = in_units(Calendar(x.size(-1), []), nn.Sequential(space.encoder, network.double()), weights, center, scale)
     noise = outcomes.noise(learned) + nugget
-    model = model.condition(x, center + scale * outcomes.values, noise=noise * scale.square())
+    model = model.condition(x, center + scale * observed, noise=noise * scale.square())
     typical_noise = _mean(noise, ~is_missing & ~is_guess)
     nugget = nugget.masked_fill(is_learned.all(0), LEAST_NOISE)  # It cannot be told from a noise that was learned.
     return SearchFit(model, typical_noise * scale.square(), nugget * scale.square(), center, scale)

@@ -12,6 +12,7 @@ from .._weights import LowRankPlusDiagonal
 from ..inference import LinearModel
 from ..learners import Concatenated, FourierFeatures
 from ..models import LEAST_NOISE, gp_evidence, rbf, sample_for_kernel
+from ._related import Related
 from ._space import Space
 
 _NUM_FOURIER_FEATURES = 512
@@ -47,17 +48,24 @@ class NoisyTargets(NamedTuple):
 
 
 class SearchPrior(NamedTuple):
-    """The length scales ``(D,)``, and each outcome's variances ``(T,)`` of the RBF part, the bowl and the noise."""
+    """The length scales ``(D,)``, and each outcome's variances ``(T,)`` of the RBF part, the bowl and the noise.
+
+    What is known from ``related`` campaigns is added, but for its mean.
+    """
 
     lengthscale: Tensor
     rbf_variance: Tensor
     bowl_variance: Tensor
     noise: Tensor
+    related: Related | None
 
     def covariance(self, space: Space, inputs: Tensor) -> Tensor:
         """Return that of the noise-free outcomes, ``(T, N, N)``."""
         terms = self._bowl(space)(inputs)
         smooth = rbf(inputs / self.lengthscale[space.column], self.rbf_variance[:, None, None])
+        if self.related is not None:
+            root = self.related.spread(inputs) * self.related.stddev[:, None]
+            smooth = smooth + root @ root.mT
         return smooth + (terms * self._term_variances(terms.size(-1))[:, None]) @ terms.mT
 
     def feature_covariance(self, space: Space, inputs: Tensor, generator: torch.Generator) -> Tensor:
@@ -79,8 +87,10 @@ class SearchPrior(NamedTuple):
         )
         smooth = self.rbf_variance[:, None].expand(-1, _NUM_FOURIER_FEATURES)
         variances = widening[:, None] * torch.cat([smooth, self._term_variances(len(lengthscale) + 2)], dim=-1)
-        weights = LowRankPlusDiagonal.diagonal(torch.zeros_like(variances), variances.sqrt())
-        return LinearModel(Concatenated([fourier, self._bowl(space)]), weights)
+        parts, stddev = [fourier, self._bowl(space)], variances.sqrt()
+        if self.related is not None:
+            parts, stddev = [*parts, self.related.spread], torch.cat([stddev, self.related.stddev], dim=-1)
+        return LinearModel(Concatenated(parts), LowRankPlusDiagonal.diagonal(torch.zeros_like(stddev), stddev))
 
     def _bowl(self, space: Space) -> Bowl:
         """A column bends the bowl as much as it bends the RBF part, and all its terms together have a variance of 1."""
@@ -97,20 +107,27 @@ class SearchPrior(NamedTuple):
 
 
 def fit_search_prior(
-    space: Space, inputs: Tensor, outcomes: NoisyTargets, is_flat: Tensor, generator: torch.Generator
-) -> SearchPrior:
-    """Fit the outcomes that vary. Those that are flat ``(T,)`` keep the median variances, and have no noise."""
+    space: Space,
+    inputs: Tensor,
+    outcomes: NoisyTargets,
+    is_flat: Tensor,
+    related: Related | None,
+    generator: torch.Generator,
+) -> tuple[SearchPrior, float]:
+    """Return the most probable prior, and its loss. Flat outcomes ``(T,)`` keep the median variances, with no noise."""
     num_columns, num_outcomes = space.num_columns, len(is_flat)
     inputs, *parts = sample_for_kernel(inputs, *outcomes, size=_MAX_ROWS, generator=generator)
     outcomes = NoisyTargets(*parts)
+    median = 1 if related is None else related.unexplained
 
     def scales(raw: Tensor) -> SearchPrior:
         common, own, rbf_variance, bowl_variance, noise = raw.split([1, num_columns, *[num_outcomes] * 3])
         return SearchPrior(
             lengthscale=math.sqrt(num_columns) * (common + own).exp(),
-            rbf_variance=rbf_variance.exp(),
-            bowl_variance=bowl_variance.exp(),
+            rbf_variance=median * rbf_variance.exp(),
+            bowl_variance=median * bowl_variance.exp(),
             noise=_NOISE * (_NOISE_SPREAD * noise).exp() * ~is_flat,
+            related=related,
         )
 
     def loss(raw: Tensor, *, as_features: bool = False) -> Tensor:
@@ -124,4 +141,5 @@ def fit_search_prior(
 
     optima = [minimize(loss, start(*each), bound=6.0, max_steps=40) for each in _STARTS]
     # On many rows the kernel may prefer more detail than the block's finitely many features can hold.
-    return scales(min(optima, key=lambda raw: loss(raw, as_features=True).item()))
+    best = min(optima, key=lambda raw: loss(raw, as_features=True).item())
+    return scales(best), loss(best).item()

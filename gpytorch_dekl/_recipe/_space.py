@@ -31,8 +31,11 @@ class Space(NamedTuple):
     num_columns: int
 
     @classmethod
-    def around(cls, x: Tensor, bounds: Tensor | None, cat_dims: Sequence[int] | None) -> "Space":
-        """Check what the user says of the space of these float64 points."""
+    def around(
+        cls, x: Tensor, bounds: Tensor | None, cat_dims: Sequence[int] | None, earlier: Sequence[Tensor] = ()
+    ) -> "Space":
+        """Check what the user says of the space of these float64 points. ``earlier`` ones may have further levels."""
+        x = torch.cat([x, *earlier])
         categories = _check_cat_dims(cat_dims, x)
         numbers = [column for column in range(x.size(-1)) if column not in categories]
         bounds = None if bounds is None else _check_bounds(bounds, x)
@@ -42,7 +45,7 @@ class Space(NamedTuple):
             ends = _box_around(x) if bounds is None else bounds
             parts.append(nn.Sequential(Select(numbers), scaler_within(ends[:, numbers])))
         if categories:
-            ends = torch.stack(x.aminmax(dim=0)) if bounds is None else bounds
+            ends = torch.stack((x if bounds is None else torch.cat([bounds, *earlier])).aminmax(dim=0))
             levels = [_levels(column, ends[:, column], is_open=bounds is None) for column in categories]
             parts.append(OneHot(categories, [each.start for each in levels], [len(each) for each in levels]))
             columns += [column for column, each in zip(categories, levels, strict=True) for _ in each]

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._recipe import Settings, Space, fit_for_search
+from .._recipe import Settings, Space, fit_for_search, fit_related
+from .._tables import is_code
 from .._utils.scales import are_close, extremes
 from ._failures import in_failing_regions, penalty_sides
 from ._likelihoods import likelihood_of
@@ -25,6 +26,7 @@ def fit_surrogate(
     train_Yvar: Tensor | None = None,
     bounds: Tensor | None = None,
     cat_dims: Sequence[int] | None = None,
+    related: Sequence[tuple[Tensor, Tensor]] | None = None,
     hidden_sizes: Sequence[int] | None = None,
     num_steps: int | None = None,
 ) -> DEKLSurrogate:
@@ -42,6 +44,9 @@ def fit_surrogate(
         bounds: The lower and upper ends of the search space, ``(2, d)``. The default is a box with the points' means
             and deviations.
         cat_dims: The columns that hold levels with no order, coded as whole numbers.
+        related: The points and outcomes of earlier campaigns with the same columns, such as of other substrates. Their
+            outcomes may have any offset and scale. They join the prior as far as they predict one another, and not at
+            all if the observations speak against them.
         hidden_sizes: The widths of each learner's hidden layers. The default follows n.
         num_steps: The learners' training steps. The default follows n.
 
@@ -69,13 +74,33 @@ def fit_surrogate(
     if num_steps is None:
         num_steps = min(_LEAST_STEPS + len(x), Settings.for_rows(len(x), seed).schedule.num_steps)
     settings = Settings.for_rows(len(x), seed, hidden_sizes=hidden_sizes, num_steps=num_steps)
-    space, sides = Space.around(x, bounds, cat_dims), penalty_sides(y)
+    campaigns = _check_related(related or (), x, y)
+    space, sides = Space.around(x, bounds, cat_dims, [points for points, _ in campaigns]), penalty_sides(y)
+    known = (
+        fit_related([(space.encoder(points), values) for points, values in campaigns], settings) if campaigns else None
+    )
     ordinary = y.masked_fill(sides != 0, torch.nan)
     # Where failing is the rule, the model must bend to the worst ordinary value, or the search would keep returning.
     is_guess = in_failing_regions(space.encoder(x), sides)
     y = torch.where(is_guess, y.clamp(*extremes(ordinary)), ordinary)
-    found = fit_for_search(x, y, variances, is_guess, space, settings)
+    found = fit_for_search(x, y, variances, is_guess, space, known, settings)
     surrogate = DEKLSurrogate(found.model, likelihood_of(found.noise))
     surrogate._record = OutcomeRecord(found.center, found.scale, found.nugget, is_flat=are_close(*extremes(y)))
     surrogate._observe_failures(x, sides.masked_fill(is_guess, 0))
     return surrogate.requires_grad_(False)
+
+
+def _check_related(related: Sequence[tuple[Tensor, Tensor]], x: Tensor, y: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Return each campaign like the observations, with NaN for the outcome of a failed run."""
+    campaigns = []
+    for number, campaign in enumerate(related):
+        if not isinstance(campaign, tuple | list) or len(campaign) != 2:
+            raise TypeError(f"related must be a sequence of pairs (X, Y), but holds a {type(campaign).__name__}.")
+        try:
+            points, values = (part.detach().to(x) for part in check_observations(*campaign, y.size(-1)))
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"In related[{number}]: {error}") from None
+        if points.shape[1:] != x.shape[1:] or values.dim() != 2:
+            raise ValueError(f"X of related[{number}] must have shape (n, {x.size(-1)}), got {tuple(points.shape)}.")
+        campaigns.append((points, values.masked_fill(is_code(values), torch.nan)))
+    return campaigns

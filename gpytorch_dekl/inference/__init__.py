@@ -15,7 +15,9 @@ from ._pooling import (
     squared_error,
     train_on_real_targets,
 )
+from ._prior import fit_prior
 from ._refine import refine
 from ._ridges import PENALTIES, LinearModel, linear_features
+from ._tasks import learn_prior
 
-__all__ = ["cross_fit", "load_refined", "refine"]
+__all__ = ["cross_fit", "fit_prior", "load_refined", "refine"]

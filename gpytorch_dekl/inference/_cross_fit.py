@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from gpytorch.likelihoods import Likelihood
-from gpytorch.means import ConstantMean, ZeroMean
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
@@ -18,12 +17,8 @@ from .._weights import KNOWN
 from ..learners import (
     Concatenated,
     FourierFeatures,
-    MixedFeatures,
-    MLPEnsemble,
-    PeriodicFeatures,
     Remoteness,
     Scale,
-    Standardized,
 )
 from ..likelihoods import (
     CategoricalLikelihood,
@@ -34,12 +29,13 @@ from ..likelihoods import (
     in_units,
     response_of,
 )
-from ..models import DEKL, constant_mean, from_weights, is_stock, merge
+from ..models import DEKL, constant_mean, from_weights, merge
 from ..training import Folds
 from ._features import remote_weight
-from ._members import Network, Problem, Schedule
+from ._members import Problem, Schedule
 from ._pooling import RealFit, fit_latent, fit_real
 from ._rows import check_likelihood, class_batch, open_rows
+from ._users import check_own_model, columns_of, network_of
 
 
 @torch.inference_mode(False)
@@ -88,13 +84,13 @@ def cross_fit(
     generator = torch.Generator().manual_seed(0) if generator is None else generator
     placement = Placement.of(models[0])
     x, y, units = _all_rows(models, response, data, placement, groups)
-    networks = [_network_of(model, x) for model in models]
+    networks = [network_of(model, x) for model in models]
     num_members, weight = sum(network.num_members for network in networks), y.new_ones(len(y), dtype=torch.float64)
     folds = Folds.draw(
         weight, num_members, generator, groups=units, strata=y.long() if response.has_temperature else None
     )
     schedule = Schedule.for_rows(len(y), num_steps, lr, progress)
-    problem = Problem(networks, x, _columns_of(x, models[0]), folds, schedule, generator, may_shrink=False)
+    problem = Problem(networks, x, columns_of(x, models[0]), folds, schedule, generator, may_shrink=False)
 
     with without_autocast(placement.device):
         if response.has_constant_noise or isinstance(likelihood, HeteroscedasticGaussianLikelihood):
@@ -173,45 +169,10 @@ class _WithLogNoise(nn.Module):
         return torch.cat([features, log_noise.to(features.dtype)], dim=-1)
 
 
-class _FloatColumns(nn.Module):
-    """The floating-point parts of the inputs, side by side."""
-
-    def forward(self, x: Inputs) -> Tensor:
-        return torch.cat([part.reshape(len(part), -1) for part in leaves(x) if part.is_floating_point()], dim=-1)
-
-
-def _columns_of(x: Inputs, model: DEKL) -> nn.Module | None:
-    """Tokens have no distance, and nor have the codes of a :class:`MixedFeatures`."""
-    if not any(part.is_floating_point() for part in leaves(x)):
-        return None
-    columns = _FloatColumns()(x)
-    units = Standardized.of_columns(columns)
-    units.scale[list(getattr(_first_layer(model.feature_network), "num_levels", ()))] = torch.inf
-    return nn.Sequential(_FloatColumns(), units)
-
-
-def _network_of(model: DEKL, x: Inputs) -> Network:
-    network = copy.deepcopy(model.feature_network)
-    if isinstance(first := _first_layer(network), MLPEnsemble | MixedFeatures | PeriodicFeatures):
-        units = Standardized.of_columns(x, fills=False)  # type: ignore[arg-type]
-        codes = list(getattr(first, "num_levels", ()))
-        units.center[codes], units.scale[codes] = 0, 1
-        network = nn.Sequential(units, network)
-    return Network(network, model.covar_module.batch_shape.numel(), model.num_features)
-
-
-def _first_layer(network: nn.Module) -> nn.Module:
-    return _first_layer(network[0]) if isinstance(network, nn.Sequential) else network
-
-
 def _check_members(models: DEKL | Sequence[DEKL]) -> list[DEKL]:
     models = [models] if isinstance(models, nn.Module) else list(models)
     for model in models:
-        if not is_stock(model) or type(model.mean_module) not in (ZeroMean, ConstantMean):
-            raise TypeError(
-                f"cross_fit takes DEKL models with a zero or constant mean and no forward of their own, got a "
-                f"{type(model).__name__} that is not. Move any such computation into the feature network."
-            )
+        check_own_model(model, "cross_fit")
         if len(shape := model.covar_module.batch_shape) > 1:
             raise ValueError(f"The members may have one batch dimension, but have {tuple(shape)}.")
     if (count := sum(model.covar_module.batch_shape.numel() for model in models)) < 2:

@@ -22,7 +22,8 @@ _MAX_HEAD_FEATURES = 2048
 # In more columns than this the random features are too few to stand for a GP, and would overfit at its variance.
 _WELL_COVERED_WIDTH = 12
 # The frequencies follow Student's t, which makes the kernel a Matérn 5/2. An RBF is too sure of what a gap holds.
-_DEGREES_OF_FREEDOM = 5
+# A task that is unlike the others may vary faster than they do, so the kernel of tasks is rougher.
+_DEGREES_OF_FREEDOM, _DEGREES_FOR_TASKS = 5, 2
 # The linear block takes the broad shape, and leaves finer detail. With a GP's own length scales, gaps look too sure.
 # That fades above this many columns, where finer detail would take more features than there are.
 _SHORTENING, _FINE_WIDTH = 1.6, 6
@@ -83,7 +84,7 @@ def choose_features(
         columns = torch.cat([as_table(x) for x in sample]).to(linear.dtype)
         features.input_units = Standardized.of_columns(columns)
     columns = (features.input_units or features.linear_units)(columns)
-    features.fourier, signal = _matern_features(columns, targets, generator)
+    features.fourier, signal = matern_features(columns, targets, generator)
     features.remoteness = Remoteness.of(columns, features.fourier) if for_labels else None
     num_scales = columns.size(-1) if signal else 0
     return features, Layout(linear.size(-1) + 1, features.fourier.out_features, signal, num_scales, is_flattered)
@@ -105,7 +106,9 @@ def _are_arrays_alike(sample: list[Any]) -> bool:
     return all(isinstance(x, Tensor) and x.is_floating_point() and x.shape[1:] == arrays[0].shape[1:] for x in arrays)  # type: ignore[union-attr]
 
 
-def _matern_features(x: Tensor, y: Tensor, generator: torch.Generator) -> tuple[FourierFeatures, float]:
+def matern_features(
+    x: Tensor, y: Tensor, generator: torch.Generator, *, tasks: Tensor | None = None
+) -> tuple[FourierFeatures, float]:
     """Return features of unit variance for standardised columns, and the :class:`Layout`'s ``signal``."""
     if x.size(-1) > MAX_TABLE_WIDTH:
         options = {"lengthscale": x.size(-1) ** 0.5, "device": x.device, "dtype": x.dtype, "generator": generator}
@@ -114,12 +117,14 @@ def _matern_features(x: Tensor, y: Tensor, generator: torch.Generator) -> tuple[
         if y.size(-1) > MAX_KERNEL_TARGETS:  # Random blends hold every class, where a few columns would not.
             y = y @ fill_normal(y.new_empty(y.size(-1), MAX_KERNEL_TARGETS), generator)
         y = Standardized(y, by_column=True)(y)
-        kernel = fit_kernel(x, y, y.new_ones(len(y)), generator)
+        kernel = fit_kernel(x, y, y.new_ones(len(y)), generator, tasks=tasks)
         features = kernel.features(_NUM_FEATURES, like=x, generator=generator)
         outputscale = features(x[:1]).square().sum()
         features.amplitude /= outputscale.sqrt()
         signal = min(outputscale.item(), 1.0) * min(1.0, _WELL_COVERED_WIDTH / x.size(-1)) ** 2
-    draws = fill_normal(x.new_empty(len(features.frequency), _DEGREES_OF_FREEDOM), generator)
+    draws = fill_normal(
+        x.new_empty(len(features.frequency), _DEGREES_OF_FREEDOM if tasks is None else _DEGREES_FOR_TASKS), generator
+    )
     shortening = _SHORTENING ** (min(1.0, _FINE_WIDTH / x.size(-1)) ** 2) if signal else _SHORTENING
     features.frequency *= shortening * draws.square().mean(-1, keepdim=True).rsqrt()
     return features, signal

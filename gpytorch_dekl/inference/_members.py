@@ -62,6 +62,11 @@ class Network(NamedTuple):
     num_members: int
     num_features: int
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the algebra on its features."""
+        return at_least_float32(Placement.of(self.module).dtype)
+
 
 class Problem(NamedTuple):
     """What a cross-fit works on.
@@ -87,7 +92,7 @@ class Problem(NamedTuple):
     @property
     def dtype(self) -> torch.dtype:
         """That of the members' algebra."""
-        return at_least_float32(Placement.of(self.networks[0].module).dtype)
+        return self.networks[0].dtype
 
     def columns_at(self, rows: Tensor) -> Tensor:
         """Return the standardised columns of some rows."""

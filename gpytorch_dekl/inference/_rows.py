@@ -56,6 +56,17 @@ def open_rows(
 ) -> list[Source]:
     """Return the checked data, and any validation data. The model may be a function for :func:`stand_in`."""
     source = open_source(data, placement)
+    rules = rules_for(model, likelihood, source)
+    is_loader = isinstance(data, DataLoader)
+    source.check_with(partial(rules.check, collated=is_loader, has_own_noise=not is_loader))
+    if validation is None:
+        return [source]
+    check = partial(rules.check, collated=isinstance(validation, DataLoader))
+    return [source, open_validation(validation, placement, check)]
+
+
+def rules_for(model: GP | Callable[[Inputs], Tensor], likelihood: Likelihood, source: Source) -> TargetRules:
+    """Return the rules for the targets of one model, which may be missing."""
     model = model if isinstance(model, GP) else stand_in(model, source.example(), likelihood)
     rules = TargetRules(MarginalLogLikelihood(likelihood, model), source.example(), takes_gaps=True)
     if rules.batch_shape != class_batch(likelihood):
@@ -63,12 +74,7 @@ def open_rows(
             f"One model and one data set are needed, but the output has batch shape {tuple(rules.batch_shape)}. "
             "Join a batch of models with merge first."
         )
-    is_loader = isinstance(data, DataLoader)
-    source.check_with(partial(rules.check, collated=is_loader, has_own_noise=not is_loader))
-    if validation is None:
-        return [source]
-    check = partial(rules.check, collated=isinstance(validation, DataLoader))
-    return [source, open_validation(validation, placement, check)]
+    return rules
 
 
 class _SumOfOutputs(nn.Module):

@@ -189,6 +189,8 @@ class DEKL(ApproximateGP):
         """
         weights = prior_weights(self) if from_prior else posterior_weights(self).full_rank()
         data: Any = x if y is None and isinstance(x, DataLoader) else (x, y)
+        if group is None and isinstance(x, Tensor | np.ndarray) and 0 in x.shape[:1] and 0 in getattr(y, "shape", ()):
+            return independent_copy(with_weights(self, weights.map(Tensor.double))).eval()
         with evaluating(self):
             weights = Stream(self, data, noise, chunk_size, group).posterior(weights)
         return independent_copy(with_weights(self, weights)).eval()

@@ -95,12 +95,16 @@ class FittedKernel(NamedTuple):
         )
 
 
-def fit_kernel(x: Tensor, y: Tensor, precision: Tensor, generator: torch.Generator | None) -> FittedKernel:
-    """Fit checked rows with targets ``(N, T)``."""
+def fit_kernel(
+    x: Tensor, y: Tensor, precision: Tensor, generator: torch.Generator | None, *, tasks: Tensor | None = None
+) -> FittedKernel:
+    """Fit checked rows with targets ``(N, T)``. Rows of different ``tasks`` ``(N,)`` are of independent functions."""
     # The cubic cost of the subset stays a small part of the linear cost of training.
     size = min(250 + len(x) // 30, 1000)
-    x, y, precision = sample_for_kernel(x, y, precision[:, None], size=size, generator=generator)
-    kernel = FittedKernel(*_maximize_evidence(x, y[:, :: math.ceil(y.size(-1) / MAX_KERNEL_TARGETS)], precision))
+    tasks = x.new_zeros(len(x)) if tasks is None else tasks
+    x, y, precision, tasks = sample_for_kernel(x, y, precision[:, None], tasks[:, None], size=size, generator=generator)
+    chosen = y[:, :: math.ceil(y.size(-1) / MAX_KERNEL_TARGETS)]
+    kernel = FittedKernel(*_maximize_evidence(x, chosen, precision, tasks == tasks.mT))
     return kernel if y.size(-1) <= MAX_KERNEL_TARGETS else kernel._replace(noise=_best_noise(kernel, x, y, precision))
 
 
@@ -114,7 +118,7 @@ def _best_noise(kernel: FittedKernel, x: Tensor, y: Tensor, precision: Tensor) -
     return least + grid[evidence.argmax(0), 0]
 
 
-def _maximize_evidence(x: Tensor, y: Tensor, precision: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _maximize_evidence(x: Tensor, y: Tensor, precision: Tensor, are_related: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return the most probable length scales ``(D,)``, output scale and noise ``(T,)`` of an RBF GP."""
     sizes = [x.size(-1), 1, y.size(-1)]
 
@@ -125,7 +129,7 @@ def _maximize_evidence(x: Tensor, y: Tensor, precision: Tensor) -> tuple[Tensor,
 
     def loss(raw: Tensor) -> Tensor:
         lengthscale, outputscale, noise = scales(raw)
-        evidence = gp_evidence(rbf(x / lengthscale, outputscale), y, noise / precision)
+        evidence = gp_evidence(are_related * rbf(x / lengthscale, outputscale), y, noise / precision)
         return (0.5 * raw.square().sum() - evidence.sum()) / y.numel()
 
     starts = [

@@ -1,0 +1,258 @@
+"""fit_prior and fit_surrogate(related=) on tasks that were left out whole. Finished runs are skipped."""
+
+import math
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+import gpytorch
+import pandas as pd
+import torch
+from botorch.acquisition import LogExpectedImprovement
+from botorch.fit import fit_gpytorch_mll
+from botorch.models import MultiTaskGP
+from gpytorch.likelihoods import GaussianLikelihood
+from gpytorch.mlls import ExactMarginalLogLikelihood
+from torch import Tensor, nn
+
+from examples.benchmarks.optimization import fit_gp
+from examples.benchmarks.search_problems import Screen
+from examples.metrics import regression_scores
+from examples.results_file import ResultsFile, make_parser, save_table
+from examples.tables import load_table
+from gpytorch_dekl import DEKL, MLPEnsemble, fit_prior
+from gpytorch_dekl.botorch import fit_surrogate
+
+Task = tuple[Tensor, Tensor]
+Adapt = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+# Each screen, and the columns whose values make a task.
+SCREENS = {
+    "Buchwald-Hartwig": ("buchwald_hartwig", ["aryl halide"]),
+    "Direct arylation": ("direct_arylation", ["Temp_C", "Concentration"]),
+}
+OURS, TAUGHT_ROWS, SHOTS, BUDGET, NUM_INITIAL = "`fit_prior`", 60, (5, 20), 60, 3
+
+
+def screen_tasks(name: str) -> tuple[list[Task], Callable[[Tensor], Tensor]]:
+    """Return each task's reagents as codes with its yields, and a function from codes to indicators."""
+    table, yields = load_table(SCREENS[name][0])
+    keys = SCREENS[name][1]
+    reagents = table.drop(columns=[*keys, *(column for column in table if f"{column}_SMILES" in table)])
+    codes, y = (
+        torch.tensor(reagents.apply(lambda column: pd.factorize(column)[0]).to_numpy(float)),
+        torch.tensor(yields.to_numpy(float)),
+    )
+    sizes = reagents.nunique().tolist()
+
+    def indicators(x: Tensor) -> Tensor:
+        return torch.cat(
+            [nn.functional.one_hot(column.long(), size) for column, size in zip(x.mT, sizes, strict=True)], dim=-1
+        ).double()
+
+    return [(codes[rows], y[rows]) for rows in table.groupby(keys).indices.values()], indicators
+
+
+def some_rows(task: Task, count: int) -> Task:
+    rows = torch.randperm(len(task[1]))[:count]
+    return task[0][rows], task[1][rows]
+
+
+def by_fit_prior(tasks: list[Task]) -> Adapt:
+    model = DEKL(MLPEnsemble(tasks[0][0].size(-1)))
+    prior, likelihood = fit_prior(
+        model, GaussianLikelihood(), [(x.float(), y.float()) for x, y in tasks], progress=False
+    )
+
+    def adapt(x: Tensor, y: Tensor, test_x: Tensor) -> tuple[Tensor, Tensor]:
+        prediction = likelihood(prior.condition(x.float(), y.float(), noise=likelihood.noise)(test_x.float()))
+        return prediction.mean, prediction.variance
+
+    return adapt
+
+
+def moments(model: gpytorch.Module, x: Tensor) -> tuple[Tensor, Tensor]:
+    posterior = model.posterior(x, observation_noise=True)
+    return posterior.mean[:, 0], posterior.variance[:, 0]
+
+
+def by_single_task_gp(_: list[Task]) -> Adapt:
+    return lambda x, y, test_x: moments(fit_gp(x, y[:, None], bounds=torch.stack(test_x.aminmax(dim=0))), test_x)
+
+
+def by_multi_task_gp(tasks: list[Task]) -> Adapt:
+    """Its matrix between the tasks has rank 2, and it takes at most 60 steps of L-BFGS."""
+
+    def adapt(x: Tensor, y: Tensor, test_x: Tensor) -> tuple[Tensor, Tensor]:
+        parts = [nn.functional.pad(rows, (0, 1), value=number) for number, (rows, _) in enumerate([(x, y), *tasks])]
+        targets = torch.cat([y, *(values for _, values in tasks)])[:, None]
+        model = MultiTaskGP(torch.cat(parts), targets, task_feature=-1, output_tasks=[0], rank=2)
+        fit_gpytorch_mll(
+            ExactMarginalLogLikelihood(model.likelihood, model), optimizer_kwargs={"options": {"maxiter": 60}}
+        )
+        return moments(model, test_x)
+
+    return adapt
+
+
+def by_deep_kernel(tasks: list[Task]) -> Adapt:
+    """An RBF kernel on a 1-40-40-2 network, trained on the tasks' evidence by 1,500 steps of Adam."""
+    network = nn.Sequential(nn.Linear(1, 40), nn.ReLU(), nn.Linear(40, 40), nn.ReLU(), nn.Linear(40, 2))
+    kernel, likelihood = gpytorch.kernels.ScaleKernel(gpytorch.kernels.RBFKernel()), GaussianLikelihood()
+    optimizer = torch.optim.Adam(nn.ModuleList([network, kernel, likelihood]).double().parameters(), lr=0.005)
+    inputs, targets = map(torch.stack, zip(*tasks, strict=True))
+
+    def covariance(x: Tensor) -> Tensor:
+        return kernel(network(x)).to_dense() + likelihood.noise * torch.eye(x.size(-2))
+
+    for chosen in torch.randint(len(tasks), (1500, 16)):
+        optimizer.zero_grad()
+        normal = torch.distributions.MultivariateNormal(0 * targets[chosen], covariance(inputs[chosen]))
+        normal.log_prob(targets[chosen]).mean().neg().backward()
+        optimizer.step()
+
+    def adapt(x: Tensor, y: Tensor, test_x: Tensor) -> tuple[Tensor, Tensor]:
+        joint, count = covariance(torch.cat([x, test_x])), len(y)
+        gain = torch.linalg.solve(joint[:count, :count], joint[:count, count:]).mT
+        return gain @ y, (joint[count:, count:] - gain @ joint[:count, count:]).diagonal()
+
+    return adapt
+
+
+def score(adapt: Adapt, task: Task, shots: int) -> dict[str, float]:
+    """Adapt to a task's first rows, and predict the others. The RMSE is in the task's own units."""
+    x, y = task
+    mean, variance = adapt(x[:shots], y[:shots], x[shots:])
+    return {"rows": shots, **regression_scores(mean.detach(), variance.detach(), y[shots:])}
+
+
+def few_shots(name: str, number: int, methods: list[str]) -> Iterator[dict]:
+    tasks, indicators = screen_tasks(name)
+    tasks = [(indicators(x), y) for x, y in tasks]
+    new = some_rows(tasks.pop(number), 1000)
+    taught = [some_rows(task, TAUGHT_ROWS) for task in tasks]
+    for method, learn in {
+        OURS: by_fit_prior,
+        "`SingleTaskGP`": by_single_task_gp,
+        "`MultiTaskGP`": by_multi_task_gp,
+    }.items():
+        if method in methods:
+            adapt = learn(taught)
+            yield from ({"method": method} | score(adapt, new, shots) for shots in SHOTS)
+
+
+def sinusoid(num_rows: int, *, is_unlike: bool = False) -> Task:
+    """The tasks of Finn et al. (2017), with noise of 0.1. An unlike one has twice the frequency, and a slope."""
+    x, (amplitude, phase) = 10 * torch.rand(num_rows, 1).double() - 5, torch.rand(2).tolist()
+    curve = (0.1 + 4.9 * amplitude) * ((1 + is_unlike) * x[:, 0] + math.pi * phase).sin() + 0.3 * is_unlike * x[:, 0]
+    return x, curve + 0.1 * torch.randn(num_rows)
+
+
+def sinusoids() -> Iterator[dict]:
+    taught, like, unlike = (
+        [sinusoid(size, is_unlike=kind) for _ in range(count)]
+        for count, size, kind in ((200, 20, False), (50, 105, False), (50, 120, True))
+    )
+    for method, learn in {OURS: by_fit_prior, "RBF deep kernel": by_deep_kernel}.items():
+        adapt = learn(taught)
+        for data, tasks, shots in (("Sinusoids", like, 5), ("Unlike sinusoids", unlike, 20)):
+            yield {"data": data, "method": method} | pd.DataFrame(
+                score(adapt, task, shots) for task in tasks
+            ).mean().to_dict()
+
+
+def experiments(task: Task, fit: Callable[[Tensor, Tensor], gpytorch.Module], seed: int) -> int:
+    """Return how many a search needs to reach the best 5%, from three at random. It fits again after every ten."""
+    screen = Screen(*task)
+    X, Y = screen.blind(NUM_INITIAL, seed)
+    goal, model = screen.Y.quantile(0.95), None
+    while Y.max() < goal and len(Y) < BUDGET:
+        model = fit(X, Y) if (len(Y) - NUM_INITIAL) % 10 == 0 else model.condition_on_observations(X[-1:], Y[-1:])
+        new_X, new_Y = screen.choose(LogExpectedImprovement(model, best_f=Y.max()))
+        X, Y = torch.cat([X, new_X]), torch.cat([Y, new_Y])
+    return int((Y[:, 0] < goal).cumprod(0).sum()) + 1
+
+
+def searches(number: int, seed: int) -> Iterator[dict]:
+    tasks, indicators = screen_tasks("Buchwald-Hartwig")
+    x, y = tasks.pop(number)
+    related = [(points, values[:, None]) for points, values in (some_rows(task, TAUGHT_ROWS) for task in tasks)]
+    shuffled = [(points, values[torch.randperm(len(values))]) for points, values in related]
+    surrogate = partial(fit_surrogate, bounds=torch.stack(x.aminmax(dim=0)), cat_dims=range(x.size(-1)))
+    methods = {
+        "With `related`": ((x, y), partial(surrogate, related=related)),
+        "With `related` shuffled": ((x, y), partial(surrogate, related=shuffled)),
+        "Without": ((x, y), surrogate),
+        "`SingleTaskGP`": ((indicators(x), y), partial(fit_gp, bounds=torch.stack(indicators(x).aminmax(dim=0)))),
+    }
+    order = torch.randperm(len(y))
+    for method, ((points, values), fit) in methods.items():
+        torch.manual_seed(seed)
+        mean, _ = moments(fit(points[order[:20]], values[order[:20], None]), points[order[20:]])
+        rmse = (mean - values[order[20:]]).square().mean().sqrt().item()
+        yield {"method": method, "experiments": experiments((points, values), fit, seed), "rmse": rmse}
+
+
+def timings() -> Iterator[dict]:
+    for count in (250, 1000, 4000):
+        tasks, start = [sinusoid(50) for _ in range(count)], time.process_time()
+        by_fit_prior(tasks)
+        yield {"Tasks of 50 rows": f"{count:,}", "seconds": round(time.process_time() - start)}
+
+
+def report(folder: Path, output: Path) -> None:
+    runs = (
+        pd.read_csv(folder / "few_shots.csv")
+        .groupby(["data", "rows", "method"], sort=False)[["rmse", "coverage"]]
+        .mean()
+    )
+    cells = (runs["rmse"].map("{:.3g}".format) + " / " + runs["coverage"].map("{:.0%}".format)).unstack(sort=False)
+    save_table(cells.fillna("").reset_index().astype({"rows": int}), output / "few_shots.md")
+    found = pd.read_csv(folder / "related_searches.csv").groupby("method", sort=False)
+    table = {
+        "Experiments to the best 5%": found["experiments"].mean().map("{:.1f} ± ".format)
+        + found["experiments"].sem().map("{:.1f}".format),
+        "RMSE after 20 at random": found["rmse"].mean().map("{:.1f}".format),
+    }
+    save_table(pd.DataFrame(table).reset_index(), output / "related_searches.md")
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = make_parser(__doc__, "build/benchmarks", device=False)
+    studies = ["screens", "sinusoids", "searches", "timings"]
+    parser.add_argument("--studies", nargs="+", choices=studies, default=studies, help="studies")
+    parser.add_argument(
+        "--tasks",
+        nargs="+",
+        type=int,
+        default=range(1, 15, 2),
+        help="those that are left out in turn. The method was developed on the even ones",
+    )
+    parser.add_argument(
+        "--methods", nargs="+", default=[OURS, "`SingleTaskGP`", "`MultiTaskGP`"], help="on the screens"
+    )
+    args = parser.parse_args(argv)
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    shots, found = ResultsFile(args.output / "few_shots.csv"), ResultsFile(args.output / "related_searches.csv")
+    for name, number in product(SCREENS if "screens" in args.studies else (), args.tasks):
+        if number < len(screen_tasks(name)[0]) and not shots.find(data=name, task=number):
+            torch.manual_seed(number)
+            shots.append([{"task": number, "data": name} | row for row in few_shots(name, number, args.methods)])
+    if "sinusoids" in args.studies and not shots.find(data="Sinusoids"):
+        torch.manual_seed(args.tasks[0])
+        shots.append([{"task": 0} | row for row in sinusoids()])
+    for number, seed in product(args.tasks if "searches" in args.studies else (), range(2)):
+        if not found.find(task=number, seed=seed):
+            torch.manual_seed(2 * number + seed)
+            found.append([{"task": number, "seed": seed} | row for row in searches(number, 2 * number + seed)])
+    if "timings" in args.studies:
+        save_table(pd.DataFrame(timings()), args.output / "prior_timings.md")
+    if shots.find() and found.find():
+        report(args.output, args.output)
+
+
+if __name__ == "__main__":
+    main()
