@@ -29,8 +29,6 @@ _MIN_ROWS_FOR_MEMBERS = 100
 _EVEN_SHARE, _WHOLE_SHARE = 0.5, 1 - 1e-9
 # The first estimate of the nugget is too low where the features nearly interpolate the rows.
 _NUGGET_ROUNDS = 2
-# The prior odds that campaigns which the user calls related are so: about 20 to 1.
-_RELATED_LOG_ODDS = 3.0
 
 
 class SearchFit(NamedTuple):
@@ -70,7 +68,7 @@ def fit_for_search(
     if related is not None:  # Earlier campaigns count unless the observations are less probable with them.
         residuals = outcomes._replace(values=(observed - related.mean(inputs).detach()) * ~is_missing)
         informed, informed_loss = fit_search_prior(space, inputs, residuals, is_flat, related, settings.generator)
-        if informed_loss <= loss + _RELATED_LOG_ODDS / len(x):
+        if informed_loss < loss or is_flat.all():
             prior, outcomes = informed, residuals
     margin = 1 + _MARGIN_ROWS / (~is_missing).sum(0).double()
     block = prior.block(space, margin, settings.generator)

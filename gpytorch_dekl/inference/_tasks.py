@@ -103,7 +103,6 @@ def learn_prior(
         generator: The source of all draws.
         progress: Whether to show a bar.
     """
-    num_tasks = int(task.max()) + 1
     rows, task_of_piece = _cut(task, generator)
     is_real, rows = rows >= 0, rows.clamp_min(0)
     of_kernel = rows[:10][is_real[:10]].unique()
@@ -111,7 +110,7 @@ def learn_prior(
     grams = [(values := fourier(columns[part])) @ values.mT for part in rows.split(_NUM_PIECES)]
     pieces = _Pieces(rows, is_real, y[rows], torch.cat(grams))
 
-    folds = Folds.draw(torch.ones_like(pieces.y[:, 0]), min(_NUM_MEMBERS, num_tasks), generator, groups=task_of_piece)
+    folds = Folds.draw(torch.ones_like(pieces.y[:, 0]), _NUM_MEMBERS, generator, groups=task_of_piece)
     held_out = [part[permutation(len(part), part.device, generator)[: _NUM_PIECES // 2]] for part in folds.parts()]
     like = x.new_empty(0, dtype=network.dtype)
     members = nn.ModuleList(_Member(network, like, generator) for _ in held_out)
