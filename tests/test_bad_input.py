@@ -47,7 +47,7 @@ def test_a_column_of_targets_is_the_same_as_a_vector(entry):
         (lambda x, y: (x, y[:59]), r"60 rows.*\(59,\)"),
         (lambda x, y: (x, y[:1]), r"60 rows.*\(1,\)"),
         (lambda x, y: (x, torch.stack([y, y], -1)), r"60 rows.*\(60, 2\)"),
-        (lambda x, y: (x[:0], y[:0]), "0 rows"),
+        (lambda x, y: (x[:0], y), "0 rows"),
         (lambda x, y: (x[:, :2], y), r"N, 3\), got \(\d+, 2\)"),
         (lambda x, y: (spoiled(x, ([7, 9], [2, 0]), torch.nan), y), "nan at row 7, column 2"),
         (lambda x, y: (spoiled(x, (8, 1), -torch.inf), y), "-inf at row 8, column 1"),

@@ -62,7 +62,7 @@ def choose_features(
 ) -> tuple[RefinedFeatures, Layout]:
     """Take pieces of a sample of rows, and numbers ``(N, T)`` that stand for their targets."""
     first, is_head = sample[0], trained.features is not None
-    features = RefinedFeatures(trained, {RowsFirst: "rows", Joined: "joined"}.get(type(first), "columns"))  # type: ignore[arg-type]
+    features = RefinedFeatures(trained, {RowsFirst: "rows", Joined: "joined"}.get(type(first), "columns"))
     if not is_head:
         features.tangent, features.chunk_rows = choose_tangent(trained, sample, generator)
     linear = check_computed(torch.cat([features.linear_block(x)[0] for x in sample]))

@@ -76,7 +76,7 @@ def _last(calls: list[Call]) -> list[Call]:
     layers: dict[Any, int] = {}
     for call in reversed(calls):
         if sum(layers.values()) < _MAX_WEIGHTS:
-            layers[call.layer] = call.layer.weight.numel() if is_linear(call.layer) else 0  # type: ignore[operator]
+            layers[call.layer] = call.layer.weight.numel() if is_linear(call.layer) else 0
     return [call for call in calls if call.layer in layers]
 
 
@@ -122,7 +122,9 @@ def _vectors(
         sizes = slopes.float().norm(dim=-1).sum(0)
         sizes = sizes / fill_uniform(torch.empty_like(sizes), 0, 1, generator)
         places = torch.unravel_index(sizes.flatten().topk(outputs.size(-1)).indices, sizes.shape)
-        yield _Vectors(call.layer, inputs_at(call.layer, call.kept, places), slopes[(slice(None), *places)])
+        yield _Vectors(
+            call.layer, inputs_at(call.layer, call.kept, places), slopes.movedim(0, -2)[places].transpose(0, 1)
+        )
 
 
 def _bases(inputs: Tensor, slopes: Tensor, width: int) -> tuple[Tensor, Tensor]:

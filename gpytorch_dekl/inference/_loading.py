@@ -1,6 +1,7 @@
 """A refined model from its state, without data."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from gpytorch.likelihoods import Likelihood
@@ -39,14 +40,18 @@ def load_refined(model: nn.Module, state: Mapping[str, Tensor]) -> DEKL:
     elif f"{FEATURES}description" not in saved:
         raise ValueError("This is not the state dict of a refined model. Pass refined.state_dict().")
     mean = saved["variational_strategy._variational_distribution.variational_mean"]
-    description = {"layout": "columns", "num_outputs": len(mean) if mean.dim() > 1 else None, "has_known": False}
+    description: dict[str, Any] = {
+        "layout": "columns",
+        "num_outputs": len(mean) if mean.dim() > 1 else None,
+        "has_known": False,
+    }
     description = description if is_old else read_description(saved[f"{FEATURES}description"])
 
     model, mixing = independent_copy(model).eval(), saved.get(f"{FEATURES}trained.mixing")
     like = first_float(model)
     like = saved[f"{FEATURES}rotation"] if like is None else like.new_empty(0, dtype=at_least_float32(like.dtype))
     likelihood: Likelihood | None = getattr(model, "likelihood", None)  # An ExactGP's, for the shape of its weights.
-    kind = {"is_head": f"{FEATURES}tangent.blend" not in saved, "has_known": description["has_known"]}
+    kind: dict[str, Any] = {"is_head": f"{FEATURES}tangent.blend" not in saved, "has_known": description["has_known"]}
     trained = freeze(model, likelihood, mixing=None if mixing is None else mixing.to(like).clone(), **kind)
     features = RefinedFeatures(trained, description["layout"])
     features.fourier = FourierFeatures(1, 2, generator=torch.Generator()).to(like)

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from .._utils.inputs import Placement
 from .._utils.modes import without_autocast
-from .._utils.rows import Rows
 from .._utils.scales import moments
 from .._utils.sources import open_source
 from ..learners import Affine, Concatenated, Scale
@@ -80,17 +79,18 @@ def fit_prior(
 
 def _all_rows(model: DEKL, likelihood: Likelihood, tasks: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor]:
     """Return the inputs and targets of all the rows that have a target, and each one's task."""
-    found, check = [], None
+    found: list[Any] = []
+    check = None
     for number, task in enumerate(tasks):
         try:
             if not isinstance(task, tuple | list) or len(task) != 2:
                 raise TypeError(f"A task is a pair (x, y), got {type(task).__name__}.")
             if len(task[0]) == 0 == len(task[1]):
                 continue
-            source = open_source(task, Placement.of(model))
+            source = open_source(tuple(task), Placement.of(model))
             check = check or rules_for(model, likelihood, source).check
             source.check_with(lambda x, y, check=check: check(x, y, collated=False))
-            rows: Rows = next(source.chunks(None))
+            rows: Any = next(source.chunks(None))
             if not isinstance(rows.x, Tensor) or rows.x.shape[1:] != (found[0].x if found else rows.x).shape[-1:]:
                 raise ValueError("x must be one tensor (N, D), with the same D in every task.")
         except (TypeError, ValueError) as error:
@@ -101,5 +101,5 @@ def _all_rows(model: DEKL, likelihood: Likelihood, tasks: Sequence[Any]) -> tupl
         raise ValueError(
             f"fit_prior needs 2 or more tasks that have rows, so that one can be held out; got {len(found)}."
         )
-    x, y = torch.cat([rows.x for rows in found]).detach(), torch.cat([rows.y for rows in found]).detach()  # type: ignore[misc]
+    x, y = torch.cat([rows.x for rows in found]).detach(), torch.cat([rows.y for rows in found]).detach()
     return x, y, torch.repeat_interleave(torch.tensor([rows.num_rows for rows in found], device=y.device))

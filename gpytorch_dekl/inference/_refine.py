@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from gpytorch.likelihoods import Likelihood, SoftmaxLikelihood
@@ -96,18 +96,22 @@ def refine(
     model, likelihood = independent_copy(nn.ModuleList([model, likelihood]), unchanged).eval()
     generator = torch.Generator().manual_seed(0) if generator is None else generator
     placement, record, mixing = Placement.of(model), FitRecord.of(model), getattr(likelihood, "mixing_weights", None)
-    options = {"mixing": mixing, "layers": layers, "is_head": False if keep_mean or class_batch(likelihood) else None}
+    options: dict[str, Any] = {
+        "mixing": mixing,
+        "layers": layers,
+        "is_head": False if keep_mean or class_batch(likelihood) else None,
+    }
 
     with without_autocast(placement.device), progress_bar(None, progress, desc="refine", unit="row") as bar:
         if is_network(model):
             trained = freeze(model, likelihood, **options)
             placement = placement._replace(layout=layout_for(trained.function, first_inputs(data)))
-            latents = partial(trained.function._outputs, prior=False)  # type: ignore[arg-type]
+            latents = partial(cast(Any, trained.function)._outputs, prior=False)
             rows = DistinctRows(open_rows(latents, likelihood, data, validation, placement))
         else:
             rows = DistinctRows(open_rows(model, likelihood, data, validation, placement))
             if validation is None and rows.count < _HANDFUL and _has_learned_elsewhere(model, record, rows.count):
-                return independent_copy(model), likelihood
+                return cast(DEKL, independent_copy(model)), likelihood
             trained = freeze(model, likelihood, **options)
         if isinstance(likelihood, CategoricalLikelihood | SoftmaxLikelihood):  # The trained function gives logits.
             likelihood = CategoricalLikelihood(likelihood.num_classes)

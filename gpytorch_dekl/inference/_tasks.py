@@ -113,7 +113,7 @@ def learn_prior(
     folds = Folds.draw(torch.ones_like(pieces.y[:, 0]), _NUM_MEMBERS, generator, groups=task_of_piece)
     held_out = [part[permutation(len(part), part.device, generator)[: _NUM_PIECES // 2]] for part in folds.parts()]
     like = x.new_empty(0, dtype=network.dtype)
-    members = nn.ModuleList(_Member(network, like, generator) for _ in held_out)
+    members = [_Member(network, like, generator) for _ in held_out]
     num_steps = round(max(_LEAST_STEPS, 5 * math.sqrt(len(y))))
     _train(members, x, pieces, folds.train, held_out, generator, progress, num_steps)
 
@@ -145,7 +145,7 @@ def _variances(logarithms: Tensor, least_own: float = 0.0) -> Tensor:
 
 @torch.enable_grad()
 def _train(
-    members: nn.ModuleList,
+    members: list[_Member],
     x: Tensor,
     pieces: _Pieces,
     training: Tensor,
@@ -155,7 +155,9 @@ def _train(
     num_steps: int,
 ) -> None:
     """Leave each member in eval mode, as it was when its held-out tasks had the most evidence."""
-    optimizer = torch.optim.Adam([each for each in members.parameters() if each.requires_grad], fused=True)
+    optimizer = torch.optim.Adam(
+        [each for each in nn.ModuleList(members).parameters() if each.requires_grad], fused=True
+    )
     schedule = OneCycleLR(optimizer, 0.03, total_steps=num_steps + 1, pct_start=0.1, cycle_momentum=False)
     best = [(math.inf, copy.deepcopy(member.state_dict())) for member in members]
     for step in progress_bar(range(num_steps), progress, desc="fit_prior", unit="step"):
@@ -163,14 +165,15 @@ def _train(
         outputs = [member.train()(x, rows) for member, rows in zip(members, batch.rows, strict=True)]
         variances = _variances(torch.stack([member.log_variances for member in members]))
         optimizer.zero_grad()
-        batch.loss(*map(torch.stack, zip(*outputs, strict=True)), variances).mean().backward()
+        mean, root = map(torch.stack, zip(*outputs, strict=True))
+        batch.loss(mean, root, variances).mean().backward()
         optimizer.step()
         schedule.step()
         if (num_steps - 1 - step) % _STEPS_PER_CHECK == 0:
             for place, (member, part) in enumerate(zip(members, held_out, strict=True)):
                 with torch.no_grad():
-                    outputs = member.eval()(x, pieces.rows[part])
-                    loss = pieces.take(part).loss(*outputs, _variances(member.log_variances)).sum().item()
+                    mean, root = member.eval()(x, pieces.rows[part])
+                    loss = pieces.take(part).loss(mean, root, _variances(member.log_variances)).sum().item()
                 if loss < best[place][0]:
                     best[place] = loss, copy.deepcopy(member.state_dict())
     for member, (_, state) in zip(members, best, strict=True):

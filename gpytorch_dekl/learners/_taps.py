@@ -85,7 +85,7 @@ def project_inputs(layer: Any, inputs: Tensor, basis: Tensor) -> Tensor:
 def inputs_at(layer: Any, inputs: Tensor, places: tuple[Tensor, ...]) -> Tensor:
     """Return what the outputs at M places read, ``(G, M, width)``. For a convolution it is a patch from near there."""
     if not (isinstance(layer, _CONVOLUTIONS) and is_linear(layer)):
-        return _inputs_by_group(layer, inputs)[(slice(None), *places)]
+        return _inputs_by_group(layer, inputs).movedim(0, -2)[places].transpose(0, 1)
     patches = pad(inputs, [size // 2 for size in reversed(layer.kernel_size) for _ in range(2)])
     for dim, (size, stride) in enumerate(zip(layer.kernel_size, layer.stride, strict=True), 2):
         patches = patches.unfold(dim, size, stride)

@@ -74,7 +74,7 @@ def as_one_row(row: Any) -> Inputs:
 
 def _branches_on_inputs(graph: torch.fx.Graph) -> bool:
     """Whether Python read a value that came from the inputs. The graph holds only what one answer led to."""
-    aten, from_inputs = torch.ops.aten, set()
+    aten, from_inputs = torch.ops.aten, set[torch.fx.Node]()
     for node in graph.nodes:
         if node.op == "placeholder" or from_inputs.intersection(node.all_input_nodes):
             from_inputs.add(node)

@@ -142,7 +142,8 @@ class DEKL(ApproximateGP):
 
     def __call__(self, inputs: Any, prior: bool = False, **kwargs: Any) -> MultivariateNormal:
         """Return the posterior at the inputs, or the prior. Arrays move to the network's device and dtype."""
-        layout = layout_of_inputs(getattr(self.covar_module, "feature_network", self))
+        network: Any = getattr(self.covar_module, "feature_network", self)
+        layout = layout_of_inputs(network)
         inputs = as_called(inputs, layout)
         if not isinstance(inputs, Tensor) and layout != "joined":
             if any(isinstance(part, np.ndarray) for part in leaves(inputs)):

@@ -111,9 +111,10 @@ class NoiseScaling:
 
 def noise_parameters(likelihood: nn.Module) -> list[tuple[Any, str, Interval]]:
     """Return each trained variance's module, the name of its raw parameter, and its constraint."""
+    owners: Iterator[Any] = likelihood.modules()
     return [
         (owner, name, owner.constraint_for_parameter_name(name))
-        for owner in likelihood.modules()
+        for owner in owners
         for name, raw in owner.named_parameters(recurse=False)
         if name in NOISE_PARAMETERS and raw.requires_grad
     ]
@@ -152,7 +153,7 @@ def _input_units(kernel: Any, sample: list[Rows]) -> tuple[Tensor | None, Tensor
 
 def _layer_on_columns(network: nn.Module, x: Any) -> nn.Module | None:
     """Return a layer that is given x itself, and will learn on any units. Other networks may rely on those of x."""
-    found = [network] if type(network) is nn.Identity else []
+    found: list[nn.Module] = [network] if type(network) is nn.Identity else []
 
     def note(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
         if inputs and inputs[0].numel() == x.numel() and inputs[0].data_ptr() == x.data_ptr():
@@ -174,10 +175,10 @@ def _target_units(objective: Objective, sample: list[Rows]) -> tuple[Tensor, Ten
     model, likelihood = objective.model, objective.likelihood
     is_count = isinstance(likelihood, CountLikelihood)
     ones = torch.ones(model.num_outputs or 1, device=objective.device, dtype=model.covar_module.dtype)
-    # A factor of correlated noise has no constraint that could carry a scale.
     response = response_of(likelihood)
     is_count_without_link = response.is_discrete and not response.has_stock_units
-    if not (is_count or is_count_without_link or response.is_real) or getattr(likelihood, "rank", 0):
+    has_factor = bool(getattr(likelihood, "rank", False))  # No constraint could carry the scale of correlated noise.
+    if not (is_count or is_count_without_link or response.is_real) or has_factor:
         return 0 * ones, ones
 
     def residuals(rows: Rows) -> Tensor:
