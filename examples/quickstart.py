@@ -12,20 +12,15 @@ from gpytorch_dekl import DEKL, MLPEnsemble, fit, refine
 
 def main() -> None:
     torch.manual_seed(0)
-    pixels, digits = (torch.as_tensor(array, dtype=torch.float32) for array in load_digits(return_X_y=True))
-    train, validation, test = torch.randperm(len(digits)).tensor_split([1000, 1300])
-
-    # fit never rescales data, so bring both to a scale of about 1.
-    y_scale = digits[train].std()
-    x, y = (pixels - pixels[train].mean(0)) / pixels[train].std(), (digits - digits[train].mean()) / y_scale
-    rows, held_out = (x[train], y[train]), (x[validation], y[validation])
+    x, y = (torch.as_tensor(array, dtype=torch.float32) for array in load_digits(return_X_y=True))
+    train, test = torch.randperm(len(y)).tensor_split([1300])
+    rows = x[train], y[train]
 
     model, likelihood = DEKL(MLPEnsemble(x.size(-1))), GaussianLikelihood()
-    fit(VariationalELBO(likelihood, model, num_data=len(train)), rows, validation=held_out, epochs=40, lr=0.01)
-    refined, refined_likelihood = refine(model, likelihood, rows, validation=held_out)
+    fit(VariationalELBO(likelihood, model, num_data=len(train)), rows)
+    refined, refined_likelihood = refine(model, likelihood, rows)
 
-    both = torch.cat([train, validation])
-    linear = BayesianRidge().fit(x[both].numpy(), y[both].numpy()).predict(x[test].numpy(), return_std=True)
+    linear = BayesianRidge().fit(x[train].numpy(), y[train].numpy()).predict(x[test].numpy(), return_std=True)
     with torch.no_grad():
         predictions = {
             "Linear": Normal(*map(torch.as_tensor, linear)),
@@ -36,7 +31,7 @@ def main() -> None:
     print(f"The value of a digit from its 64 pixels, on {len(test)} test images.")
     print(f"{'':8}{'RMSE':>8}{'NLL':>8}{'95% coverage':>14}")
     for name, prediction in predictions.items():
-        error, stddev = (prediction.mean - y[test]) * y_scale, prediction.stddev * y_scale
+        error, stddev = prediction.mean - y[test], prediction.stddev
         rmse = error.square().mean().sqrt()
         nll = -Normal(0, stddev).log_prob(error).mean()
         coverage = (error.abs() < 1.96 * stddev).float().mean()

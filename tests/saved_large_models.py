@@ -99,7 +99,8 @@ def write(folder):
     for name, (kind, num_columns, hidden_sizes, make_targets) in ESTIMATORS.items():
         X = table(54, num_columns)
         estimator = kind(hidden_sizes=hidden_sizes, num_steps=20, random_state=0).fit(X, make_targets(X))
-        shrink(estimator.model_)
+        shrink(estimator._function.model)
+        estimator._adopt(estimator._function)
         estimator.save(folder / f"{name.replace(' ', '_')}.pt")
         results[name] = estimator_results(estimator)
 

@@ -17,6 +17,7 @@ from torch import nn
 
 import gpytorch_dekl as dekl
 from gpytorch_dekl.botorch import fit_surrogate
+from gpytorch_dekl.learners import Affine
 from gpytorch_dekl.sklearn import DEKLClassifier, DEKLRegressor
 
 X = torch.linspace(-2, 2, 40, dtype=torch.float64).view(20, 2).mul(torch.tensor([1, 7])).sin()
@@ -85,7 +86,12 @@ def train(checkpoint, epochs):
 @torch.no_grad()
 def thin(model):
     """Zero most of a large covariance root, so that its file compresses."""
+    for layer in model.modules():
+        if isinstance(layer, Affine) and min(layer.weight.shape) > 100:  # The basis of a Fourier block.
+            layer.weight[:, :-2] = 0
     for name, root in model.named_variational_parameters():
+        if name.endswith("covar_factor"):
+            root[..., 20:, :] = 0
         if name.endswith("chol_variational_covar") or "block_root_" in name:
             root.copy_(root.diagonal(dim1=-2, dim2=-1).diag_embed() + root.tril(-1) * (torch.arange(root.size(-1)) < 2))
 

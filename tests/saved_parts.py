@@ -150,6 +150,7 @@ def estimators(folder):
     thin(regressor._function.model)
     regressor._adopt(regressor._function)
     classifier = DEKLClassifier(class_weight={"low": 2.0}, **options).fit(rows, labels(rows))
+    thin(classifier.model_)
     (folder / "old.pt").write_bytes(gzip.decompress((VERSION_1 / "classifier.pt.gz").read_bytes()))
     old = DEKLClassifier.load(folder / "old.pt")
     (folder / "old.pt").unlink()

@@ -330,3 +330,28 @@ def test_the_dkl_tutorial_on_images():
     refined, likelihood = refine(model, likelihood, rows, validation=validation)
     assert -likelihood(refined(images[300:])).log_prob(labels[300:]).mean() < 0.25
     assert_close(load_refined(Classifier(), refined.state_dict())(images[:5]).mean, refined(images[:5]).mean)
+
+
+class Words(nn.Sequential):
+    def forward(self, ids, mask=None):
+        return super().forward(ids).squeeze()
+
+
+@pytest.mark.parametrize("form", [lambda ids: ids, lambda ids: (ids, ids > 0), lambda ids: {"ids": ids, "row": ids}])
+def test_tokens_that_were_learned_by_heart_are_no_surer_without_validation_rows(form):
+    ids = torch.randint(1, 30, (1150, 6))
+    y = torch.randn(30)[ids].mean(1) + 0.5 * torch.randn(1150)
+    network = Words(nn.Embedding(30, 8), nn.Flatten(), nn.Linear(48, 32), nn.ReLU(), nn.Linear(32, 1))
+    model, likelihood = refine(
+        trained(network, ids[:150], y[:150], 150), GaussianLikelihood(), (form(ids[:150]), y[:150])
+    )
+    prediction = likelihood(model(form(ids[150:])))
+    assert ((prediction.mean - y[150:]).abs() < 1.96 * prediction.stddev).float().mean() > 0.87
+
+
+def test_a_classifier_may_squeeze_its_logits_or_have_only_one():
+    x = torch.randn(200, 3)
+    labels = (x[:, 0] > 0).long()
+    for network in (Words(nn.Linear(3, 2)), nn.Linear(3, 1)):
+        model, _ = refine(network, CategoricalLikelihood(2), (x, labels), keep_mean=True)
+        assert_close(load_refined(network, model.state_dict())(x[:1]).mean[0, 1], network(x)[0, -1])

@@ -19,13 +19,17 @@ from examples.benchmarks import (
     heads,
     large_fits,
     large_screen,
+    likelihoods,
     many_learners,
     measure,
+    network_costs,
+    networks,
     online,
     optimization,
     peers,
     real_tables,
     refinement,
+    related_tasks,
     sharding,
     situations,
     speed,
@@ -59,8 +63,11 @@ def test_committed_tables_come_from_the_committed_runs(tmp_path):
     defaults.report(pd.read_csv(RESULTS / "defaults.csv"), tmp_path)
     real_tables.report(pd.read_csv(RESULTS / "tables.csv"), tmp_path)
     census.report(pd.read_csv(RESULTS / "census.csv"), tmp_path)
+    likelihoods.report(pd.read_csv(RESULTS / "likelihoods.csv"), tmp_path)
+    networks.report(pd.read_csv(RESULTS / "networks.csv"), tmp_path)
+    related_tasks.report(RESULTS, tmp_path)
     tables = list(tmp_path.glob("*.md"))
-    assert len(tables) == 16
+    assert len(tables) == 19
     assert unpublished(tables) == []
 
 
@@ -101,24 +108,36 @@ def test_refinement_scores_three_uses_of_one_model(tmp_path):
 @needs_data("uci_yacht.txt")
 def test_the_defaults_benchmark_runs_each_setting_once(tmp_path):
     for _ in range(2):
-        defaults.main(
-            [
-                "--output",
-                str(tmp_path),
-                "--datasets",
-                "yacht",
-                "--splits",
-                "1",
-                "--steps",
-                "1",
-                "--settings",
-                defaults.ALL,
-                defaults.OVERFITTED,
-            ]
-        )
+        options = f"--output {tmp_path} --datasets yacht --splits 1 --steps 1 --settings"
+        defaults.main([*options.split(), defaults.ALL, defaults.OVERFITTED])
     runs = pd.read_csv(tmp_path / "defaults.csv")
     assert runs["method"].tolist() == ["fit", "refine"] * 2
     assert (runs["rmse"].diff()[1::2] < 0).all()
+
+
+def test_the_likelihoods_benchmark_scores_each_entry_point(tmp_path):
+    run(likelihoods, tmp_path, "--likelihoods Laplace --seeds 1 --steps 2")
+    runs = pd.read_csv(tmp_path / "likelihoods.csv").set_index("method")
+    assert runs.loc["fit", "gap"] < 0.5 < runs.loc[["refine", "cross_fit"], "gap"].min()
+
+
+@needs_data("mnist_5k.csv.gz")
+def test_the_networks_benchmark_trains_once_and_scores_a_temperature(tmp_path):
+    plain, scaled = (networks.prepare("MLP", method, 0, 1, tmp_path)() for method in ("As trained", "Temperature"))
+    assert len(list(tmp_path.iterdir())) == 1
+    assert scaled["nll"] < plain["nll"] + 0.01
+
+
+def test_a_cost_is_told_in_forward_passes():
+    assert float(network_costs.of_prediction("LSTM", 40)().split()[0]) > 0
+
+
+@needs_data("tables/buchwald_hartwig.csv.gz")
+def test_a_search_counts_its_experiments_until_the_best_twentieth():
+    tasks, indicators = related_tasks.screen_tasks("Buchwald-Hartwig")
+    assert (len(tasks), indicators(tasks[0][0]).size(-1)) == (15, 4 + 22 + 3)
+    x = torch.linspace(0, 1, 100).double()[:, None]
+    assert related_tasks.experiments((x, x[:, 0]), related_tasks.fit_surrogate, seed=0) <= 5
 
 
 def test_the_heads_scores_and_kernel():

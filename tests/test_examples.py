@@ -22,6 +22,8 @@ NOTEBOOK_DATA = {
     "07": ["tables/direct_arylation.csv.gz"],
     "08": ["uci_energy.txt"],
     "09": ["tables/banking77.csv.gz"],
+    "10": ["mnist_5k.csv.gz"],
+    "11": ["tables/buchwald_hartwig.csv.gz"],
 }
 
 
@@ -41,7 +43,7 @@ def run_code_blocks(page):
     return names
 
 
-@pytest.mark.parametrize("page", ["cross_fit", "estimators", "refining", "trust", "optimization", "scaling"])
+@pytest.mark.parametrize("page", ["cross_fit", "estimators", "refining", "related", "trust", "optimization", "scaling"])
 def test_code_blocks_pass_their_own_assertions(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)

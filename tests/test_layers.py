@@ -20,7 +20,7 @@ HEIGHT = {module: height for height, modules in enumerate(LAYERS) for module in 
 FOLDERS = sorted({path.stem for path in PACKAGE.iterdir()} - {"__init__", "__pycache__", "py"})
 # The lowest module, or the only adapter, that may use each library.
 LIBRARIES = dict.fromkeys(["torch", "numpy", "scipy"], "_utils")
-LIBRARIES |= {"gpytorch": "kernels", "linear_operator": "kernels", "tqdm": "training"}
+LIBRARIES |= {"gpytorch": "kernels", "linear_operator": "kernels", "tqdm": "_utils"}
 ADAPTERS = {"sklearn": "sklearn", "narwhals": "sklearn", "botorch": "botorch", "matplotlib": "plotting"}
 ADAPTERS |= {"ax": "botorch"}
 

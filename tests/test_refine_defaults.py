@@ -199,3 +199,9 @@ def test_a_second_refinement_is_refused():
     model, likelihood = refine(head(6), GaussianLikelihood(), rows(40))
     with pytest.raises(ValueError, match="refined already"):
         refine(model.condition(*rows(5), noise=likelihood.noise), likelihood, rows(40))
+
+
+def test_trials_of_a_rare_event_that_came_out_alike_are_no_copies():
+    x, labels = torch.randn(60, 20).repeat(15, 1), (torch.rand(900) < 0.03).float()
+    risk, _ = moments(refine(head(20), BernoulliLikelihood(), (x, labels)), x)
+    assert risk.mean().item() == pytest.approx(labels.mean().item(), rel=0.3)

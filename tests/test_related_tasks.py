@@ -154,3 +154,10 @@ def test_each_outcome_has_its_own_campaigns_which_may_hold_other_levels():
     assert (errors < torch.tensor([0.5, 5])).all()
     with pytest.raises(ValueError, match=r"related\[0\] must have shape \(n, 2\)"):
         fit_surrogate(*two(8), related=[(x[:, :1], y)])
+
+
+def test_one_observation_is_enough_to_start_and_the_next_ones_set_the_scale():
+    test = campaign(300, 500, 0.01)
+    surrogate = fit_surrogate(*campaign(1, 500, 0.01), related=[campaign(150, 0, 10)], **SPACE)
+    assert rmse(surrogate, *test) < 30
+    assert rmse(surrogate.condition_on_observations(*campaign(10, 500, 0.01)), *test) < 0.05

@@ -7,12 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import saved_inference
 import saved_large_models as large
 import saved_parts
 import torch
 from saved_models import BUILDERS, predict, train
 from torch.testing import assert_close
 
+from gpytorch_dekl import load_refined
 from gpytorch_dekl._files import archive, parts
 from gpytorch_dekl.botorch import DEKLSurrogate
 from gpytorch_dekl.sklearn import DEKLClassifier, DEKLRegressor
@@ -124,7 +126,10 @@ def assert_parts_as_saved(results, folder, name):
 @pytest.mark.parametrize("name", ["table_regressor", "table_classifier", "migrated_classifier"])
 def test_estimators_of_every_kind_of_column_and_target(parts_folder, name):
     estimator = (DEKLRegressor if "regressor" in name else DEKLClassifier).load(parts_folder / f"{name}.pt")
-    assert_parts_as_saved(saved_parts.estimator_results(estimator), parts_folder, name)
+    results, saved = saved_parts.estimator_results(estimator), torch.load(parts_folder / "part_results.pt")[name]
+    if "regressor" in name:  # An update follows today's rules, which take an unknown level for noise.
+        assert_close(results.pop(), saved.pop(), rtol=0, atol=0.02)
+    assert_close(results, saved, equal_nan=True)
 
 
 @pytest.mark.parametrize("name", ["search_surrogate", "fantasy_surrogate", "own_surrogate"])
@@ -145,6 +150,39 @@ def test_a_checkpoint_with_a_scheduler_and_a_frozen_file_resumes_to_the_unbroken
     assert_parts_as_saved(saved_parts.train(parts_folder / "scheduled.pt", 4), parts_folder, "scheduled")
 
 
+@pytest.fixture(params=VERSIONS[2:], ids=lambda path: path.name)
+def inference(request, tmp_path):
+    """Return the folder, and the results that were saved in it."""
+    folder = unpack(request.param / "inference", tmp_path)
+    return folder, torch.load(folder / "inference_results.pt", weights_only=True)
+
+
+@pytest.mark.parametrize("name", [*saved_inference.BUILDERS, "network"])
+def test_state_dicts_of_the_entry_points(inference, name):
+    folder, results = inference
+    state = torch.load(folder / "inference_states.pt", weights_only=True)[name]
+    if name == "network":
+        found = saved_inference.predict(load_refined(saved_inference.cnn(), state), saved_inference.IMAGES)
+    else:
+        (model := saved_inference.BUILDERS[name]()).load_state_dict(state)
+        found = saved_inference.predict(model)
+    assert_close(found, results[name])
+
+
+def test_a_surrogate_of_related_campaigns_and_an_updated_regressor(inference):
+    folder, results = inference
+    surrogate = DEKLSurrogate.load(folder / "related_surrogate.pt")
+    assert_close(saved_parts.surrogate_results(surrogate), results["related_surrogate"])
+    regressor = DEKLRegressor.load(folder / "updated_regressor.pt")
+    assert_close(saved_parts.estimator_results(regressor), results["updated_regressor"], equal_nan=True)
+
+
+def test_a_checkpoint_of_a_fit_with_no_epochs_resumes_to_the_unbroken_run(inference):
+    folder, results = inference
+    torch.manual_seed(1)
+    assert_close(saved_inference.predict(saved_inference.with_units(folder / "automatic.pt", 4)), results["automatic"])
+
+
 def names_in(content):
     if isinstance(content, list | tuple):
         return set().union(*map(names_in, content))
@@ -155,7 +193,10 @@ def names_in(content):
     return own | names_in([*content.values(), *described])
 
 
-def test_the_newest_files_name_every_part(tmp_path):
+def test_the_files_name_every_part(tmp_path):
     assert VERSIONS[-1].name == f"v{archive.FORMAT_VERSION}"
-    contents = [torch.load(path, weights_only=True) for path in unpack(VERSIONS[-1], tmp_path).iterdir()]
-    assert names_in(contents) == {*parts._KINDS, *parts._CONTAINERS, *parts._ACTIVATIONS}
+    found = set()
+    for version in VERSIONS[1:]:
+        (folder := tmp_path / version.name).mkdir()
+        found |= names_in([torch.load(path, weights_only=True) for path in unpack(version, folder).iterdir()])
+    assert found == {*parts._KINDS, *parts._CONTAINERS, *parts._ACTIVATIONS}

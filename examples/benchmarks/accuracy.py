@@ -59,7 +59,7 @@ def report(runs: pd.DataFrame, folder: Path) -> None:
     save_table(own_table(runs), folder / "accuracy.md")
     shared = runs[runs["split"] < runs["dataset"].map(lambda dataset: num_splits(dataset, "vbll"))]
     means = shared.groupby(["dataset", "method"])[list(FORMATS)].mean()
-    for metric in FORMATS:
+    for metric in ("rmse", "nll", "coverage"):
         save_table(peer_table(means, metric), folder / f"peers_{metric}.md")
     figure = Figure(figsize=(10, 8), layout="constrained")
     for ax, (dataset, own) in zip(figure.subplots(3, 3).flat, means.groupby("dataset"), strict=False):

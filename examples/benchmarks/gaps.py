@@ -43,9 +43,8 @@ def curve_scores(name: str, data: Split, mean: torch.Tensor, variance: torch.Ten
 
 def curve_table(results: ResultsFile) -> pd.DataFrame:
     means = pd.DataFrame(results.find()).groupby(["curve", "method"], sort=False)[["coverage", "ratio"]].mean()
-    table = {"Coverage of the gap": means["coverage"].map("{:.0%}".format)}
-    table["Sd at the data / true noise"] = means["ratio"].map("{:.2f}".format)
-    return pd.DataFrame(table).reset_index()
+    cells = means["coverage"].map("{:.0%} / ".format) + means["ratio"].map("{:.2f}".format)
+    return cells.unstack(sort=False).reset_index()
 
 
 def run_curves(results: ResultsFile, methods: list[str], repeats: int, steps: int | None) -> Figure:
@@ -99,9 +98,11 @@ def main(argv: list[str] | None = None) -> None:
                 record(results, data, args.steps, study=study, data=dataset.capitalize(), method=method, split=split)
     if args.datasets:
         groups = pd.DataFrame(results.find()).groupby(["study", "data", "method"])
-        table = {metric: groups[metric].mean().map(FORMATS[metric].format) for metric in ("rmse", "nll", "coverage")}
-        table["Worst NLL"] = groups["nll"].max().map(FORMATS["nll"].format)
-        save_table(pd.DataFrame(table).reset_index(), args.output / "gaps.md")
+        rmse, nll, coverage = (
+            groups[metric].mean().map(FORMATS[metric].format) for metric in ("rmse", "nll", "coverage")
+        )
+        table = (rmse + " / " + nll + " / " + coverage).unstack()[args.methods]
+        save_table(table.reset_index(), args.output / "gaps.md")
 
 
 if __name__ == "__main__":

@@ -65,10 +65,11 @@ def report(runs: pd.DataFrame, folder: Path) -> None:
         if len(values := by_method(sampled, metric)):
             if "CatBoost" in values:
                 summary[name] = np.exp(np.log(values.div(values["CatBoost"], axis=0)).mean())
-            table = as_text(values.round(1) if metric == "seconds" else values)
+            if metric == "seconds":
+                continue
+            table = as_text(values)
             if metric == "crps":
-                for level in ("90%", "50%"):
-                    table[f"DEKL's {level} interval"] = by_method(sampled, level)["DEKL"].map("{:.1%}".format)
+                table["DEKL's 90% interval"] = by_method(sampled, "90%")["DEKL"].map("{:.1%}".format)
             save_table(table.reset_index(), folder / f"tables_{metric.replace(' ', '_')}.md")
     if summary:
         table = pd.DataFrame(summary).T[list(values)].map("{:.2f}".format).replace("nan", "")

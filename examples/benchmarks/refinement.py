@@ -60,13 +60,9 @@ def runs_of(method: str, data: Split, seed: int, steps: int | None) -> list[Run]
 
 
 def report(runs: pd.DataFrame, folder: Path) -> None:
-    """Write each set's means, and their summary against the plain model."""
+    """Write the summary against the plain model."""
     methods = [method for method in (PLAIN, CONDITIONED, REFINED, *PEERS) if method in set(runs["method"])]
     means = runs.groupby(["dataset", "method"])[list(FORMATS)].mean()
-    cells = means["rmse"].map(FORMATS["rmse"].format) + " / " + means["nll"].map(FORMATS["nll"].format)
-    table = cells.unstack()[methods].rename(index=str.capitalize)
-    save_table(table.reset_index(names="Data set"), folder / "refined_sets.md")
-
     rmse, nll, coverage, seconds = (means[metric].unstack()[methods] for metric in FORMATS)
     summary = {
         "RMSE over plain": np.exp(np.log(rmse.div(rmse[PLAIN], axis=0)).mean()).map("{:.2f}".format),

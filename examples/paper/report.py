@@ -40,28 +40,6 @@ def wide_start_table(runs: pd.DataFrame) -> pd.DataFrame:
     return table.reset_index(names=["Data set", "Method"])
 
 
-def protocol_table(runs: pd.DataFrame) -> pd.DataFrame:
-    """Return what each row of the score tables used."""
-    used = runs.groupby(["dataset", "method"], as_index=False).agg(
-        splits=("split", "nunique"), max_epochs=("max_epochs", "max"), patience=("patience", "max")
-    )
-    rows = []
-    for (dataset, splits, max_epochs, patience), group in used.groupby(["dataset", "splits", "max_epochs", "patience"]):
-        chosen = runs[(runs["dataset"] == dataset) & runs["method"].isin(group["method"])]
-        rows.append(
-            {
-                "Data set": dataset.capitalize(),
-                "Methods": "all" if len(group) == len(METHODS) else ", ".join(group["method"]),
-                "Splits": splits,
-                "Epoch limit": max_epochs,
-                "Patience": patience or "none",
-                "Median epoch chosen": round(chosen["epochs"].median()),
-                "Grid centre": f"{chosen['noise_center'].iloc[0]:.2g}",
-            }
-        )
-    return pd.DataFrame(rows)
-
-
 def mean_correlation(runs: pd.DataFrame) -> torch.Tensor:
     """Average the five learners' correlation matrices over the splits."""
     pairs = np.nanmean([np.array(text.split(), dtype=float) for text in runs["correlations"]], axis=0)
@@ -113,7 +91,6 @@ def main(argv: list[str] | None = None) -> None:
     runs = pd.read_csv(folder / "uci.csv")
     for metric in ("rmse", "nll"):
         save_table(score_table(runs, metric), folder / f"{metric}.md")
-    save_table(protocol_table(runs), folder / "protocol.md")
     if runs["method"].isin(ENSEMBLES).any():
         report_correlations(runs, folder)
     if (folder / "wide_start.csv").exists():

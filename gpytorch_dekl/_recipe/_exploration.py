@@ -59,6 +59,8 @@ def fit_for_search(
     """
     is_missing, is_learned, is_flat = y.isnan(), variances.isnan(), are_close(*extremes(y))
     center, scale = _units(y, variances.nan_to_num(), is_flat)
+    if related is not None:  # It is the better guess at the scale of outcomes that are all equal so far.
+        scale = related.scale.where(is_flat & related.scale.isfinite(), scale)
     given = (variances.nan_to_num() / scale.square() + _GUESS_NOISE * is_guess).masked_fill(is_missing, _MISSING_NOISE)
     outcomes = NoisyTargets(((y - center) / scale).nan_to_num(), given, is_learned)
     inputs = space.encoder(x)

@@ -27,12 +27,14 @@ class Related(NamedTuple):
         spread: From the inputs to R features, whose weights are independent.
         stddev: Those weights', ``(T, R)``.
         unexplained: The part of each outcome's variance that all this leaves, ``(T,)``.
+        scale: The campaigns' median deviation, ``(T,)``. It is NaN for an outcome that varies in none.
     """
 
     mean: nn.Module
     spread: nn.Module
     stddev: Tensor
     unexplained: Tensor
+    scale: Tensor
 
 
 @torch.no_grad()
@@ -61,7 +63,9 @@ def fit_related(campaigns: Sequence[tuple[Tensor, Tensor]], settings: Settings) 
         return None
     total = Affine.of(torch.eye(num_outcomes).to(unexplained).repeat(len(means), 1))
     stddev = torch.cat(owners, dim=-1).clamp_min(KNOWN)
-    return Related(nn.Sequential(Concatenated(means), total), Concatenated(spreads), stddev, unexplained)
+    scales = torch.stack([moments(y)[1].masked_fill(are_close(*extremes(y)), torch.nan) for _, y in campaigns])
+    mean = nn.Sequential(Concatenated(means), total)
+    return Related(mean, Concatenated(spreads), stddev, unexplained, scales.nanmedian(0).values)
 
 
 def _tasks(campaigns: list[tuple[Tensor, Tensor]], generator: torch.Generator) -> list[tuple[Tensor, Tensor]]:

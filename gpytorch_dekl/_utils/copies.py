@@ -28,6 +28,20 @@ def label_copies(x: Tensor, y: Tensor) -> Tensor:
     return torch.where(are_replicates | are_copies, first, _first_repeat(same_rows)).unique(return_inverse=True)[1]
 
 
+def agree_by_chance(x: Tensor, y: Tensor) -> Tensor:
+    """Return which rows may be trials of one input that came out alike, as labels ``(N,)`` often do.
+
+    They are trials if rows with the same inputs ``(N, D)`` differ in their targets a fair part as often as any two do.
+    """
+    own = torch.arange(len(x), device=x.device)
+    same_inputs, _ = _cells(x, torch.zeros_like(own), torch.ones_like(own, dtype=torch.float64))
+    first = torch.full_like(own, len(x)).scatter_reduce(0, same_inputs, own, "amin")[same_inputs]
+    _, value, counts = y.unique(return_inverse=True, return_counts=True)
+    frequency = counts[value] / len(y)
+    are_trials = (y != y[first]).sum() > _CHANCE_REPEATS * (1 - frequency.mean()) * (first != own).sum()
+    return are_trials & (frequency > _CHANCE_REPEATS)
+
+
 def check_groups(groups: Any, num_rows: int) -> np.ndarray:
     """Return each row's group as a number."""
     labels = np.asarray(groups.cpu() if isinstance(groups, Tensor) else groups)

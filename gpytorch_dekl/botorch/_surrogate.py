@@ -315,11 +315,11 @@ class DEKLSurrogate(KeepsPrecision, Model, FantasizeMixin):
         return torch.where(given.isnan(), self._usual_noise(), given + nugget)
 
     def _adopt_record(self, record: OutcomeRecord) -> None:
-        """Take a later record, and give the model's spread any new scale that it has."""
+        """Take a later record, and give the model any new scale that it has."""
         earlier, self._record = cast(OutcomeRecord, self._record), record
         if ((factor := record.scale / earlier.scale) != 1).any():
             weights = weights_by_output(self.model).full_rank()
-            self._set_weights(FullRank(weights.mean, factor[:, None, None] * weights.scale_tril))
+            self._set_weights(weights.times(factor))
             known_noise = (self._usual_noise()[0] - earlier.nugget * (1 + _ROUNDING)).clamp_min(0)
             self.likelihood = likelihood_of(known_noise + record.nugget)
 

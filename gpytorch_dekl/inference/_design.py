@@ -17,17 +17,26 @@ CHUNK_ROWS = 1024
 
 
 class Chunk(NamedTuple):
-    """Features ``(n, F)``, the offset ``(n, T)``, the part of that which is known, and targets ``(n, K)``."""
+    """Features ``(n, F)``, the offset ``(n, T)``, the part of that which is known, and targets ``(n, K)``.
+
+    ``blind`` has a constant and a Fourier block of x if those among the features read the network, and else no columns.
+    """
 
     features: Tensor
     offset: Tensor
     known: Tensor
     y: Tensor
+    blind: Tensor
 
     @property
     def targets(self) -> Tensor:
         """As a likelihood's response takes them."""
         return self.y.squeeze(-1)
+
+    def without_network(self, first_feature: int) -> "Chunk":
+        """Keep the known offset, and the blind features, which by default are those from this one on."""
+        features = self.blind if self.blind.size(-1) else self.features[:, first_feature:]
+        return self._replace(features=features, offset=self.known)
 
 
 class Design:
@@ -70,10 +79,8 @@ class Design:
         return other
 
     def blind(self, first_feature: int) -> "Design":
-        """The same rows without what a network has learned: the known offset, and the features from this one on."""
-        return self.changed(
-            lambda chunk: chunk._replace(features=chunk.features[:, first_feature:], offset=chunk.known)
-        )
+        """The same rows without what a network has learned."""
+        return self.changed(lambda chunk: chunk.without_network(first_feature))
 
     def sample(self, generator: torch.Generator) -> Chunk:
         """Read one chunk of random rows. More would add cost to a calibration, and no precision that matters."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from .._utils.copies import agree_by_chance
 from .._utils.inputs import leaves
 from .._utils.rows import Rows
 from .._utils.sketches import row_keys, sketch, units_of
@@ -33,7 +34,7 @@ class DistinctRows:
         units, keys = units_of(sketches), row_keys(sketches)
         unit_size, (_, same, num_same) = units.bincount()[units], keys.unique(return_inverse=True, return_counts=True)
         # Replicates that differ in their targets, and the cells of a grid, are observations of their own.
-        is_copy = (unit_size > 1) & (unit_size == num_same[same])
+        is_copy = (unit_size > 1) & (unit_size == num_same[same]) & ~agree_by_chance(sketches[:, :-1], sketches[:, -1])
         self._copied = keys[is_copy].unique()
         self.count = int((~is_copy).sum()) + len(self._copied)
 

@@ -1,19 +1,19 @@
 """Choosing the features of a refined model."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._utils.checks import check_computed
-from .._utils.inputs import Inputs
+from .._utils.inputs import Inputs, leaves
 from .._utils.layouts import Joined, RowsFirst
 from .._utils.random import fill_normal
 from ..learners import MAX_TABLE_WIDTH, FourierFeatures, Remoteness, Standardized, projection_for
 from ..models import MAX_KERNEL_TARGETS, fit_kernel
 from ._functions import Trained
 from ._layers import choose_tangent
-from ._network import RefinedFeatures, as_table
+from ._network import RefinedFeatures
 
 # Of the tangent and of the Fourier block. The posterior costs the cube of their sum.
 _NUM_FEATURES = 512
@@ -58,7 +58,6 @@ def choose_features(
     generator: torch.Generator,
     *,
     for_labels: bool,
-    has_held_out: bool,
 ) -> tuple[RefinedFeatures, Layout]:
     """Take pieces of a sample of rows, and numbers ``(N, T)`` that stand for their targets."""
     first, is_head = sample[0], trained.features is not None
@@ -74,14 +73,13 @@ def choose_features(
     features.linear_units = Standardized.of_columns(linear) if has_columns else Standardized(linear, by_column=False)
 
     is_numeric = isinstance(first, Tensor) and first.is_floating_point()
-    is_table = is_numeric and as_table(first).size(-1) <= MAX_TABLE_WIDTH
+    is_table = is_numeric and leaves(first)[0].size(-1) <= MAX_TABLE_WIDTH
     # A frozen trunk on a table may have trained on these very rows. One on images or text is taken for pretrained.
     is_flattered = not is_head or (is_table and any(True for _ in features.trained.parameters()))
-    # Learned features can be blind to what is new in a row, so distances are taken in the columns of x. Images and
-    # sequences stand in for those only where no held-out rows can show what the network has learned by heart.
+    # Learned features can be blind to what is new in a row, so distances are taken in x wherever it has columns.
     columns = linear
-    if is_flattered and (is_numeric or (not has_held_out and _are_arrays_alike(sample))):
-        columns = torch.cat([as_table(x) for x in sample]).to(linear.dtype)
+    if is_flattered and is_numeric:
+        columns = torch.cat(sample).to(linear.dtype)  # type: ignore[arg-type]
         features.input_units = Standardized.of_columns(columns)
     columns = (features.input_units or features.linear_units)(columns)
     features.fourier, signal = matern_features(columns, targets, generator)
@@ -98,12 +96,6 @@ def remote_weight(labels: Tensor, num_outputs: int | None) -> Tensor:
     if num_outputs is not None:
         return labels.new_zeros(num_outputs, 1, dtype=torch.float64)
     return torch.special.ndtri((labels.double().sum() + 0.5) / (len(labels) + 1)).view(1, 1)
-
-
-def _are_arrays_alike(sample: list[Any]) -> bool:
-    """Whether each piece is one tensor of floats, and all rows have one shape."""
-    arrays = [x.inputs if isinstance(x, RowsFirst) else None for x in sample]
-    return all(isinstance(x, Tensor) and x.is_floating_point() and x.shape[1:] == arrays[0].shape[1:] for x in arrays)  # type: ignore[union-attr]
 
 
 def matern_features(

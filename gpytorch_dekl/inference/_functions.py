@@ -17,7 +17,7 @@ from linear_operator.operators import BlockLinearOperator, KroneckerProductLinea
 from torch import Tensor, nn
 
 from .._gpytorch.operators import evaluate, finite_root
-from .._utils.inputs import Inputs, Placement, at_least_float32
+from .._utils.inputs import Inputs, Placement, at_least_float32, leaves
 from .._utils.layouts import RowsFirst, whole_batch
 from .._weights import FullRank, WhitenedRows
 from ..kernels import DEKLKernel
@@ -61,7 +61,9 @@ def is_network(model: nn.Module) -> bool:
 def check_model(model: Any) -> None:
     """Refuse what is neither a network nor one under a linear kernel, and a model that is refined already."""
     part = DEKLKernel if isinstance(model, ExactGP) else DEKLVariationalStrategy
-    is_module = isinstance(model, nn.Module) and not isinstance(model, DeepGP | MarginalLogLikelihood)
+    is_module = isinstance(model, nn.Module) and not isinstance(
+        model, DeepGP | MarginalLogLikelihood | torch.jit.ScriptModule
+    )
     if not is_module or not (is_network(model) or any(isinstance(module, part) for module in model.modules())):
         raise TypeError(
             "refine takes a network, a DEKL, an ApproximateGP with a DEKLVariationalStrategy or an ExactGP with a "
@@ -209,22 +211,29 @@ class _NetworkMean(_TrainedMean):
         outputs = self._call(batch.inputs if isinstance(batch, RowsFirst) else batch)
         if isinstance(outputs, MultivariateNormal):
             return _by_output(outputs)[:, wanted]
-        outputs = getattr(outputs, "logits", outputs)
+        outputs = (
+            outputs.get("logits", outputs) if isinstance(outputs, Mapping) else getattr(outputs, "logits", outputs)
+        )
         if not isinstance(outputs, Tensor) or outputs.dim() > 2:
             found = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
             raise TypeError(f"The network must return a tensor of shape (N,) or (N, T), but returned {found}.")
-        outputs = outputs.reshape(1, -1) if outputs.dim() < 2 else outputs.mT
+        if outputs.dim() < 2:  # Of one row, a network that squeezes gives all its outputs like this.
+            is_one_row = getattr(leaves(batch)[0], "shape", ())[:1] == (1,)
+            outputs = outputs.reshape((1, -1) if is_one_row else (-1, 1))
+        outputs = outputs.mT
         return outputs[:, wanted].to(at_least_float32(outputs.dtype))
 
     def _call(self, x: Any) -> Any:
-        """Give the parts of x to the arguments that they name, or in turn if it needs them all."""
+        """Give the parts of x to the arguments that they name, or in turn, if the network has that many."""
         if (dtype := Placement.of(self.model).dtype) != at_least_float32(dtype):
             x = Placement.of(self.model).inputs(x)
         parameters = inspect.signature(self.model.forward).parameters
-        required = [each for each in parameters.values() if each.default is each.empty and "*" not in str(each)]
-        if isinstance(x, Mapping) and len(parameters) > 1 and x.keys() <= parameters.keys():
-            return self.model(**x)
-        return self.model(*x) if isinstance(x, tuple | list) and len(required) > 1 else self.model(x)
+        if isinstance(x, Mapping) and len(parameters) > 1 and next(iter(parameters)) in x:
+            takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+            return self.model(**{key: part for key, part in x.items() if takes_any or key in parameters})
+        positional = [each for each in parameters.values() if each.kind is each.POSITIONAL_OR_KEYWORD]
+        is_plain = type(x) in (tuple, list)  # A named tuple, such as a packed sequence, is one argument.
+        return self.model(*x) if is_plain and 1 < len(x) <= len(positional) else self.model(x)
 
 
 class _CalledMean(_TrainedMean):

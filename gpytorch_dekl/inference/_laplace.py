@@ -103,7 +103,7 @@ def blind_checks(
     A network has seen the real ones. Checked on these, it is no surer than that model can justify.
     """
     first, rows = layout.num_linear - 1, others.sample(generator)
-    training, blind = training.blind(first), rows._replace(features=rows.features[:, first:], offset=rows.known)
+    training, blind = training.blind(first), rows.without_network(first)
     found = laplace_posterior(training, training, blind, layout._replace(num_linear=1, is_flattered=False), response)
     features = blind.features.double() @ found.rotation
     mean, stddev = (

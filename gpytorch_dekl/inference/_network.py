@@ -5,12 +5,12 @@ for their role, and give their own sizes. A ``description`` in JSON holds the re
 """
 
 import json
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from .._utils.inputs import Inputs, flatten_rows, leaves, map_inputs, rows_shape, split_rows
+from .._utils.inputs import Inputs, flatten_rows, map_inputs, rows_shape, split_rows
 from .._utils.layouts import as_called, whole_batch
 from .._weights import Gaussian
 from ..learners import FoldedTangent, FourierFeatures, LayerBases, Remoteness, RowTraced, Standardized, Tangent
@@ -67,14 +67,7 @@ class RefinedFeatures(nn.Module):
         """Return the features, and the trained function's outputs ``(..., T, N)`` if they came on the way."""
         linear, outputs = self.linear_block(x := as_called(x, self.input_layout))
         linear = self.linear_units(linear if self.projection is None else linear @ self.projection)
-        columns = linear
-        if self.input_units is not None:
-            if (table := as_table(x)).size(-1) != self.fourier.in_features:
-                raise ValueError(
-                    f"A row of x has {table.size(-1)} numbers, but those that were refined had "
-                    f"{self.fourier.in_features}. For sequences or images of any size, refine with validation=."
-                )
-            columns = self.input_units(table.to(linear.dtype))
+        columns = linear if self.input_units is None else self.input_units(cast(Tensor, x).to(linear.dtype))
         fourier = self.fourier(columns)
         features = torch.cat([linear / linear.size(-1) ** 0.5, torch.ones_like(linear[..., :1]), fourier], dim=-1)
         if self.rotation is not None:
@@ -209,11 +202,6 @@ def read_description(tensor: Tensor) -> dict[str, Any]:
     if description["format"] != _FORMAT:
         raise ValueError(f"The state has format {description['format']!r}, not {_FORMAT!r}. Upgrade the package.")
     return description
-
-
-def as_table(x: Any) -> Tensor:
-    """Return the columns of inputs that are one tensor."""
-    return x if isinstance(x, Tensor) else leaves(x)[0].reshape(rows_shape(x)[0], leaves(x)[0].shape[1:].numel())
 
 
 def _describe_tensor(tensor: Tensor) -> str:

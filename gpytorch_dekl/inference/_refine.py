@@ -1,6 +1,6 @@
 """From a trained model to its refinement."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -18,12 +18,13 @@ from .._utils.modes import independent_copy, without_autocast
 from .._utils.progress import progress_bar
 from .._utils.rows import Rows
 from .._utils.sketches import row_keys, sketch
-from .._utils.sources import Data, first_inputs, sample_rows
+from .._utils.sources import Data, first_inputs, open_source, sample_rows
 from .._weights import Gaussian, LowRankPlusDiagonal
 from ..likelihoods import CategoricalLikelihood, Response, gaussian_likelihood, response_of
 from ..models import DEKL, is_stock, parameter_groups
 from ..training import FitRecord
 from ..variational import family_of
+from ._blind import BlindFeatures
 from ._design import CHUNK_ROWS, Chunk, Design, Posterior
 from ._distinct import DistinctRows
 from ._features import Layout, choose_features, remote_weight
@@ -64,7 +65,8 @@ def refine(
         model: A trained ``nn.Module`` whose outputs ``(N,)`` or ``(N, T)`` are the means, logits or log rates, or that
             ends in a :class:`DEKL`. Or a :class:`DEKL`, an ``ApproximateGP`` with a :class:`DEKLVariationalStrategy`,
             or an ``ExactGP`` with a :class:`DEKLKernel`. Batch mode is refused.
-        likelihood: Any that needs no task indices. Its parameters are fitted again, in a copy.
+        likelihood: Any that needs no task indices. Its parameters are fitted again, in a copy. For a network with
+            one logit, pass ``CategoricalLikelihood(2)``: GPyTorch's ``BernoulliLikelihood`` reads a probit.
         data: The rows that it trained on, as for :func:`fit`. A network's x may be whatever it takes. NaN is a missing
             target. The rows are read three times, and copies count once. Their features are kept in a temporary file.
         validation: Rows that it did not train on. They set the width of the error bars, and then join the posterior.
@@ -106,8 +108,9 @@ def refine(
         if is_network(model):
             trained = freeze(model, likelihood, **options)
             placement = placement._replace(layout=layout_for(trained.function, first_inputs(data)))
-            latents = partial(cast(Any, trained.function)._outputs, prior=False)
-            rows = DistinctRows(open_rows(latents, likelihood, data, validation, placement))
+            rows = DistinctRows(
+                open_rows(_latents(trained, likelihood, data, placement), likelihood, data, validation, placement)
+            )
         else:
             rows = DistinctRows(open_rows(model, likelihood, data, validation, placement))
             if validation is None and rows.count < _HANDFUL and _has_learned_elsewhere(model, record, rows.count):
@@ -117,10 +120,10 @@ def refine(
             likelihood = CategoricalLikelihood(likelihood.num_classes)
         response, has_held_out = response_of(likelihood), validation is not None or record.unseen is not None
         bar.reset(total=rows.count)
-        features, layout = _choose_features(rows, trained, response, generator, has_held_out)
+        features, layout, blind = _choose_features(rows, trained, response, generator, has_held_out)
 
         pieces: list[Tensor] = []
-        design = Design(_chunks(each, trained, features, response, pieces, bar) for each in rows.passes())
+        design = Design(_chunks(each, trained, features, blind, response, pieces, bar) for each in rows.passes())
         sketches = torch.cat(pieces)
         is_unseen = torch.arange(len(design), device="cpu") >= design.sizes[0]
         if record.unseen is not None:
@@ -148,6 +151,17 @@ def refine(
     return refined, likelihood.to(placement.device, refined.covar_module.dtype).eval()
 
 
+def _latents(trained: Trained, likelihood: Likelihood, data: Data, placement: Placement) -> Callable[[Any], Tensor]:
+    """Return the function whose values the likelihood takes. One logit is that of the second of two classes."""
+    function: Any = trained.function
+    if not isinstance(likelihood, CategoricalLikelihood):
+        return partial(function._outputs, prior=False)
+    outputs = function(open_source(data, placement).example())
+    if len(outputs) == 1 and likelihood.num_classes == 2:
+        function.mixing = outputs.new_tensor([[0], [1]])
+    return function
+
+
 def _has_learned_elsewhere(model: Any, record: FitRecord, num_rows: int) -> bool:
     """Whether this is a :class:`DEKL` that was trained on other rows and then conditioned, as in meta-learning."""
     if not is_stock(model) or not parameter_groups(model)["learners"]:
@@ -158,7 +172,7 @@ def _has_learned_elsewhere(model: Any, record: FitRecord, num_rows: int) -> bool
 
 def _choose_features(
     rows: DistinctRows, trained: Trained, response: Response, generator: torch.Generator, has_held_out: bool
-) -> tuple[RefinedFeatures, Layout]:
+) -> tuple[RefinedFeatures, Layout, BlindFeatures | None]:
     size = min(CHUNK_ROWS, 2 + _SAMPLE_NUMEL // rows.row_numel)
     sample = sample_rows(rows.passes()[0], size, generator)
     inputs, y = [piece.x for piece in sample], torch.cat([response.pack(piece) for piece in sample])
@@ -166,14 +180,17 @@ def _choose_features(
     if response.is_real and trained.known is not None:
         targets = targets - torch.cat([trained.known(x).mT for x in inputs])[:, : targets.size(-1)]
     targets = targets.where(~targets.isnan(), targets.nanmean(0).nan_to_num())
-    options = {"for_labels": response.has_temperature, "has_held_out": has_held_out}
-    return choose_features(trained, inputs, targets, generator, **options)
+    features, layout = choose_features(trained, inputs, targets, generator, for_labels=response.has_temperature)
+    if has_held_out or not layout.is_flattered or features.input_units is not None:
+        return features, layout, None
+    return features, layout, BlindFeatures(inputs, targets.to(features.fourier.frequency), generator)
 
 
 def _chunks(
     pieces: Iterator[Rows],
     trained: Trained,
     features: RefinedFeatures,
+    blind: BlindFeatures | None,
     response: Response,
     sketches: list[Tensor],
     bar: tqdm,
@@ -185,7 +202,8 @@ def _chunks(
             values, offset = features.with_outputs(rows.x)
             offset = check_computed(trained.function(rows.x) if offset is None else offset).flatten(0, -2).mT.to(values)
             known = torch.zeros_like(offset) if trained.known is None else trained.known(rows.x).mT.to(offset)
-            yield Chunk(check_computed(values), offset, known, response.pack(rows).to(values.dtype))
+            of_x = values[:, :0] if blind is None else blind(rows.x)
+            yield Chunk(check_computed(values), offset, known, response.pack(rows).to(values), of_x)
             bar.update(rows.num_rows)
 
 

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.optim.lr_scheduler import OneCycleLR
 
 from .._utils.minimize import minimize
+from .._utils.modes import resting_parts
 from .._utils.progress import progress_bar
 from .._utils.random import fill_normal, permutation
 from .._weights import BlocksPlusLowRank, FullRank, lower_root, mix
@@ -74,9 +75,16 @@ class _Member(nn.Module):
     def __init__(self, network: Network, like: Tensor, generator: torch.Generator) -> None:
         super().__init__()
         self.network, size = copy.deepcopy(network.module), network.num_features
+        self.resting = resting_parts(self.network)
         self.mean = nn.Parameter(fill_normal(like.new_empty(size), generator) / size)
         self.root = nn.Parameter(torch.eye(size).to(like) / size**0.5)
         self.log_variances = nn.Parameter(like.new_full((3,), -1.0))
+
+    def train(self, mode: bool = True) -> "_Member":
+        super().train(mode)
+        for layer in self.resting:  # A frozen part that is in eval mode stays there.
+            layer.training = False
+        return self
 
     def forward(self, x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         features = self.network(x[rows.flatten()]).unflatten(0, rows.shape).to(self.mean.dtype)
@@ -103,6 +111,7 @@ def learn_prior(
         generator: The source of all draws.
         progress: Whether to show a bar.
     """
+    num_tasks = int(task.max()) + 1
     rows, task_of_piece = _cut(task, generator)
     is_real, rows = rows >= 0, rows.clamp_min(0)
     of_kernel = rows[:10][is_real[:10]].unique()
@@ -121,6 +130,8 @@ def learn_prior(
         predictions = [member(x, rows[part]) for member, part in zip(members, held_out, strict=True)]
     mean, root = map(torch.cat, zip(*predictions, strict=True))
     sharpness, widening, variances = _calibrate(pieces.take(torch.cat(held_out)), mean, root, _OWN_FLOOR * signal)
+    margin = (num_tasks + 1) / (num_tasks - 1)  # A new draw's variance round the mean of a few, as in Student's t.
+    widening, variances = widening * margin**0.5, variances * margin
     own = [
         FullRank(sharpness * each.mean.detach(), widening * lower_root(each.root.detach().double())) for each in members
     ]
