@@ -20,6 +20,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from gpytorch_dekl import DEKL
 from gpytorch_dekl.sklearn import DEKLRegressor
+from gpytorch_dekl.variational import posterior_weights
 
 
 @pytest.fixture(scope="module", params=[1, 2], ids=["one target", "two targets"])
@@ -93,13 +94,16 @@ def test_each_target_is_learned_in_its_own_units(fitted):
     np.testing.assert_allclose(np.sqrt(np.mean((error / std) ** 2, 0)), 1, atol=0.3)
 
 
-def test_update_is_gaussian_conditioning(fitted):
+def test_update_is_gaussian_conditioning_with_the_members_disagreement_as_noise(fitted):
     model, X = copy.deepcopy(fitted), 2 * table(7, seed=3)[0]
     mean, covariance = model.predict(X, return_cov=True)
+    scatter = (model.model_.feature_network(model.encode(X)) @ posterior_weights(model.model_).factor).detach()
+    disagreement = (scatter @ scatter.mT).reshape(-1, 7, 7)[-1].numpy()
     y = mean[:4] + 0.5 * model.predict(X[:4], return_std=True)[1]
     model.update(X[:1], y[:1]).update(X[1:4], y[1:])
     new_mean, new_std = (part.reshape(3, -1)[:, -1] for part in model.predict(X[4:], return_std=True))
     mean, y, covariance = mean.reshape(7, -1)[:, -1], y.reshape(4, -1)[:, -1], covariance.reshape(7, 7, -1)[..., -1]
+    covariance = covariance - disagreement * (1 - np.eye(7))
     gain = np.linalg.solve(covariance[:4, :4], covariance[:4, 4:]).T
     np.testing.assert_allclose(new_mean, mean[4:] + gain @ (y - mean[:4]), rtol=1e-6)
     np.testing.assert_allclose(new_std**2, np.diag(covariance[4:, 4:] - gain @ covariance[:4, 4:]), rtol=1e-6)

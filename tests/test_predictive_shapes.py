@@ -128,7 +128,7 @@ def test_whole_numbers_on_a_grid_are_not_counts():
 
 def test_a_warped_model_updates_and_loads_into_a_plain_one():
     X, y, _ = draw("skew", 300, 0)
-    model, plain, new = regressor().fit(X, y), regressor(num_steps=1).fit(*table(9)), np.full((200, 2), 2.5)
+    model, plain, new = regressor().fit(X, y), regressor(num_steps=1).fit(*table(9)), np.full((200, 2), 1.0)
     assert model.update(new, np.full(200, 6.0)).predict(new[:1], quantiles=0.5) == pytest.approx(6, rel=0.1)
     plain.model_.load_state_dict(model.model_.state_dict())
     np.testing.assert_allclose(plain.model_(plain.encode(X)).mean.detach(), model.predict(X))

@@ -18,10 +18,10 @@ NUM_COLUMNS, NUM_TEST = 20, 10_000
 HEAD, NUM_FEATURES = "Head", 384
 # Each is a number of rows, of classes and of targets, and a method.
 JOBS = [
-    *((rows, 0, 1, method) for rows in (10_000, 100_000, 1_000_000) for method in ("DEKL", "CatBoost")),
+    *((rows, 0, 1, method) for rows in (10_000, 100_000) for method in ("DEKL", "CatBoost")),
     (10_000, 1000, 1, "DEKL"),
     (10_000, 1000, 1, HEAD),
-    (10_000, 0, 100, "DEKL"),
+    (10_000, 0, 10, "DEKL"),
 ]
 
 

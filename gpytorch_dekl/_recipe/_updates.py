@@ -12,9 +12,11 @@ from .._tables import Departures, FarMasses, Moments, ObservationModel, Regressi
 from .._utils.memory import join_rows
 from .._utils.privacy import MIN_CELL
 from .._utils.sources import CHUNK_SIZE
+from .._weights import BlocksPlusLowRank
 from ..learners import Scale
 from ..likelihoods import ENDLESS_NOISE
 from ..models import DEKL
+from ..variational import posterior_weights, with_weights
 from ._far_values import far_rows, mass_values, nearest_mass
 from ._new_levels import layer_of
 from ._warps import pinball_loss
@@ -77,14 +79,16 @@ def update_regressor(model: DEKL, rows: LaterRows, x: Tensor, categories: list[i
     noise = before.latent_noise + (excess - 1) * before.latent_stddev.square()
     latent = before.latent_mean + before.latent_stddev * residuals
     noise = noise.masked_fill(rows.residuals.isnan(), ENDLESS_NOISE)
-    if not (x[:, categories] < 0).any():
-        return model.condition(x, latent.mT, noise=noise.mT), (excess > 1).mT
-    # All unknown levels share one weight, but what one of them does says nothing of the next. It is noise.
-    blind = copy.deepcopy(model)
-    layer_of(blind, Departures).slope[categories] = 0
-    of_levels = before.latent_variance - predicted_moments(blind, rows.observation, x).latent_variance
-    updated = blind.condition(x, latent.mT, noise=(noise + of_levels.clamp_min(0)).mT)
-    layer_of(updated, Departures).slope.copy_(layer_of(model, Departures).slope)
+    # Two doubts say nothing of the next row, so they are noise: the members' disagreement, and an unknown level.
+    weights = BlocksPlusLowRank.of(posterior_weights(model))
+    blind = copy.deepcopy(with_weights(model, weights.with_factor(weights.factor[..., :0])))
+    if categories:
+        layer_of(blind, Departures).slope[categories] = 0
+    doubts = before.latent_variance - predicted_moments(blind, rows.observation, x).latent_variance
+    updated = blind.condition(x, latent.mT, noise=(noise + doubts.clamp_min(0)).mT)
+    if categories:
+        layer_of(updated, Departures).slope.copy_(layer_of(model, Departures).slope)
+    updated = with_weights(updated, BlocksPlusLowRank.of(posterior_weights(updated)).with_factor(weights.factor))
     return updated, (excess > 1).mT
 
 

@@ -39,6 +39,10 @@ class BlocksPlusLowRank(Gaussian):
         """The constructor's arguments in order, by name."""
         return {"mean": self.mean, "factor": self.factor} | {f"root_{at}": root for at, root in enumerate(self.roots)}
 
+    def with_factor(self, factor: Tensor) -> "BlocksPlusLowRank":
+        """The same mean and blocks, with another U."""
+        return BlocksPlusLowRank(self.mean, factor, *self.roots)
+
     def extended(self, count: int) -> "BlocksPlusLowRank":
         """This distribution, followed by ``count`` independent weights that are N(0, 1)."""
         return self.followed_by(self.mean.new_zeros(count), self.mean.new_ones(count))
