@@ -43,7 +43,9 @@ def run_code_blocks(page):
     return names
 
 
-@pytest.mark.parametrize("page", ["cross_fit", "estimators", "refining", "related", "trust", "optimization", "scaling"])
+@pytest.mark.parametrize(
+    "page", ["cross_fit", "estimators", "likelihoods", "refining", "related", "trust", "optimization", "scaling"]
+)
 def test_code_blocks_pass_their_own_assertions(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)

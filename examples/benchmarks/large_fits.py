@@ -5,22 +5,18 @@ from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
-import torch
 from sklearn.datasets import make_friedman1
 
 from examples.benchmarks.measure import isolated
 from examples.benchmarks.runs import make_benchmark_parser
 from examples.results_file import ResultsFile, save_table
-from gpytorch_dekl import DEKL, CategoricalLikelihood, refine
 from gpytorch_dekl.sklearn import DEKLClassifier, DEKLRegressor
 
 NUM_COLUMNS, NUM_TEST = 20, 10_000
-HEAD, NUM_FEATURES = "Head", 384
 # Each is a number of rows, of classes and of targets, and a method.
 JOBS = [
     *((rows, 0, 1, method) for rows in (10_000, 100_000) for method in ("DEKL", "CatBoost")),
     (10_000, 1000, 1, "DEKL"),
-    (10_000, 1000, 1, HEAD),
     (10_000, 0, 10, "DEKL"),
 ]
 
@@ -36,19 +32,6 @@ def make_data(num_rows: int, num_classes: int, num_targets: int) -> tuple[np.nda
     return x, (10 * np.sin(np.pi * a * b) + 20 * (c - 0.5) ** 2 + 10 * d + 5 * e).T.squeeze()
 
 
-class Head:
-    """A refined head on a fixed random layer, which stands for a pretrained network."""
-
-    def fit(self, x: np.ndarray, y: np.ndarray) -> "Head":
-        trunk, num_classes = torch.nn.Linear(NUM_COLUMNS, NUM_FEATURES).requires_grad_(False), int(y.max()) + 1
-        head = DEKL(torch.nn.Sequential(trunk, torch.nn.Tanh()), num_features=NUM_FEATURES, num_outputs=num_classes)
-        self.module = refine(head, CategoricalLikelihood(num_classes), (x, y))[0].to_module()
-        return self
-
-    def predict(self, x: np.ndarray) -> np.ndarray:
-        return torch.cat([self.module(rows)[0].argmax(-1) for rows in torch.tensor(x).float().split(1024)]).numpy()
-
-
 def prepare(num_rows: int, num_classes: int, num_targets: int, method: str, steps: int | None) -> Callable[[], dict]:
     x, truth = make_data(NUM_TEST + num_rows, num_classes, num_targets)
     y = truth if num_classes else truth + np.random.RandomState(1).standard_normal(truth.shape)
@@ -56,8 +39,6 @@ def prepare(num_rows: int, num_classes: int, num_targets: int, method: str, step
         from catboost import CatBoostRegressor
 
         model = CatBoostRegressor(iterations=steps, thread_count=1, verbose=False, allow_writing_files=False)
-    elif method == HEAD:
-        model = Head()
     else:
         model = (DEKLClassifier if num_classes else DEKLRegressor)(num_steps=steps, random_state=0, progress=False)
 
@@ -78,7 +59,7 @@ def describe(num_classes: int, num_targets: int) -> str:
 
 def main(argv: list[str] | None = None) -> None:
     parser = make_benchmark_parser(__doc__)
-    parser.add_argument("--methods", nargs="+", default=["DEKL", "CatBoost", HEAD], help="methods")
+    parser.add_argument("--methods", nargs="+", default=["DEKL", "CatBoost"], help="methods")
     parser.add_argument("--shrink", type=int, default=1, help="divide every size by this")
     args = parser.parse_args(argv)
     results, settings = ResultsFile(args.output / "large_fits.csv"), {"steps": args.steps or 0}

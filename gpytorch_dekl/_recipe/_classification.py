@@ -11,7 +11,7 @@ from .._files import FittedFunction, stored_model
 from .._tables import BaseRateSoftmax, Softmax
 from ..inference import Folds, HeldOut, calibrate_latent, fit_latent
 from ..learners import Concatenated
-from ..likelihoods import CategoricalLikelihood, response_of
+from ..likelihoods import CategoricalLikelihood, likelihood_of_labels, response_of
 from ._departures import fit_departures
 from ._encoding import Table, encode
 from ._networks import NUM_MEMBERS, Settings, pose
@@ -23,7 +23,7 @@ def fit_classifier(table: Table, labels: Tensor, class_weight: Tensor, settings:
     generator, num_classes = settings.generator, len(class_weight)
     folds = Folds.draw(table.weight, NUM_MEMBERS, generator, groups=table.groups, blocks=table.blocks, strata=labels)
     encoding = encode(table, _as_numbers(labels, num_classes), folds, generator)
-    likelihood = CategoricalLikelihood.of_labels(labels, num_classes, table.weight)
+    likelihood = likelihood_of_labels(labels, num_classes, table.weight)
     found = fit_latent(pose(encoding, num_classes, folds, settings), response_of(likelihood), labels)
 
     # Logits need no more than float32, which halves a file.

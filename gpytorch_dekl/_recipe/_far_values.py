@@ -11,7 +11,7 @@ from .._tables import FarMasses
 from .._utils.privacy import MIN_CELL, cell_means, roughly
 from ..inference import Folds, fit_latent
 from ..learners import Affine
-from ..likelihoods import CategoricalLikelihood, response_of
+from ..likelihoods import likelihood_of_labels, response_of
 from ._encoding import Encoding, Table
 from ._networks import Settings, pose
 from ._pilot import Pilot
@@ -72,7 +72,7 @@ def fit_masses(table: Table, encoding: Encoding, y: Tensor, is_far: Tensor, fold
         return Masses(values, values.new_empty(len(values), 0), rate, [])
 
     labels = pad(is_at[:, is_learned], (1, 0), value=0.5).argmax(-1)
-    likelihood = CategoricalLikelihood.of_labels(labels, 1 + int(is_learned.sum()), table.weight)
+    likelihood = likelihood_of_labels(labels, 1 + int(is_learned.sum()), table.weight)
     found = fit_latent(pose(encoding, likelihood.num_classes, folds, settings), response_of(likelihood), labels)
     network = nn.Sequential(found.network, Affine.of(found.weights.mean.mT, found.offset), nn.Softmax(-1))
     own = pad(torch.eye(len(values)).to(values)[:, is_learned], (1, 0))

@@ -27,6 +27,7 @@ from ..likelihoods import (
     Response,
     gaussian_likelihood,
     in_units,
+    likelihood_of_labels,
     response_of,
 )
 from ..models import DEKL, constant_mean, from_weights, merge
@@ -130,7 +131,7 @@ def _heteroscedastic(found: RealFit, noise: PowerNoise, dtype: torch.dtype) -> D
 def _of_labels_or_counts(problem: Problem, response: Response, y: Tensor) -> tuple[DEKL, Likelihood]:
     likelihood = response.likelihood
     if isinstance(likelihood, CategoricalLikelihood):
-        likelihood = CategoricalLikelihood.of_labels(y, likelihood.num_classes)
+        likelihood = likelihood_of_labels(y, likelihood.num_classes)
     found = fit_latent(problem, response_of(likelihood), y)
     network, weights = found.network, found.weights
     if response.has_temperature and problem.columns is not None:

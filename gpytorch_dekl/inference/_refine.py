@@ -20,7 +20,7 @@ from .._utils.rows import Rows
 from .._utils.sketches import row_keys, sketch
 from .._utils.sources import Data, first_inputs, open_source, sample_rows
 from .._weights import Gaussian, LowRankPlusDiagonal
-from ..likelihoods import CategoricalLikelihood, Response, gaussian_likelihood, response_of
+from ..likelihoods import CategoricalLikelihood, Response, gaussian_likelihood, likelihood_of_labels, response_of
 from ..models import DEKL, is_stock, parameter_groups
 from ..training import FitRecord
 from ..variational import family_of
@@ -139,7 +139,7 @@ def refine(
         else:
             y = torch.cat([chunk.targets for chunk in design])
             if isinstance(likelihood, CategoricalLikelihood):
-                likelihood = CategoricalLikelihood.of_labels(y, likelihood.num_classes)
+                likelihood = likelihood_of_labels(y, likelihood.num_classes)
             posterior = general_posterior(
                 design, is_unseen, sketches, layout, response_of(likelihood), generator, **how
             )

@@ -1,6 +1,6 @@
 """Likelihoods that GPyTorch lacks."""
 
-from ._categorical import CategoricalLikelihood, expected_log_softmax, moderated_logits
+from ._categorical import CategoricalLikelihood, expected_log_softmax, likelihood_of_labels, moderated_logits
 from ._count import CountLikelihood, count_derivatives, expected_log_count
 from ._heteroscedastic import HeteroscedasticGaussianLikelihood
 from ._noise import (

@@ -48,14 +48,6 @@ class CategoricalLikelihood(Likelihood):
         log_base = None if base_rates is None else check_positive("base_rates", base_rates, num_classes).log()
         self.register_buffer("log_base", None if log_base is None else log_base.expand(num_classes).log_softmax(0))
 
-    @classmethod
-    def of_labels(cls, labels: Tensor, num_classes: int, weight: Tensor | None = None) -> "CategoricalLikelihood":
-        """Return one with the base rates of these labels ``(N,)``. Half a row of each class keeps them above zero."""
-        weight = torch.ones_like(labels, dtype=torch.float64) if weight is None else weight / weight.mean()
-        return cls(num_classes, base_rates=labels.long().bincount(weight, minlength=num_classes) + 0.5).to(
-            labels.device
-        )
-
     def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> Categorical:
         """Return p(y | f)."""
         self._check_classes(function_samples.shape)
@@ -119,3 +111,10 @@ def moderated_logits(mean: Tensor, variance: Tensor, log_base: Tensor | None = N
     reference = (likely * mean).sum(-1, keepdim=True)
     reference_variance = (likely * variance).sum(-1, keepdim=True) / (mean.size(-1) - 1)
     return (mean - reference) * (1 + _PROBIT_SLOPE * (variance + reference_variance)).rsqrt()
+
+
+def likelihood_of_labels(labels: Tensor, num_classes: int, weight: Tensor | None = None) -> CategoricalLikelihood:
+    """Return one with the base rates of these labels ``(N,)``. Half a row of each class keeps them above zero."""
+    weight = torch.ones_like(labels, dtype=torch.float64) if weight is None else weight / weight.mean()
+    counts = labels.long().bincount(weight, minlength=num_classes)
+    return CategoricalLikelihood(num_classes, base_rates=counts + 0.5).to(labels.device)
