@@ -42,6 +42,11 @@ class ResultsFile:
             file.write(text)
 
 
+def side_by_side(cells: pd.Series) -> pd.DataFrame:
+    """Make columns of an index's last level, in the order given. pandas's own ``sort=False`` can misplace values."""
+    return cells.unstack().loc[cells.index.droplevel(-1).unique(), cells.index.unique(-1)]
+
+
 def save_table(table: pd.DataFrame, path: Path) -> None:
     """Write a Markdown table, and print it."""
     special = {"rmse": "RMSE", "nll": "NLL", "vbll": "`vbll`"}

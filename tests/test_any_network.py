@@ -109,6 +109,8 @@ def test_stock_layers_get_calibrated_error_bars_that_save_and_load(kind):
     assert ((prediction.mean - y[400:]) / prediction.stddev).std().item() == pytest.approx(0.95, abs=0.15)
     assert model(x[:0]).mean.shape == (0,)
     assert_close(model(x[:2]).variance, model(x[:9]).variance[:2], rtol=0.02, atol=0)
+    model(rows := x[:50].clone().requires_grad_()).mean.sum().backward()
+    assert rows.grad.float().mean().item() == pytest.approx(x[0].numel() ** -0.5, rel=0.3)
 
     torch.save(model.state_dict(), file := io.BytesIO())
     loaded = load_refined(build(), torch.load(io.BytesIO(file.getvalue())))

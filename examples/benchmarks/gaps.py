@@ -9,7 +9,7 @@ from examples.benchmarks.accuracy import FORMATS
 from examples.benchmarks.peers import STRESSED
 from examples.benchmarks.runs import make_benchmark_parser, record, score
 from examples.datasets import Split, load_uci, standard_splits, standardize
-from examples.results_file import ResultsFile, save_figure, save_table
+from examples.results_file import ResultsFile, save_figure, save_table, side_by_side
 from gpytorch_dekl.plotting import plot_prediction
 
 NOISE_STDDEV, NUM_ROWS, GRID = 0.1, 200, torch.linspace(-3, 3, 600)
@@ -44,7 +44,7 @@ def curve_scores(name: str, data: Split, mean: torch.Tensor, variance: torch.Ten
 def curve_table(results: ResultsFile) -> pd.DataFrame:
     means = pd.DataFrame(results.find()).groupby(["curve", "method"], sort=False)[["coverage", "ratio"]].mean()
     cells = means["coverage"].map("{:.0%} / ".format) + means["ratio"].map("{:.2f}".format)
-    return cells.unstack(sort=False).reset_index()
+    return side_by_side(cells).reset_index()
 
 
 def run_curves(results: ResultsFile, methods: list[str], repeats: int, steps: int | None) -> Figure:

@@ -17,7 +17,7 @@ from gpytorch.mlls import VariationalELBO
 from torch import Tensor, distributions
 
 from examples.benchmarks.runs import make_benchmark_parser
-from examples.results_file import ResultsFile, save_table
+from examples.results_file import ResultsFile, save_table, side_by_side
 from gpytorch_dekl import (
     DEKL,
     CategoricalLikelihood,
@@ -163,7 +163,7 @@ def score(name: str, model: DEKL, likelihood: Any) -> dict[str, float]:
 
 def report(runs: pd.DataFrame, folder: Path) -> None:
     means = runs.groupby(["likelihood", "method"], sort=False)[["data", "gap"]].mean().map("{:.0%}".format)
-    table = (means["data"] + " / " + means["gap"]).unstack(sort=False).rename(columns="`{}`".format)
+    table = side_by_side(means["data"] + " / " + means["gap"]).rename(columns="`{}`".format)
     save_table(table.reset_index(), folder / "likelihoods.md")
 
 

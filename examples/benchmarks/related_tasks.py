@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from examples.benchmarks.optimization import fit_gp
 from examples.benchmarks.search_problems import Screen
 from examples.metrics import regression_scores
-from examples.results_file import ResultsFile, make_parser, save_table
+from examples.results_file import ResultsFile, make_parser, save_table, side_by_side
 from examples.tables import load_table
 from gpytorch_dekl import DEKL, MLPEnsemble, fit_prior
 from gpytorch_dekl.botorch import fit_surrogate
@@ -208,8 +208,8 @@ def report(folder: Path, output: Path) -> None:
         .groupby(["data", "rows", "method"], sort=False)[["rmse", "coverage"]]
         .mean()
     )
-    cells = (runs["rmse"].map("{:.3g}".format) + " / " + runs["coverage"].map("{:.0%}".format)).unstack(sort=False)
-    save_table(cells.fillna("").reset_index().astype({"rows": int}), output / "few_shots.md")
+    cells = runs["rmse"].map("{:.3g}".format) + " / " + runs["coverage"].map("{:.0%}".format)
+    save_table(side_by_side(cells).fillna("").reset_index().astype({"rows": int}), output / "few_shots.md")
     found = pd.read_csv(folder / "related_searches.csv").groupby("method", sort=False)
     table = {
         "Experiments to the best 5%": found["experiments"].mean().map("{:.1f} ± ".format)

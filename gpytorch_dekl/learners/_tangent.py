@@ -5,11 +5,13 @@ each way gives both for all rows. Each is shortened to its leading directions be
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .._utils.inputs import Inputs, leaves, map_inputs
 from ._taps import listen, project_inputs, recording, slopes_at
@@ -84,9 +86,11 @@ class Tangent(RowTraced):
         bases = {self.function.get_submodule(each.name): each for each in self.layers}
 
         def keep(layer: nn.Module, inputs: Tensor) -> Tensor:
-            return project_inputs(layer, inputs if needs_graph else inputs.detach(), bases[layer].of_inputs)
+            # An activation checkpoint must save the same tensors when it runs again, so nothing here may save one.
+            return inputs.clone() if needs_graph else project_inputs(layer, inputs.detach(), bases[layer].of_inputs)
 
-        with recording({layer: partial(keep, layer) for layer in bases}) as calls:
+        attention = sdpa_kernel(SDPBackend.MATH) if needs_graph else nullcontext()  # No other has a second derivative.
+        with attention, recording({layer: partial(keep, layer) for layer in bases}) as calls:
             outputs = self.function(map_inputs(outside_inference_mode, x))
             calls = list(calls)
             slopes: list[Any] = [0] * len(calls)
@@ -95,6 +99,10 @@ class Tangent(RowTraced):
                 for at, (call, slope) in enumerate(zip(calls, found, strict=True)):
                     slopes[at] = slopes[at] + bases[call.layer].project_slopes(slope, place)
 
+        if needs_graph:
+            calls = [
+                call._replace(kept=project_inputs(call.layer, call.kept, bases[call.layer].of_inputs)) for call in calls
+            ]
         num_rows, columns = outputs.size(-1), [(outputs if needs_graph else outputs.detach()).mT]
         for layer, own in bases.items():  # A layer may have run many times, or never.
             zero = own.of_inputs.new_zeros(num_rows, own.of_inputs[:, 0].numel() * own.of_slopes.size(-1))
