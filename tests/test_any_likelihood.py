@@ -146,3 +146,20 @@ def test_fit_finds_the_units_of_counts_under_a_softplus():
         callback=lambda history: len(history) == 60,
     )
     assert (model(x).mean - 900 - 200 * x[:, 0]).abs().mean() < 20
+
+
+def test_few_held_out_labels_do_not_narrow_the_prior():
+    covered = []
+    for seed in range(3):
+        torch.manual_seed(seed)
+        x = 4 * torch.rand(400, 1) - 2
+        chance = (x[:, 0] + 0.5 * (4 * x[:, 0]).sin()).sigmoid()
+        labels, network = torch.bernoulli(chance).long(), torch.nn.Linear(1, 1)
+        network.load_state_dict({"weight": torch.ones(1, 1), "bias": torch.zeros(1)})  # It has missed the wave.
+        model, _ = refine(
+            network, CategoricalLikelihood(2), (x[:340], labels[:340]), validation=(x[340:], labels[340:])
+        )
+        latent = model(x)
+        errors = latent.mean.diff(dim=-1)[:, 0] - chance.logit()
+        covered.append((errors.abs() < 1.96 * latent.variance.sum(-1).sqrt()).float().mean())
+    assert min(covered) > 0.8

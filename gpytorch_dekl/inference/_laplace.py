@@ -1,6 +1,7 @@
 """Any likelihood but constant Gaussian noise: a Laplace approximation, which held-out rows calibrate."""
 
 import copy
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from ._design import Chunk, Design, Posterior
 from ._features import Layout
 from ._gaussian import block_scales
 
-# The prior deviations of the latent function that are tried in turn, until one is worse than the last.
+# The prior deviations of the latent function that are tried in turn, until one is worse than the best.
 _SCALES = (0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
 _FOURIER_SHARE = 0.5
 # Wide enough for any log count, and it keeps the logit of a class without rows finite.
@@ -69,12 +70,15 @@ def laplace_posterior(
     level = _best_constant(checks._replace(offset=checks.known), response)  # A temperature shrinks towards this.
     best: _Trial | None = None
     first_state = copy.deepcopy(response.likelihood.state_dict())
+    # A trained mean fits under any prior, so few checks cannot tell narrow ones apart. The wider wins within a nat.
+    least, slack = math.inf, layout.is_flattered / len(checks.y)
     for scale in trials:
         mode = mode if keep_mean else _find_mode(mode, scale, training, response)
         response.likelihood.load_state_dict(first_state)  # A dispersion that has reached 0 would stay there.
         calibration = _calibration(mode, scale, checks, level, layout, response, keep_mean)
-        if best is not None and not calibration.loss < best.calibration.loss:
+        if best is not None and not calibration.loss < least + slack:
             break
+        least = min(least, calibration.loss)
         best = _Trial(scale, mode, calibration, copy.deepcopy(response.likelihood.state_dict()))
 
     assert best is not None
