@@ -9,7 +9,16 @@ from gpytorch.mlls import VariationalELBO
 from torch import distributions, nn
 from torch.testing import assert_close
 
-from gpytorch_dekl import DEKL, HeteroscedasticGaussianLikelihood, MLPEnsemble, cross_fit, fit, load_refined, refine
+from gpytorch_dekl import (
+    DEKL,
+    CategoricalLikelihood,
+    HeteroscedasticGaussianLikelihood,
+    MLPEnsemble,
+    cross_fit,
+    fit,
+    load_refined,
+    refine,
+)
 from gpytorch_dekl.inference import _features, _pooling
 
 
