@@ -106,7 +106,8 @@ def moderated_logits(mean: Tensor, variance: Tensor, log_base: Tensor | None = N
     log base rates ``(C,)``, only what the logits add to those is in doubt.
     """
     if log_base is not None:
-        return log_base.to(mean) + moderated_logits(mean - log_base.to(mean), variance)
+        log_base = log_base.to(mean.dtype)
+        return log_base + moderated_logits(mean - log_base, variance)
     likely = mean.softmax(-1)
     reference = (likely * mean).sum(-1, keepdim=True)
     reference_variance = (likely * variance).sum(-1, keepdim=True) / (mean.size(-1) - 1)
