@@ -1,3 +1,4 @@
+import gc
 from contextlib import nullcontext
 from importlib import import_module
 
@@ -6,6 +7,7 @@ import pytest
 import torch
 
 import gpytorch_dekl
+from gpytorch_dekl.inference import _features, _pooling
 
 # The search for doctests would import it, and so make the mock torch's accelerator in every test.
 collect_ignore = ["tests/mock_device.py"]
@@ -28,6 +30,18 @@ def _gpytorchs_own_defaults(request):
     settings = gpytorch.settings
     with settings.fast_computations(), settings.max_cholesky_size(800), settings.cholesky_max_tries(3):
         yield
+
+
+@pytest.fixture
+def few_features(monkeypatch):
+    """A fit costs the cube of its random features. This is for grids, and for tests that compare two routes."""
+    monkeypatch.setattr(_features, "_NUM_FEATURES", 64)
+    monkeypatch.setattr(_pooling, "_FOURIER_SIZES", (48, 64))
+
+
+def pytest_collection_finish():
+    """The libraries hold millions of objects, which every full garbage collection would walk."""
+    gc.freeze()
 
 
 # The mock runs each operation in Python, so it takes the algebra's tests and leaves out the long fits.

@@ -19,13 +19,8 @@ from gpytorch_dekl import (
     load_refined,
     refine,
 )
-from gpytorch_dekl.inference import _features, _pooling
 
-
-@pytest.fixture(autouse=True)
-def _fewer_features(monkeypatch):
-    monkeypatch.setattr(_features, "_NUM_FEATURES", 64)
-    monkeypatch.setattr(_pooling, "_FOURIER_SIZES", (64, 64))
+pytestmark = pytest.mark.usefixtures("few_features")
 
 
 class Waiting(likelihoods._OneDimensionalLikelihood):

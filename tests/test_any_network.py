@@ -20,10 +20,7 @@ from gpytorch_dekl import DEKL, CategoricalLikelihood, DEKLKernel, MLPEnsemble, 
 from gpytorch_dekl.inference import _features, _layers
 from gpytorch_dekl.models import _chunked
 
-
-@pytest.fixture(autouse=True)
-def _fewer_features(monkeypatch):
-    monkeypatch.setattr(_features, "_NUM_FEATURES", 64)
+pytestmark = pytest.mark.usefixtures("few_features")
 
 
 def trained(network, x, y, steps=60):
@@ -257,8 +254,8 @@ def test_many_rows_form_the_root_of_their_covariance_only_if_it_is_needed(num_ou
     likelihood = GaussianLikelihood() if num_outputs == 1 else MultitaskGaussianLikelihood(num_outputs)
     model, likelihood = refine(nn.Linear(3, num_outputs), likelihood, (x[:50], y[:50]))
     whole = likelihood(model(x))
-    monkeypatch.setattr(_chunked, "_MAX_ROOT", 100)
-    monkeypatch.setattr(_chunked, "_CHUNK_ROWS", 50)
+    monkeypatch.setattr(_chunked, "CHUNK_NUMEL", 100)
+    monkeypatch.setattr(_chunked, "CHUNK_ROWS", 50)
     with LargestTensor() as largest:
         chunked = likelihood(model(x))
         variance = chunked.variance

@@ -38,6 +38,8 @@ from examples.benchmarks import (
 from examples.benchmarks.search_problems import PROBLEMS, Screen
 from examples.publish_tables import publish
 
+pytestmark = pytest.mark.usefixtures("few_features")
+
 RESULTS = Path(accuracy.__file__).with_name("results")
 needs_peers = pytest.mark.skipif(not (find_spec("vbll") and find_spec("ngboost")), reason="needs the extra benchmarks")
 

@@ -11,6 +11,8 @@ import pytest
 from estimators import regressor
 from torch.testing import assert_close
 
+pytestmark = pytest.mark.usefixtures("few_features")
+
 LEVEL = np.arange(30) % 3
 DAYS = pd.Series(pd.Timestamp("2024-03-01") + pd.to_timedelta(7 * LEVEL, "D"))
 

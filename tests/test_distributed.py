@@ -2,7 +2,6 @@
 
 import copy
 import io
-import multiprocessing
 import os
 import re
 from concurrent.futures import ProcessPoolExecutor
@@ -21,6 +20,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from examples import sharded_training
+from examples.benchmarks.measure import fresh_processes
 from gpytorch_dekl import DEKL, Ensemble, ExactLogEvidence, fit, log_evidence
 from gpytorch_dekl.distributed import ShardedEnsemble
 from gpytorch_dekl.learners import whole_state
@@ -42,7 +42,7 @@ def seeded_call(function, *arguments):
 @contextmanager
 def two_ranks(store):
     with ExitStack() as stack:
-        context = multiprocessing.get_context("spawn")
+        context = fresh_processes()
         pools = [stack.enter_context(ProcessPoolExecutor(1, context, join, (store, rank))) for rank in range(2)]
         yield lambda *call: [pool.submit(seeded_call, *call) for pool in pools]
 

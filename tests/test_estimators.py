@@ -36,6 +36,7 @@ def fitted(request):
         for kind in ("dense", "sparse")
     },
 )
+@pytest.mark.usefixtures("few_features")
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 
@@ -122,6 +123,7 @@ def test_exported_module_takes_any_number_of_rows(fitted, tmp_path):
     assert not any(isinstance(module, gpytorch.models.GP) for module in fitted.to_module().modules())
 
 
+@pytest.mark.usefixtures("few_features")
 def test_prediction_runs_in_chunks():
     model, X = regressor(num_steps=1).fit(*table(20)), table(5000)[0]
     rows = calls(model.model_.feature_network)
@@ -131,6 +133,7 @@ def test_prediction_runs_in_chunks():
 
 
 @pytest.mark.parametrize("make", [regressor, classifier])
+@pytest.mark.usefixtures("few_features")
 def test_random_state_repeats_a_fit_and_leaves_the_global_ones(make):
     X, y = table(30)
 
@@ -197,6 +200,7 @@ def test_a_row_of_almost_no_weight_does_not_set_the_scale():
     assert model.score(*table(seed=1)) > 0.95
 
 
+@pytest.mark.usefixtures("few_features")
 def test_a_column_of_rounding_errors_is_constant():
     X, y = table()
     noisy, exact = (np.c_[X, np.resize(values, len(X))] for values in ([0.3, 0.1 + 0.2], [0.3]))
@@ -218,6 +222,7 @@ def test_more_targets_than_a_learner_has_features():
     assert model.score(X, Y) > 0.95
 
 
+@pytest.mark.usefixtures("few_features")
 def test_pipelines_and_searches():
     X, y = table()
     X[0, 1] = np.nan
@@ -244,6 +249,7 @@ def test_pipelines_and_searches():
         ({"device": "gpu"}, {}, "device must be"),
     ],
 )
+@pytest.mark.usefixtures("few_features")
 def test_a_refused_fit_keeps_the_earlier_one(options, arguments, message):
     X, y = table(10)
     model = regressor(num_steps=1).fit(X, y)
@@ -260,6 +266,7 @@ def test_progress_bar_and_device(capsys, device):
 
 
 @pytest.mark.parametrize("make", [regressor, classifier])
+@pytest.mark.usefixtures("few_features")
 def test_another_threads_draws_do_not_change_a_seeded_fit(make):
     X, y = table(60)
     predict = "predict_proba" if make is classifier else "predict"
@@ -271,6 +278,7 @@ def test_another_threads_draws_do_not_change_a_seeded_fit(make):
     np.testing.assert_array_equal(getattr(job.result(), predict)(X), getattr(alone, predict)(X))
 
 
+@pytest.mark.usefixtures("few_features")
 def test_concurrent_updates_lose_no_rows():
     model, (X, y) = regressor().fit(*table(30)), table(8, seed=1)
     expected = copy.deepcopy(model).update(X, y).predict(X)

@@ -1,13 +1,14 @@
 """The quickstart, the docs' code and the notebooks all run."""
 
+import json
 import re
+import sys
 from pathlib import Path
 
-import nbformat
 import pytest
 import torch.distributed as dist
 from helpers import LOOPBACK, needs_data
-from nbclient import NotebookClient
+from matplotlib import pyplot
 
 from examples import quickstart
 
@@ -36,22 +37,29 @@ def test_quickstart_is_calibrated_and_ahead_of_its_baselines(capsys):
     assert 91 <= coverage <= 98
 
 
+def code_blocks(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
 def run_code_blocks(page):
     names = {}
-    for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL):
+    for block in code_blocks(page):
         exec(block, names)
     return names
 
 
-@pytest.mark.parametrize(
-    "page", ["cross_fit", "estimators", "likelihoods", "refining", "related", "trust", "optimization", "scaling"]
-)
+# The guide has a test of its own, and the page on data shows a download.
+PAGES = [f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")) if path.stem not in ("guide", "data")]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if code_blocks(page)])
 def test_code_blocks_pass_their_own_assertions(page, tmp_path, monkeypatch):
+    assert re.search(r"^assert ", "".join(code_blocks(page)), re.MULTILINE), "The page's code claims nothing."
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        assert "torch" in run_code_blocks(f"docs/{page}.md")
+        run_code_blocks(page)
     finally:
         dist.destroy_process_group()
 
@@ -77,15 +85,21 @@ def test_the_guides_first_example_learns():
         for path in sorted(ROOT.glob("examples/*.ipynb"))
     ],
 )
+@pytest.mark.usefixtures("few_features")
 def test_notebook_runs_and_draws_its_figures(path, monkeypatch):
-    def figures(notebook):
-        return sum(
-            "image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])
-        )
-
+    """It runs in this process, as a new kernel would spend most of its time on imports."""
     monkeypatch.setenv("DEKL_SMOKE_TEST", "1")
-    monkeypatch.delenv("MPLBACKEND", raising=False)
-    notebook = nbformat.read(path, as_version=4)
-    committed = figures(notebook)
-    NotebookClient(notebook, resources={"metadata": {"path": path.parent}}).execute()
-    assert figures(notebook) == committed > 0
+    monkeypatch.chdir(path.parent)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    cells = [cell for cell in json.loads(path.read_text(encoding="utf-8"))["cells"] if cell["cell_type"] == "code"]
+    committed = [sum("image/png" in output.get("data", {}) for output in cell["outputs"]) for cell in cells]
+    names, drawn = {}, []
+    pyplot.switch_backend("agg")
+    for cell in cells:
+        pyplot.close("all")
+        exec("".join(cell["source"]), names)
+        for number in pyplot.get_fignums():
+            pyplot.figure(number).draw_without_rendering()
+        drawn.append(len(pyplot.get_fignums()))
+    assert drawn == committed
+    assert any(drawn)

@@ -11,6 +11,8 @@ from torch.testing import assert_close
 
 from gpytorch_dekl import DEKL, LowRankVariationalDistribution, MLPEnsemble
 
+pytestmark = pytest.mark.usefixtures("few_features")
+
 
 def plain(**options):
     model = scramble(DEKL(MLPEnsemble(2), **options))

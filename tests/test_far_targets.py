@@ -52,9 +52,9 @@ def test_far_values_keep_the_mean_true_and_the_bulk_sharp(seed):
     is_far = rng.random(2500) < share * (1 + X[:, 1] / 2)
     y = np.where(is_far, far, y)
     distribution = regressor().fit(X[:800], y[:800]).predict_distribution(X[800:])
-    assert distribution.mean().mean() == pytest.approx(y[:800].mean(), rel=0.15)
+    assert distribution.mean().mean() == pytest.approx(y[:800].mean(), rel=0.1)
     chance = 1 - distribution.cdf(10) + distribution.cdf(-10)
-    assert chance.mean() == pytest.approx(is_far[:800].mean(), rel=0.15)
+    assert chance.mean() == pytest.approx(is_far[:800].mean(), rel=0.1)
     assert share < 0.1 or np.corrcoef(chance, X[800:, 1])[0, 1] > 0.8
     in_bulk = distribution.ppf(distribution.cdf(-10) + (1 - chance) * np.array([[0.05], [0.95]]))[:, ~is_far[800:]]
     assert np.median(np.diff(in_bulk, axis=0)) < 0.45
@@ -62,6 +62,7 @@ def test_far_values_keep_the_mean_true_and_the_bulk_sharp(seed):
     assert np.mean((in_bulk[0] < bulk) & (bulk < in_bulk[1])) == pytest.approx(0.9, abs=0.06)
 
 
+@pytest.mark.usefixtures("few_features")
 def test_all_forms_agree_with_far_masses_and_after_saving(tmp_path):
     (X, y), rng = table(400), np.random.default_rng(0)
     y = np.select([rng.random(400) < 0.1, rng.random(400) < 0.05], [200, -300], y)

@@ -47,25 +47,25 @@ def test_samples_are_fixed_differentiable_functions():
         model.sample_functions(0)
 
 
-def test_ten_thousand_updates_equal_one_on_collinear_float32_features():
-    features, y = collinear_problem(10_000)
+def test_two_thousand_updates_equal_one_on_collinear_float32_features():
+    features, y = collinear_problem(2000)
     start = DEKL(nn.Identity(), num_features=5).eval().condition(features[:1], y[:1], noise=1e-4, from_prior=True)
     model = start
-    for row in range(1, 10_000):
+    for row in range(1, 2000):
         model = model.condition(features[row : row + 1], y[row : row + 1], noise=1e-4)
     assert repr(model) == repr(start)
     assert [value.shape for value in model.state_dict().values()] == [
         value.shape for value in start.state_dict().values()
     ]
 
-    train, test = features[:10_000].double() / 0.01, features[10_000:].double()
+    train, test = features[:2000].double() / 0.01, features[2000:].double()
     q, r = torch.linalg.qr(torch.cat([train, torch.eye(5).double()]))
     root = test @ r.inverse()
-    stddev, mean = root.norm(dim=-1), root @ q[:10_000].T @ (y.double() / 0.01)
-    for result in (model, start.condition(features[:10_000], y, noise=1e-4, from_prior=True)):
+    stddev, mean = root.norm(dim=-1), root @ q[:2000].T @ (y.double() / 0.01)
+    for result in (model, start.condition(features[:2000], y, noise=1e-4, from_prior=True)):
         prediction = result(test)
-        torch.testing.assert_close((prediction.mean - mean) / stddev, 0 * mean, atol=1e-4, rtol=0)
-        torch.testing.assert_close(prediction.stddev, stddev, rtol=1e-6, atol=0)
+        torch.testing.assert_close((prediction.mean - mean) / stddev, 0 * mean, atol=2e-5, rtol=0)
+        torch.testing.assert_close(prediction.stddev, stddev, rtol=2e-7, atol=0)
 
 
 def test_a_conditioned_state_loads_unrounded_beside_float32_learners():

@@ -47,6 +47,7 @@ def test_a_dominant_weight_widens_the_intervals(num_heavy):
 
 
 @pytest.mark.parametrize("splitter", [GroupKFold(3), TimeSeriesSplit(2)])
+@pytest.mark.usefixtures("few_features")
 def test_masks_are_row_numbers(splitter):
     X, y = rows(60, 0)
     numbers = list(splitter.split(X, y, np.arange(60) // 4 if isinstance(splitter, GroupKFold) else None))
@@ -57,6 +58,7 @@ def test_masks_are_row_numbers(splitter):
 
 
 @pytest.mark.parametrize("cv", [TimeSeriesSplit(2, gap=3), RepeatedKFold(n_splits=2, n_repeats=2, random_state=1), 3])
+@pytest.mark.usefixtures("few_features")
 def test_a_splitter_survives_save(cv, tmp_path):
     X, y = rows(60, 0)
     model = regressor(num_steps=2, cv=cv).fit(X, y)
@@ -76,6 +78,7 @@ def test_splits_that_a_file_cannot_hold_are_asked_for_again(tmp_path):
     loaded.set_params(cv=None).fit(X, y)
 
 
+@pytest.mark.usefixtures("few_features")
 def test_later_rows_of_drifting_tables_are_covered():
     found = []
     for seed in range(3):

@@ -31,6 +31,7 @@ KINDS = [rare_levels, nearly_constant, heavy_tails, duplicates]
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.usefixtures("few_features")
 def test_the_signal_is_found_among_hostile_columns(seed):
     rng = np.random.default_rng(seed)
     signal = rng.normal(size=NUM_ROWS)

@@ -24,9 +24,9 @@ def fitted():
 @pytest.fixture
 def small_blocks(monkeypatch):
     def shrink():
-        monkeypatch.setattr(_base, "_MAX_CHUNK_ROWS", 7)
+        monkeypatch.setattr(_base, "CHUNK_ROWS", 7)
         monkeypatch.setattr(_base, "_BLOCK_NUMEL", 30)
-        monkeypatch.setattr(memory, "_MAX_CELLS", 30)
+        monkeypatch.setattr(memory, "CHUNK_NUMEL", 30)
 
     return shrink
 
@@ -83,7 +83,7 @@ def test_predictions_follow_a_change_to_the_model():
 
 
 def test_many_targets_are_each_learned(monkeypatch):
-    monkeypatch.setattr(_pooling, "_FEW_TARGETS", 2)
+    monkeypatch.setattr(_pooling, "MAX_KERNEL_TARGETS", 2)
     X, y = table(600)
     Y = np.stack([y, -10 * y, table(600, seed=1)[1]], axis=-1)
     mean, std = regressor(num_steps=150).fit(X[:200], Y[:200]).predict(X[200:], return_std=True)

@@ -62,7 +62,7 @@ def test_a_ridges_held_out_predictions_match_refits():
     _, mean, covariance = dense_gp(gram(network(x[torch.cat([others, fold])])), y[others], noise[others])
     errors = (mean - y[fold]) * (1 + 2 * 3 / 24) ** 0.5  # Akaike's correction for three length scales.
     torch.testing.assert_close(ridge.mean[: len(fold), 0] - y[fold], errors)
-    torch.testing.assert_close(ridge.variance[: len(fold), 0], covariance.diagonal())
+    torch.testing.assert_close(ridge.variance[: len(fold), 0], covariance.diagonal() * len(others) / 24)
 
 
 def moments_by_output(model, x):

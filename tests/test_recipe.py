@@ -7,6 +7,7 @@ from sklearn.datasets import make_friedman1, make_moons
 from sklearn.metrics import log_loss
 
 from gpytorch_dekl.inference import Folds, _members, _pooling
+from gpytorch_dekl.models import fit_kernel
 from gpytorch_dekl.sklearn import DEKLClassifier, DEKLRegressor
 
 NUM_TEST = 2000
@@ -74,8 +75,24 @@ def test_the_defaults_keep_their_accuracy():
     assert found["z"] == pytest.approx(1, abs=0.1)
 
 
-def test_a_classifier_with_few_held_out_mistakes_is_not_too_sure():
-    X, y = make_moons(4000, noise=0.17, random_state=2)
-    train, test = np.split(np.random.RandomState(152).permutation(4000), [150])
-    model = DEKLClassifier(random_state=2).fit(X[train], y[train])
-    assert log_loss(y[test], model.predict_proba(X[test])) < 0.13
+@pytest.mark.parametrize("seed", range(4))
+def test_a_classifier_with_few_held_out_mistakes_is_not_too_sure(seed):
+    """Its log loss is within a few times the least, and its surest predictions keep their promise."""
+    X, y = make_moons(150 + NUM_TEST, noise=0.17, random_state=seed)
+    probabilities = DEKLClassifier(num_steps=200, random_state=seed).fit(X[:150], y[:150]).predict_proba(X[150:])
+    assert log_loss(y[150:], probabilities) < 0.13
+    is_sure = probabilities.max(1) > 0.99
+    assert np.mean(probabilities.argmax(1)[is_sure] != y[150:][is_sure]) < 0.01
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("num_classes", [2, 3])
+def test_the_kernel_of_noisy_labels_finds_the_column_that_matters(num_classes, seed):
+    torch.manual_seed(seed)
+    x = torch.rand(400, 2, dtype=torch.float64).sub(0.5).mul(12**0.5)
+    logits = 2 * (5 * x[:, :1]).sin() * torch.linspace(-1, 1, num_classes)
+    indicators = torch.nn.functional.one_hot(torch.distributions.Categorical(logits=logits).sample()).double()
+    blends = indicators @ _pooling._contrasts(indicators, torch.default_generator)
+    kernel = fit_kernel(x, (blends - blends.mean(0)) / blends.std(0), torch.ones(400), None)
+    assert 0.1 < kernel.lengthscale[0] < 0.6
+    assert kernel.lengthscale[1] > 2

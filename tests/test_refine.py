@@ -33,15 +33,8 @@ from gpytorch_dekl import (
     refine,
 )
 from gpytorch_dekl.botorch import DEKLSurrogate
-from gpytorch_dekl.inference import _features, _laplace, calibrate_latent
+from gpytorch_dekl.inference import _laplace, calibrate_latent
 from gpytorch_dekl.learners import projection_for
-
-
-@pytest.fixture(autouse=True)
-def _fewer_features(monkeypatch, request):
-    """The cost is cubic in their number, and only the tests of accuracy need them all."""
-    if "full_size" not in request.node.name:
-        monkeypatch.setattr(_features, "_NUM_FEATURES", 128)
 
 
 def data(num_rows=150):
@@ -197,7 +190,7 @@ def test_validation_catches_a_classifier_that_has_learned_noise_by_heart():
     assert likelihood(model(new)).probs.amax(-1).mean() < 0.5
 
 
-def test_the_variance_grows_in_a_gap_at_full_size():
+def test_the_variance_grows_in_a_gap():
     x = torch.cat([-1 - 2 * torch.rand(100, 1), 1 + 2 * torch.rand(100, 1)])[torch.randperm(200)]
     y, gap = (3 * x[:, 0]).sin() + 0.1 * torch.randn(200), torch.linspace(-1, 1, 50)
     start = trained(DEKL(MLPEnsemble(1)), GaussianLikelihood(), (x[:160], y[:160]), epochs=100)
@@ -245,6 +238,7 @@ def test_a_head_finds_the_mean_and_the_dispersion_of_counts():
 @pytest.mark.parametrize(
     "kind", [GaussianLikelihood, BernoulliLikelihood, CountLikelihood, likelihoods.PoissonLikelihood]
 )
+@pytest.mark.usefixtures("few_features")
 def test_a_few_equal_targets_give_finite_predictions(kind, num_rows):
     model, likelihood = refine(head(2), kind(), (torch.randn(num_rows, 2), torch.ones(num_rows)))
     prediction = likelihood(model(torch.randn(4, 2)))
@@ -285,6 +279,7 @@ def test_a_convolutional_classifier_gains():
     assert after < 0.9 * before
 
 
+@pytest.mark.usefixtures("few_features")
 def test_rows_stream_through_a_file_in_bounded_memory():
     x, y = data(6000)
     model = DEKL(MLPEnsemble(3, (100,)))
@@ -302,6 +297,7 @@ def test_many_classes_hold_no_covariance_each():
     assert largest.numel < 200 * model.num_features**2 / 5
 
 
+@pytest.mark.usefixtures("few_features")
 def test_the_result_conditions_samples_merges_and_serves_botorch():
     model, likelihood = refined_regression()
     far = torch.tensor([[6.0, 0, 0]])
@@ -315,6 +311,7 @@ def test_the_result_conditions_samples_merges_and_serves_botorch():
     assert torch.autograd.grad(posterior.variance.sum(), points)[0].abs().min() > 0
 
 
+@pytest.mark.usefixtures("few_features")
 def test_a_state_dict_loads_into_another_refinement_of_the_same_architecture():
     (model, likelihood), x, file = refined_regression(), data(5)[0], io.BytesIO()
     torch.save([model.state_dict(), likelihood.state_dict()], file)
@@ -339,6 +336,7 @@ def test_released_states_load_whatever_the_sizes_of_the_blocks(kind):
 
 
 @pytest.mark.parametrize("kind", [*ONE_OUTPUT, "head"])
+@pytest.mark.usefixtures("few_features")
 def test_a_state_loads_from_the_bare_model(kind):
     build, x = ONE_OUTPUT.get(kind, lambda *_: head(3)), data(5)[0]
     model, _ = refine(build(*(rows := data(40)), likelihood := GaussianLikelihood()), likelihood, rows)
@@ -356,6 +354,7 @@ def test_a_released_state_loads_from_the_bare_model():
         load_refined(bare, bare.state_dict())
 
 
+@pytest.mark.usefixtures("few_features")
 def test_a_state_holds_the_network_once_and_says_which_parameters_were_refined():
     def refined(frozen_layer):
         model = DEKL(nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3)), num_features=3)
@@ -374,6 +373,7 @@ def test_a_state_holds_the_network_once_and_says_which_parameters_were_refined()
 
 
 @pytest.mark.parametrize("kind", ["DEKL", "own call", "exact", "head"])
+@pytest.mark.usefixtures("few_features")
 def test_the_result_exports(kind):
     rows, likelihood = data(), GaussianLikelihood()
     model, _ = refine(head(3) if kind == "head" else ONE_OUTPUT[kind](*rows, likelihood), likelihood, rows)
@@ -383,6 +383,7 @@ def test_the_result_exports(kind):
     assert_close(module(x), (model(x).mean, model(x).variance), rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.usefixtures("few_features")
 def test_threads_and_inference_mode_predict_alike():
     (model, _), x = refined_regression(), data(50)[0]
     with ThreadPoolExecutor(4) as pool:

@@ -19,11 +19,6 @@ from gpytorch_dekl.inference import _features
 from gpytorch_dekl.training import FitRecord
 
 
-@pytest.fixture(autouse=True)
-def _fewer_features(monkeypatch):
-    monkeypatch.setattr(_features, "_NUM_FEATURES", 128)
-
-
 def rows(num_rows, width=6):
     x = torch.randn(num_rows, width)
     return x, x[:, 0].sin() + 0.5 * x[:, 1] + 0.3 * torch.randn(num_rows)

@@ -1,11 +1,11 @@
 """Files of every released format still open, and predict what they did when they were saved."""
 
+import cProfile
 import gzip
 import json
-import sys
+import pstats
 from pathlib import Path
 
-import numpy as np
 import pytest
 import saved_inference
 import saved_large_models as large
@@ -16,6 +16,7 @@ from torch.testing import assert_close
 
 from gpytorch_dekl import load_refined
 from gpytorch_dekl._files import archive, parts
+from gpytorch_dekl._recipe import _search_prior
 from gpytorch_dekl.botorch import DEKLSurrogate
 from gpytorch_dekl.sklearn import DEKLClassifier, DEKLRegressor
 
@@ -86,32 +87,33 @@ def test_every_kind_of_checkpoint_resumes_to_the_unbroken_run(folder, kind):
     assert_results_as_saved(large.train(kind, checkpoint, 4), folder, kind)
 
 
-def test_files_of_every_version_outlive_a_change_of_recipe(folder, monkeypatch):
-    X = large.table(30, 40)
-    fresh = {
-        "regressor": DEKLRegressor(num_steps=2).fit(X, large.targets(X, 2)),
-        "classifier": DEKLClassifier(num_steps=2).fit(X, np.arange(30) % 3),
-    }
-    for name, estimator in fresh.items():
-        estimator.save(folder / f"new_{name}.pt")
+def packages_run_by(function):
+    """Return the names of the folders whose Python functions a call enters."""
+    with cProfile.Profile() as profile:
+        function()
+    return {Path(file).parent.name for file, _, _ in pstats.Stats(profile).stats}
+
+
+@pytest.mark.parametrize("name", large.ESTIMATORS)
+def test_a_file_predicts_with_none_of_the_code_that_fits(folder, name):
+    """So no later change to the recipe can reach it."""
+
+    def load_and_predict():
+        estimator = large.ESTIMATORS[name][0].load(folder / f"{name.replace(' ', '_')}.pt")
+        estimator.predict(large.table(8, estimator.n_features_in_))
+
+    packages = packages_run_by(load_and_predict)
+    assert {"_files", "_tables"} <= packages
+    assert packages.isdisjoint({"_recipe", "inference", "training"})
+
+
+def test_a_surrogate_takes_the_sizes_of_the_state_that_it_loads(folder, monkeypatch):
+    monkeypatch.setattr(_search_prior, "_NUM_FOURIER_FEATURES", 20)
     surrogate = large.surrogate()
-
-    changes = {"_ACTIVATION": torch.nn.GELU, "NUM_MEMBERS": 3, "NUM_LEARNERS": 3, "MAX_FEATURES_PER_LEARNER": 2}
-    changes |= {"_MAX_COSINES": 34, "_LINEAR_RANGE": 1.0, "_NUM_FOURIER_FEATURES": 20}
-    modules = [module for name, module in sys.modules.items() if name.startswith("gpytorch_dekl._recipe.")]
-    for name, value in changes.items():
-        assert [monkeypatch.setattr(module, name, value) for module in modules if hasattr(module, name)]
-
-    for name, estimator in fresh.items():
-        loaded = type(estimator).load(folder / f"new_{name}.pt")
-        assert_close(large.estimator_results(loaded), large.estimator_results(estimator))
-    test_large_estimators_predict_and_update_as_they_did(folder, "40 columns")
-    test_large_estimators_predict_and_update_as_they_did(folder, "18 classes")
-    test_a_large_surrogate_predicts_and_conditions_as_it_did(folder)
-    other = large.surrogate()
-    assert other.model.num_features != surrogate.model.num_features
-    other.load_state_dict(surrogate.state_dict())
-    assert_close(large.surrogate_results(other), large.surrogate_results(surrogate))
+    num_features = surrogate.model.num_features
+    surrogate.load_state_dict(torch.load(folder / "surrogate.pt", weights_only=True))
+    assert surrogate.model.num_features != num_features
+    assert_results_as_saved(large.surrogate_results(surrogate), folder, "surrogate")
 
 
 def test_a_surrogate_of_other_columns_is_refused(folder):

@@ -24,6 +24,7 @@ def saved(tmp_path_factory):
     return path
 
 
+@pytest.mark.usefixtures("few_features")
 def test_a_fresh_process_predicts_the_same(tmp_path):
     X, y = table(40)
     model = regressor(num_steps=np.int64(5)).fit(X, np.c_[y, 9 * y]).update(2 * X[:3], np.ones((3, 2)))
@@ -40,6 +41,7 @@ def test_a_fresh_process_predicts_the_same(tmp_path):
 
 
 @pytest.mark.parametrize("labels", [["no", "yes"], np.array(["no", "yes"], dtype=object), [False, True], [-3, 7]])
+@pytest.mark.usefixtures("few_features")
 def test_classifier_keeps_its_labels_columns_and_options(tmp_path, labels):
     X, y = table(20)
     frame = pd.DataFrame(X, columns=["a", "b"])

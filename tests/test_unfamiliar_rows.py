@@ -66,6 +66,7 @@ def test_a_column_that_does_not_matter_leaves_the_mean(amounts, change):
 
 
 @pytest.mark.parametrize("change", [{"shop": "new"}, {"x": np.nan}, {"x": 6.0}])
+@pytest.mark.usefixtures("few_features")
 def test_every_form_agrees_at_unfamiliar_rows(amounts, change):
     frame = visits(4, 2)[0].assign(**change)
     mean, std = amounts.predict(frame, return_std=True)

@@ -1,4 +1,4 @@
-"""refine on sentence embeddings and molecular fingerprints. Finished runs are skipped."""
+"""refine on sentence embeddings, molecular fingerprints and convolutional networks. Finished runs are skipped."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import torch
 from gpytorch.likelihoods import GaussianLikelihood
+from gpytorch.mlls import VariationalELBO
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 from sklearn.linear_model import BayesianRidge, LogisticRegression
 from sklearn.metrics import roc_auc_score
@@ -16,13 +17,15 @@ from torch import Tensor, nn
 
 from examples.benchmarks.classification import calibration_error
 from examples.benchmarks.runs import make_benchmark_parser
+from examples.datasets import load_mnist
 from examples.metrics import regression_scores
 from examples.results_file import ResultsFile, save_table
 from examples.sentences import banking_questions, embed
 from examples.tables import load_table
-from gpytorch_dekl import DEKL, CategoricalLikelihood, refine
+from gpytorch_dekl import DEKL, CategoricalLikelihood, DeepEnsemble, Ensemble, EnsembleLogLikelihood, fit, refine
 
 Predict = Callable[[Tensor], Tensor]
+NUM_SEEN_DIGITS = 7
 
 
 def class_scores(method: str, train: Callable[[], Predict], x: Tensor, labels: Tensor, unseen: Tensor) -> dict:
@@ -90,6 +93,42 @@ def intents(seed: int, steps: int | None) -> Iterator[dict]:
         yield class_scores(method, train, test, questions.test_labels, unseen)
 
 
+def cnns(count: int) -> Ensemble:
+    """Return the learners of the notebook on images."""
+
+    def cnn() -> nn.Module:
+        convolutions = [nn.Conv2d(1, 8, 5, stride=2), nn.ReLU(), nn.Conv2d(8, 16, 5, stride=2), nn.ReLU()]
+        return nn.Sequential(*convolutions, nn.Flatten(), nn.Dropout(0.3), nn.Linear(256, NUM_SEEN_DIGITS))
+
+    return Ensemble([cnn() for _ in range(count)], features_per_learner=NUM_SEEN_DIGITS, input_shape=(1, 28, 28))
+
+
+def digits(seed: int, steps: int | None) -> Iterator[dict]:
+    images, labels = load_mnist()
+    x, labels = images.flatten(1), torch.randperm(10)[labels]  # Each seed holds out other digits.
+    is_seen = labels < NUM_SEEN_DIGITS
+    rows, validation, test = zip(*(part[is_seen].split([2100, 350, 1050]) for part in (x, labels)), strict=True)
+    options = {"validation": validation, "epochs": steps or 40, "patience": 6, "lr": 3e-3, "progress": False}
+    model, likelihood = DEKL(cnns(5), num_outputs=NUM_SEEN_DIGITS), CategoricalLikelihood(NUM_SEEN_DIGITS)
+
+    def plain() -> Predict:
+        fit(VariationalELBO(likelihood, model, num_data=len(rows[1])), rows, **options)
+        return probabilities(model, likelihood)
+
+    def deep_ensemble() -> Predict:
+        ensemble = DeepEnsemble(cnns(5))
+        fit(EnsembleLogLikelihood(likelihood, ensemble), rows, **options)
+        return lambda x: ensemble.predict(x, likelihood).probs
+
+    methods = {
+        "DEKL": plain,
+        "Then refined": lambda: probabilities(*refine(model, likelihood, rows, validation=validation)),
+        "Deep ensemble": deep_ensemble,
+    }
+    for method, train in methods.items():
+        yield class_scores(method, train, *test, x[~is_seen])
+
+
 def fingerprints(smiles: pd.Series) -> Tensor:
     """Return Morgan fingerprints of radius 2, in 1,024 bits."""
     from rdkit import Chem
@@ -138,6 +177,7 @@ def molecules(name: str, seed: int, steps: int | None) -> Iterator[dict]:
 # Each study's table, its function, and its number of seeds.
 STUDIES = {
     "Banking77": ("classes", intents, 2),
+    "MNIST": ("classes", digits, 3),
     "ESOL": ("molecules", partial(molecules, "esol"), 5),
     "FreeSolv": ("molecules", partial(molecules, "freesolv"), 5),
 }

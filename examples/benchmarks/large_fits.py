@@ -17,7 +17,7 @@ NUM_COLUMNS, NUM_TEST = 20, 10_000
 JOBS = [
     *((rows, 0, 1, method) for rows in (10_000, 100_000) for method in ("DEKL", "CatBoost")),
     (10_000, 1000, 1, "DEKL"),
-    (10_000, 0, 10, "DEKL"),
+    *((10_000, 0, targets, "DEKL") for targets in (10, 100)),
 ]
 
 

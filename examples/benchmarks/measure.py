@@ -49,15 +49,19 @@ def tensor_megabytes(function: Callable[[], object]) -> float:
     return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]")) / 1e6
 
 
+def fresh_processes() -> multiprocessing.context.BaseContext:
+    """Return a source of processes that have run nothing. A fork server imports the libraries once for all of them."""
+    context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
+    context.set_forkserver_preload(["gpytorch_dekl.sklearn", "torch._dynamo", "pandas", "matplotlib.figure"])
+    return context
+
+
 def isolated(prepare: Callable[..., Callable[[], object]], *arguments: object) -> Cost:
     """In a fresh process on one thread, call what ``prepare`` returns, and measure it.
 
     The megabytes are what it adds to the peak of resident memory, and the peak is the whole process's. Both need Linux.
     """
-    # A fork server imports the libraries once for all measurements.
-    context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
-    context.set_forkserver_preload(["gpytorch_dekl", "torch._dynamo", "pandas", "matplotlib.figure"])
-    with ProcessPoolExecutor(1, context) as pool:
+    with ProcessPoolExecutor(1, fresh_processes()) as pool:
         return pool.submit(_measure, prepare, *arguments).result()
 
 

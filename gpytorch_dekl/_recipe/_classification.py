@@ -9,19 +9,19 @@ from torch.nn.functional import one_hot
 
 from .._files import FittedFunction, stored_model
 from .._tables import BaseRateSoftmax, Softmax
-from ..inference import Folds, HeldOut, calibrate_latent, fit_latent
+from ..inference import NUM_FOLDS, Folds, HeldOut, calibrate_latent, fit_latent
 from ..learners import Concatenated
 from ..likelihoods import CategoricalLikelihood, likelihood_of_labels, response_of
 from ._departures import fit_departures
 from ._encoding import Table, encode
-from ._networks import NUM_MEMBERS, Settings, pose
+from ._networks import Settings, pose
 from ._novelty import fit_novelty
 
 
 def fit_classifier(table: Table, labels: Tensor, class_weight: Tensor, settings: Settings) -> FittedFunction:
     """Fit labels ``(N,)`` from 0. The odds of each class are multiplied by its weight, ``(C,)``, after training."""
     generator, num_classes = settings.generator, len(class_weight)
-    folds = Folds.draw(table.weight, NUM_MEMBERS, generator, groups=table.groups, blocks=table.blocks, strata=labels)
+    folds = Folds.draw(table.weight, NUM_FOLDS, generator, groups=table.groups, blocks=table.blocks, strata=labels)
     encoding = encode(table, _as_numbers(labels, num_classes), folds, generator)
     likelihood = likelihood_of_labels(labels, num_classes, table.weight)
     found = fit_latent(pose(encoding, num_classes, folds, settings), response_of(likelihood), labels)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._tables import Departures
-from .._utils.memory import by_columns
+from .._utils.memory import CHUNK_ROWS, by_columns
 from .._utils.privacy import GRID_STEP, MIN_CELL
 from .._utils.random import permutation
 from .._utils.scales import are_close, extremes
@@ -47,7 +47,7 @@ def fit_departures(
     def changes_at(values: Tensor) -> Tensor:
         """Return ``(D, n, T)``, for each column alone at these values."""
         is_changed = torch.eye(x.size(-1), dtype=torch.bool, device=x.device).unsqueeze(-2)
-        blocks = is_changed.split(max(1, 4 * _NUM_PROBES // size))
+        blocks = is_changed.split(max(1, CHUNK_ROWS // size))
         changed = torch.cat([predict(values.where(block, probes).flatten(0, 1)) for block in blocks])
         return changed.unflatten(0, (x.size(-1), -1)) - usual
 

@@ -9,10 +9,21 @@ from .._tables import Calendar
 from .._utils.copies import label_copies
 from .._utils.scales import are_close, extremes, moments
 from .._weights import KNOWN, BlocksPlusLowRank, Gram, LowRankPlusDiagonal, Spectrum
-from ..inference import MEAN, Blend, Folds, LinearModel, Members, Problem, pool, squared_error, train_on_real_targets
+from ..inference import (
+    MEAN,
+    NUM_FOLDS,
+    Blend,
+    Folds,
+    LinearModel,
+    Members,
+    Problem,
+    pool,
+    squared_error,
+    train_on_real_targets,
+)
 from ..learners import Concatenated
 from ..models import DEKL, LEAST_NOISE
-from ._networks import NUM_MEMBERS, Settings, member_network
+from ._networks import Settings, member_network
 from ._regression import in_units
 from ._related import Related
 from ._search_prior import NoisyTargets, fit_search_prior
@@ -79,7 +90,7 @@ def fit_for_search(
 
     if len(x) >= _MIN_ROWS_FOR_MEMBERS and not is_flat.all():
         nugget, block_error = _check_block(block, inputs, outcomes, learned)
-        folds = Folds.draw(inputs.new_ones(len(inputs)), NUM_MEMBERS, settings.generator, groups=label_copies(x, y))
+        folds = Folds.draw(inputs.new_ones(len(inputs)), NUM_FOLDS, settings.generator, groups=label_copies(x, y))
         untrained = member_network(inputs, {}, 2 * y.size(-1), settings)
         problem = Problem([untrained], inputs.float(), nn.Sequential(), folds, settings.schedule, settings.generator)
         members, error = _try_members(problem, outcomes)

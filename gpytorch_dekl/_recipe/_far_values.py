@@ -8,6 +8,7 @@ from torch.nn.functional import one_hot, pad
 from torch.nn.utils.rnn import pad_sequence
 
 from .._tables import FarMasses
+from .._utils.memory import by_rows
 from .._utils.privacy import MIN_CELL, cell_means, roughly
 from ..inference import Folds, fit_latent
 from ..learners import Affine
@@ -76,8 +77,11 @@ def fit_masses(table: Table, encoding: Encoding, y: Tensor, is_far: Tensor, fold
     found = fit_latent(pose(encoding, likelihood.num_classes, folds, settings), response_of(likelihood), labels)
     network = nn.Sequential(found.network, Affine.of(found.weights.mean.mT, found.offset), nn.Softmax(-1))
     own = pad(torch.eye(len(values)).to(values)[:, is_learned], (1, 0))
-    known_share = weight.sum() / table.weight.sum()  # A missing target was labelled as bulk.
-    return Masses(values, own / known_share, rate * ~is_learned, [network])
+    # A mass weighs so much in the mean that its chances must add up to its rate. A missing target was labelled as bulk.
+    with torch.no_grad():
+        chances = table.weight @ by_rows(network.double(), encoding.inputs) / table.weight.sum()
+    own = own * pad(rate[is_learned], (1, 0)) / chances
+    return Masses(values, own, rate * ~is_learned, [network])
 
 
 def joined_masses(by_target: list[Masses], start: int, num_features: int) -> FarMasses | None:

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from .._tables import Clamp
 from .._utils.checks import check_shape
-from ..inference import Folds, Network, Problem, Schedule
+from ..inference import NUM_FOLDS, Folds, Network, Problem, Schedule
 from ..learners import MixedFeatures, MLPEnsemble
 from ._encoding import Encoding
 
-NUM_MEMBERS, NUM_LEARNERS = 6, 2
+NUM_LEARNERS = 2
 # Keeps the merged model's features few, however many outputs it has.
 MAX_FEATURES_PER_LEARNER = 16
 _ACTIVATION = nn.SiLU
@@ -55,7 +55,7 @@ def pose(encoding: Encoding, num_outputs: int, folds: Folds, settings: Settings)
 
 def member_network(inputs: Tensor, num_codes: dict[int, int], num_outputs: int, settings: Settings) -> Network:
     """Return one batch of float32 members."""
-    options: dict[str, Any] = {"batch_shape": (NUM_MEMBERS,), "dtype": torch.float32, "generator": settings.generator}
+    options: dict[str, Any] = {"batch_shape": (NUM_FOLDS,), "dtype": torch.float32, "generator": settings.generator}
     embedding: dict[str, Any] = {} if num_codes or inputs.isnan().any() else {"embedding_size": 0}
     mixed = MixedFeatures(
         inputs.size(-1),
@@ -71,4 +71,4 @@ def member_network(inputs: Tensor, num_codes: dict[int, int], num_outputs: int, 
         activation=_ACTIVATION,
         **options,
     )
-    return Network(nn.Sequential(mixed, learners).to(inputs.device), NUM_MEMBERS, learners.out_features)
+    return Network(nn.Sequential(mixed, learners).to(inputs.device), NUM_FOLDS, learners.out_features)

@@ -8,14 +8,14 @@ from .._files import FittedFunction, stored_model
 from .._tables import Calendar, Departures, Excess, ObservationModel, Outcome
 from .._utils.scales import normal_scores
 from .._weights import KNOWN, Gaussian
-from ..inference import Folds, RealFit, fit_real, resample
+from ..inference import NUM_FOLDS, Folds, RealFit, fit_real, resample
 from ..learners import Affine, Concatenated, Scale
 from ..likelihoods import PowerNoise
 from ..models import DEKL
 from ._departures import fit_departures
 from ._encoding import Encoding, Table, encode
 from ._far_values import far_rows, fit_masses, joined_masses
-from ._networks import NUM_MEMBERS, Settings, pose
+from ._networks import Settings, pose
 from ._novelty import fit_novelty
 from ._pilot import Pilot
 from ._residuals import correlation_root, fit_residual
@@ -32,7 +32,7 @@ _LEAST_ROOM = 2.0
 def fit_regressor(table: Table, y: Tensor, settings: Settings) -> FittedFunction:
     """Fit float64 targets ``(N, T)`` in any units. Each has two or more values that are not NaN."""
     generator = settings.generator
-    folds = Folds.draw(table.weight, NUM_MEMBERS, generator, groups=table.groups, blocks=table.blocks)
+    folds = Folds.draw(table.weight, NUM_FOLDS, generator, groups=table.groups, blocks=table.blocks)
     encoding = encode(table, torch.stack([normal_scores(target) for target in y.mT], dim=-1), folds, generator)
     targets, is_far = _latent_targets(y, table, encoding, generator)
     latent = torch.stack([target.values for target in targets], dim=-1)

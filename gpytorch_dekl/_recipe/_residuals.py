@@ -5,11 +5,11 @@ from torch import Tensor
 
 from .._tables import Outcome
 from ..inference import Folds
-from ._warps import curve_of_ranks
+from ._warps import EM_ROUNDS, curve_of_ranks
 
 # Gaussian residuals have an Anderson-Darling statistic above this less than once in 20 times, if nothing was fitted.
 _GAUSSIAN_LIMIT = 2.5
-_NUM_ROUNDS = 6
+# Fewer rows show too little of a tail.
 _MIN_ROWS = 50
 
 
@@ -22,7 +22,7 @@ def fit_residual(outcome: Outcome, mean: Tensor, stddev: Tensor, y: Tensor, gene
     scores = torch.special.ndtri((torch.arange(y.numel()).to(y) + 0.5) / y.numel())
     # At a count or a mass the residual is drawn from the shape so far, which is stochastic EM.
     has_draws = not torch.equal(*outcome.interval(mean, stddev, y))
-    for _ in range(_NUM_ROUNDS if has_draws else 1):
+    for _ in range(EM_ROUNDS if has_draws else 1):
         residuals = outcome.residuals(mean, stddev, y, generator)[0].sort().values
         trust = 1 - _GAUSSIAN_LIMIT / _anderson_darling(residuals)
         if not trust > 0:

@@ -20,7 +20,8 @@ _MASS_SHARE, _MASS_RATIO = 0.01, 3
 _MAX_COUNT = 10_000
 # A less plain warp must lower the pilot's pinball loss by this part, and by this many standard errors.
 _MIN_GAIN, _MIN_ERRORS = 0.01, 2.5
-_NUM_ROUNDS = 8
+# Of stochastic EM, which draws the latent values behind a count or a mass.
+EM_ROUNDS = 8
 _LEVELS = (0.05, 0.2, 0.35, 0.5, 0.65, 0.8, 0.95)
 
 
@@ -82,7 +83,7 @@ def _try(
     """Alternate between fitting the latent values and drawing those behind a mass, which is stochastic EM."""
     outcome.warp = warp
     values = warp.invert(y[None])[0][0]
-    for rounds_left in reversed(range(_NUM_ROUNDS if has_mass else 1)):
+    for rounds_left in reversed(range(EM_ROUNDS if has_mass else 1)):
         mean = pilot.left_out(values)
         stddev = (values - mean).square().mean().sqrt()
         if rounds_left:

@@ -1,18 +1,22 @@
 """Working through many rows without asking the system for fresh memory."""
 
 from collections.abc import Callable, Iterable
+from functools import cache
 
 import torch
 from torch import Tensor
 
-# 32 MB in float64. Sorting and scaling make several temporaries of a block's size.
-_MAX_CELLS = 4_000_000
+# Rows whose features stay in the processor's cache, and that are still enough to outweigh the cost of a call.
+CHUNK_ROWS = 1024
+# The numbers in a temporary that grows with the data: 64 MB in float64.
+CHUNK_NUMEL = 2**23
 
 
+@cache
 def keep_freed_memory() -> None:
     """Stop glibc from returning each step's activations to the system, which can halve the speed.
 
-    It keeps up to twice the largest block that it has seen freed. This block is never touched, so it costs nothing.
+    From then on it keeps up to twice the largest block that it has seen freed.
     """
     bytes(30 * 2**20)
 
@@ -37,9 +41,9 @@ def join_rows(chunks: Iterable[Tensor], num_rows: int) -> Tensor:
 
 def by_columns(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """Apply a function from ``(N, D)`` to ``(..., D)``, which treats each column alone, to a few at a time."""
-    return torch.cat([function(block) for block in x.split(max(1, _MAX_CELLS // len(x)), dim=-1)], dim=-1)
+    return torch.cat([function(block) for block in x.split(max(1, CHUNK_NUMEL // len(x)), dim=-1)], dim=-1)
 
 
 def by_rows(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """Apply a function from ``(N, D)`` to ``(N, F)``, which treats each row alone, to a few at a time."""
-    return join_rows((function(block).mT for block in x.split(max(1, _MAX_CELLS // x.size(-1)))), len(x)).mT
+    return join_rows((function(block).mT for block in x.split(max(1, CHUNK_NUMEL // x.size(-1)))), len(x)).mT

@@ -1,6 +1,6 @@
 """From networks to honest error bars, in three stages: hold rows out, infer the weights, and calibrate."""
 
-from ..training import Folds, resample
+from ..training import NUM_FOLDS, Folds, resample
 from ._calibration import Blend, HeldOut, calibrate_latent
 from ._cross_fit import cross_fit
 from ._loading import load_refined

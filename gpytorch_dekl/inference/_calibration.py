@@ -17,6 +17,8 @@ _PULL_TO_WHOLE = 0.003
 _MAX_EXPONENT = 1.5
 # The prior deviations of the logarithm of a share or of a noise's scale, and of a temperature's.
 _WIDE, _TEMPERATURE_STDDEV = 2.0, 0.5
+# A prior deviation that allows any logit or log count, and keeps that of a class without rows finite.
+WIDEST_LATENT = 5.0
 
 
 class Blend(NamedTuple):

@@ -9,11 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._utils.memory import CHUNK_ROWS
 from .._utils.random import permutation
 from .._utils.sources import CHUNK_SIZE
-
-# The rows that are worked on together, and that choose the features: well over the number of directions that are kept.
-CHUNK_ROWS = 1024
 
 
 class Chunk(NamedTuple):

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from .._utils.copies import agree_by_chance
 from .._utils.inputs import leaves
+from .._utils.memory import CHUNK_ROWS
 from .._utils.rows import Rows
 from .._utils.sketches import row_keys, sketch, units_of
 from .._utils.sources import Source
-from ._design import CHUNK_ROWS
 
 
 class DistinctRows:

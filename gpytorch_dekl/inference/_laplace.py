@@ -12,7 +12,7 @@ from .._utils.minimize import minimize
 from .._utils.random import seeded
 from .._weights import Gram, Spectrum
 from ..likelihoods import Response
-from ._calibration import HeldOut, LatentCalibration, calibrate_latent
+from ._calibration import WIDEST_LATENT, HeldOut, LatentCalibration, calibrate_latent
 from ._design import Chunk, Design, Posterior
 from ._features import Layout
 from ._gaussian import block_scales
@@ -20,8 +20,6 @@ from ._gaussian import block_scales
 # The prior deviations of the latent function that are tried in turn, until one is worse than the best.
 _SCALES = (0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
 _FOURIER_SHARE = 0.5
-# Wide enough for any log count, and it keeps the logit of a class without rows finite.
-_CONSTANT_STDDEV = 10.0
 # Enough draws of targets that their own chance does not move a calibration.
 _NUM_DRAWS = 2000
 
@@ -146,7 +144,7 @@ def _best_constant(chunk: Chunk, response: Response) -> Tensor:
 
     def loss(constant: Tensor) -> Tensor:
         fit = response.log_density(chunk.targets, (chunk.offset + constant).squeeze(-1)).sum()
-        return (0.5 * (constant / _CONSTANT_STDDEV).square().sum() - fit) / len(chunk.y)
+        return (0.5 * (constant / WIDEST_LATENT).square().sum() - fit) / len(chunk.y)
 
     return minimize(loss, chunk.offset.new_zeros(chunk.offset.size(-1), dtype=torch.float64))
 
@@ -166,7 +164,7 @@ def _log_likelihood(weights: Tensor, constant: Tensor, design: Design, response:
 
 def _find_mode(start: _Mode, scale: float, design: Design, response: Response) -> _Mode:
     """Search in units of the last posterior's deviations, in which the loss is nearly round."""
-    constant_variance = 1 / (start.constant_curvature + _CONSTANT_STDDEV**-2)
+    constant_variance = 1 / (start.constant_curvature + WIDEST_LATENT**-2)
     unit = (len(design) * torch.cat([start.variance(scale), constant_variance[None]])).sqrt()
 
     def position(step: Tensor) -> tuple[Tensor, Tensor]:
@@ -175,7 +173,7 @@ def _find_mode(start: _Mode, scale: float, design: Design, response: Response) -
 
     def loss(step: Tensor) -> Tensor:
         weights, constant = position(step)
-        penalty = 0.5 * ((weights / scale).square().sum() + (constant / _CONSTANT_STDDEV).square().sum())
+        penalty = 0.5 * ((weights / scale).square().sum() + (constant / WIDEST_LATENT).square().sum())
         return (penalty - _log_likelihood(start.basis @ weights, constant, design, response)) / len(design)
 
     weights, constant = position(minimize(loss, torch.zeros_like(unit)))

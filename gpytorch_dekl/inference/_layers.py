@@ -9,9 +9,9 @@ from torch.nn.functional import pad
 
 from .._utils.inputs import Inputs, at_least_float32, leaves, rows_shape, select_rows, split_rows
 from .._utils.layouts import Joined, whole_batch
+from .._utils.memory import CHUNK_NUMEL, CHUNK_ROWS
 from .._utils.random import fill_normal, fill_uniform
 from ..learners import Call, LayerBases, Tangent, inputs_at, is_linear, listen, recording, slopes_at
-from ._design import CHUNK_ROWS
 from ._functions import Trained
 
 # Layers are taken from the last, until they hold this many weights. A backward pass through more gains little.
@@ -20,8 +20,6 @@ _MAX_WEIGHTS = 500_000
 _LAYER_WIDTH, _MAX_WIDTH = 512, 4096
 # Each of these costs a backward pass. More outputs are blended at random into this many.
 _MAX_GRADIENTS = 3
-# The numbers in the activations of the rows that run together.
-_CHUNK_NUMEL = 2**23
 
 
 class Choice(NamedTuple):
@@ -53,7 +51,7 @@ def choose_tangent(trained: Trained, sample: list[Inputs], generator: torch.Gene
     if trained.are_named and not row_dims:
         raise ValueError("layers= names no linear or convolutional layer that acts on each row. Name a later one.")
 
-    chunk_rows = min(CHUNK_ROWS, 1 + _CHUNK_NUMEL // (1 + row_numel))
+    chunk_rows = min(CHUNK_ROWS, 1 + CHUNK_NUMEL // (1 + row_numel))
     pieces = (
         [whole_batch(x)[0] for x in sample] if is_joined else [y for x in sample for y in split_rows(x, chunk_rows)]
     )

@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import OneCycleLR
 
 from .._utils.checks import check_count, check_positive
 from .._utils.inputs import Inputs, Placement, at_least_float32, select_rows
-from .._utils.memory import join_rows
+from .._utils.memory import CHUNK_ROWS, join_rows
 from .._utils.random import fill_normal
 from .._weights import LowRankPlusDiagonal
 from ..learners import MLPEnsemble
@@ -34,8 +34,6 @@ _NUM_CHECKS, _MAX_CHECKED_ROWS = 30, 20_000
 _PATIENCE, _CLEARLY_WORSE = 7, 1.02
 # The held-out loss of fewer rows is too erratic to end a fit.
 _MIN_ROWS_TO_STOP = 1500
-# The members' activations at this many rows stay in the processor's cache.
-_CHUNK_SIZE = 512
 
 
 class Schedule(NamedTuple):
@@ -129,7 +127,7 @@ class Members(NamedTuple):
 
     @torch.no_grad()
     def _at_held_out(self, folds: Folds, weights: Tensor, power: int) -> Tensor:
-        chunks = folds.origin[folds.padded].unsqueeze(-1).split(_CHUNK_SIZE, dim=-2)
+        chunks = folds.origin[folds.padded].unsqueeze(-1).split(CHUNK_ROWS, dim=-2)
         values = (weights @ self.model.feature_network(numbers).mT.to(weights.dtype) ** power for numbers in chunks)
         return join_rows(values, folds.padded.size(-1)).permute(1, 3, 0, 2)[folds.is_held_out].double()
 

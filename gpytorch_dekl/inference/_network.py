@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from .._utils.inputs import Inputs, flatten_rows, map_inputs, rows_shape, split_rows
 from .._utils.layouts import as_called, whole_batch
+from .._utils.memory import CHUNK_ROWS
 from .._weights import Gaussian
 from ..learners import FoldedTangent, FourierFeatures, LayerBases, Remoteness, RowTraced, Standardized, Tangent
 from ..models import DEKL, FunctionMean, from_weights
 from ..variational import adopt_saved_family, family_of
 from . import _version2
-from ._design import CHUNK_ROWS
 from ._functions import Trained
 
 _FORMAT = "refined 3"

@@ -15,14 +15,12 @@ from ..learners import Concatenated
 from ..likelihoods import HeteroscedasticGaussianLikelihood, NoiseCurve, OfNumberedRows, Response
 from ..models import MAX_KERNEL_TARGETS
 from ..training import Folds
-from ._calibration import Blend, HeldOut, NoiseCalibration, calibrate_latent, calibrate_noise
+from ._calibration import WIDEST_LATENT, Blend, HeldOut, NoiseCalibration, calibrate_latent, calibrate_noise
 from ._members import Members, Problem, train_members
 from ._ridges import LinearModel, Ridge, fit_ridge, kernel_for, linear_features
 
 # More held-out rows would not change a calibration, nor more rows a ridge regression.
 MAX_CALIBRATED_ROWS, _MAX_CALIBRATED_LATENTS = 100_000, 2_000_000
-# Wide enough for any logit or log count, and it keeps those of classes that never overlap finite.
-_LATENT_STDDEV = 5.0
 _TRIAL_SHARPNESSES = (0.15, 0.2, 0.27, 0.36, 0.48, 0.62, 0.8, 1.0, 1.3)
 # The place of the mean among a member's two outputs for a real target. The other is the log noise.
 MEAN = 0
@@ -32,9 +30,7 @@ _NOISE_POWER = 0.5
 _FOURIER_SIZES, _MIN_GAIN = (256, 512), 0.01
 # This part of a member's error stays in their average, however much they disagree, and their variance stands for
 # at most that part of the average's error.
-_MIN_SHARED_ERROR, _MAX_MODEL_PART = 0.3, 0.7
-# With more targets than this, the Fourier block is the small one, to save memory.
-_FEW_TARGETS = 8
+_MIN_SHARED_ERROR, _MAX_MODEL_PART = 0.5, 0.7
 
 
 class RealFit(NamedTuple):
@@ -129,7 +125,7 @@ def fit_latent(problem: Problem, response: Response, y: Tensor) -> LatentFit:
         return -response.log_density(y, f.squeeze(-1))
 
     def weak_prior(raw: Tensor) -> Tensor:
-        return 0.5 * (raw / _LATENT_STDDEV).square().sum() / problem.folds.num_units
+        return 0.5 * (raw / WIDEST_LATENT).square().sum() / problem.folds.num_units
 
     # All parts add to the best constant, on which they then fall back where they have learned nothing.
     values, frequencies = y, share
@@ -235,7 +231,8 @@ def _real_ridges(problem: Problem, folds: Folds, y: Tensor, mean: Tensor, log_no
     y = y.where(~y.isnan(), folds.by_row(mean) + error * fill_normal(torch.empty_like(y), generator))
     kernel = kernel_for(x, y, precision, folds, generator)
     linear = fit_ridge(linear_features(x, generator), x, y, by_target, folds, None)
-    sizes = _FOURIER_SIZES[:1] if y.size(-1) > _FEW_TARGETS else _FOURIER_SIZES[not problem.may_shrink :]
+    sizes = _FOURIER_SIZES if problem.may_shrink else _FOURIER_SIZES[1:]
+    sizes = _FOURIER_SIZES[:1] if y.size(-1) > MAX_KERNEL_TARGETS else sizes  # Each target has its own covariance.
     features = [kernel.features(size, like=x, generator=generator) for size in sizes]
     return [[linear, fit_ridge(each, x, y, by_target, folds, kernel.noise)] for each in features]
 
@@ -246,10 +243,16 @@ def _latent_ridges(problem: Problem, folds: Folds, numbers: Tensor) -> list[Ridg
     x, generator = problem.columns_at(folds.origin), problem.generator
     center, scale = moments(numbers, folds.row_weight)
     y, precision = (numbers - center) / scale.square().mean().sqrt(), folds.row_weight
-    # A few random blends of the classes show the length scales as well as all of them.
-    width = min(max(1, y.size(-1) - 1), MAX_KERNEL_TARGETS)
-    blends = y @ fill_normal(y.new_empty(y.size(-1), width), generator)
+    blends = y @ _contrasts(y, generator)
     kernel = kernel_for(x, blends / moments(blends)[1], precision, folds, generator)
     linear = fit_ridge(linear_features(x, generator), x, y, precision[:, None], folds, None)
     features = kernel.features(_FOURIER_SIZES[0], like=x, generator=generator)
     return [linear, fit_ridge(features, x, y, precision[:, None], folds, kernel.noise.mean(0, keepdim=True))]
+
+
+def _contrasts(y: Tensor, generator: torch.Generator) -> Tensor:
+    """Return a few orthogonal blends of C classes, ``(C, K)``. Free ones might all pick a class that shows nothing."""
+    count = min(y.size(-1) - 1, MAX_KERNEL_TARGETS)
+    draws = fill_normal(y.new_empty(y.size(-1), count), generator)
+    directions = torch.linalg.qr(pad(draws, (1, 0), value=1)).Q
+    return directions[:, 1:] if count else directions  # The first is the sum of the classes, which is constant.

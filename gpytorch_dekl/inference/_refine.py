@@ -14,6 +14,7 @@ from tqdm import tqdm
 from .._utils.checks import check_computed
 from .._utils.inputs import Placement
 from .._utils.layouts import layout_for
+from .._utils.memory import CHUNK_NUMEL, CHUNK_ROWS
 from .._utils.modes import independent_copy, without_autocast
 from .._utils.progress import progress_bar
 from .._utils.rows import Rows
@@ -25,7 +26,7 @@ from ..models import DEKL, is_stock, parameter_groups
 from ..training import FitRecord
 from ..variational import family_of
 from ._blind import BlindFeatures
-from ._design import CHUNK_ROWS, Chunk, Design, Posterior
+from ._design import Chunk, Design, Posterior
 from ._distinct import DistinctRows
 from ._features import Layout, choose_features, remote_weight
 from ._functions import Trained, check_model, freeze, is_network
@@ -36,8 +37,6 @@ from ._rows import check_likelihood, class_batch, open_rows
 
 # Fewer rows than this cannot improve on the error bars of a network that has learned from other rows.
 _HANDFUL = 30
-# The most numbers in the inputs of the rows that choose the features.
-_SAMPLE_NUMEL = 2**23
 
 
 @torch.inference_mode(False)
@@ -173,7 +172,7 @@ def _has_learned_elsewhere(model: Any, record: FitRecord, num_rows: int) -> bool
 def _choose_features(
     rows: DistinctRows, trained: Trained, response: Response, generator: torch.Generator, has_held_out: bool
 ) -> tuple[RefinedFeatures, Layout, BlindFeatures | None]:
-    size = min(CHUNK_ROWS, 2 + _SAMPLE_NUMEL // rows.row_numel)
+    size = min(CHUNK_ROWS, 2 + CHUNK_NUMEL // rows.row_numel)
     sample = sample_rows(rows.passes()[0], size, generator)
     inputs, y = [piece.x for piece in sample], torch.cat([response.pack(piece) for piece in sample])
     targets = response.as_numbers(y.squeeze(-1))

@@ -122,7 +122,8 @@ def _regress(
         spectrum = Spectrum(Gram(*map(torch.sub, whole, gram(rows))))
         mean, variance = spectrum.predict(spectrum.rotate(network(x[rows])), penalties)
         means.append(mean)
-        variances.append(variance)
+        # The ridge that predicts has seen this fold too, and its variance goes as one over its rows.
+        variances.append(variance * (1 - len(rows) / len(x)))
     mean, variance = torch.cat(means, dim=-2), torch.cat(variances, dim=-2)  # (P, M, T)
     weight = precision[folds.held_out]
     errors = weight @ (y[folds.held_out] - mean).square() / weight.count_nonzero()  # (P, T)

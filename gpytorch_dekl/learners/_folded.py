@@ -11,10 +11,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from .._utils.inputs import Inputs, at_least_float32, leaves, map_inputs, rows_shape
+from .._utils.memory import CHUNK_NUMEL
 from ._traced import RowTraced, as_one_row
-
-# The numbers in the unfolded gradients of the rows that are differentiated together.
-_CHUNK_NUMEL = 2**23
 
 
 class FoldedTangent(RowTraced):
@@ -53,7 +51,7 @@ class FoldedTangent(RowTraced):
             outputs, backward = torch.func.vjp(partial(_values, function, row), self._weights())[:2]
             return self._fold([backward(blend)[0].values() for blend in self.blend.to(outputs.dtype)])
 
-        gradients = torch.func.vmap(gradient, chunk_size=max(1, _CHUNK_NUMEL // self.signs.numel()))
+        gradients = torch.func.vmap(gradient, chunk_size=max(1, CHUNK_NUMEL // self.signs.numel()))
         needs_graph = torch.is_grad_enabled()
         # In inference mode, the vjp of torch 2.7 is silently wrong.
         with torch.inference_mode(False), torch.set_grad_enabled(needs_graph):

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from .._utils.checks import check_count, check_width
+from .._utils.memory import CHUNK_ROWS
 from .._utils.privacy import GRID_STEP, MIN_CELL
 from .._utils.random import permutation
 
@@ -16,7 +17,6 @@ _NUM_ROUNDS = 3
 _MAX_ROWS_PER_CENTER = 20
 # Where most rows repeat, the unit of distance is this part of their spread, and not zero.
 _MIN_UNIT = 0.01
-_CHUNK_SIZE = 1024
 
 
 class NoveltyScorer(nn.Module):
@@ -101,7 +101,7 @@ def _distance_and_place(rows: Tensor, centers: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _nearest(rows: Tensor, centers: Tensor) -> tuple[Tensor, Tensor]:
-    distances, places = zip(*(_distance_and_place(chunk, centers) for chunk in rows.split(_CHUNK_SIZE)), strict=True)
+    distances, places = zip(*(_distance_and_place(chunk, centers) for chunk in rows.split(CHUNK_ROWS)), strict=True)
     return torch.cat(distances), torch.cat(places)
 
 

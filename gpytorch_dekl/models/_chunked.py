@@ -9,18 +9,15 @@ from torch import Tensor
 from .._gpytorch.distributions import FeatureNormal, join_outputs
 from .._gpytorch.operators import DeferredRoot, FeatureCovariance
 from .._utils.inputs import Inputs, rows_shape, split_rows
-from .._utils.memory import join_rows
+from .._utils.memory import CHUNK_NUMEL, CHUNK_ROWS, join_rows
 from ..variational import family_of
 from ._prediction import basis_of, is_stock, weights_by_output
-
-# The numbers in a root that is formed at once, and the rows of a chunk, whose features stay in the processor's cache.
-_MAX_ROOT, _CHUNK_ROWS = 2**24, 1024
 
 
 def predict_in_chunks(model: Any, x: Inputs) -> MultivariateNormal | None:
     """Return a :class:`DEKL`'s posterior without its gradient, or ``None`` if it is small or in batch mode."""
     shape = rows_shape(x)
-    if shape.numel() * family_of(model).shape().numel() <= _MAX_ROOT or len(shape) > 1:
+    if shape.numel() * family_of(model).shape().numel() <= CHUNK_NUMEL or len(shape) > 1:
         return None
     if not is_stock(model) or len(family_of(model).batch_shape) > (model.num_outputs is not None):
         return None
@@ -28,7 +25,7 @@ def predict_in_chunks(model: Any, x: Inputs) -> MultivariateNormal | None:
         weights_by_output(model).map(Tensor.clone),
         (model.covar_module, model.mean_module, model.num_outputs),
     )
-    bases = (basis_of(*parts, rows) for rows in split_rows(x, _CHUNK_ROWS))
+    bases = (basis_of(*parts, rows) for rows in split_rows(x, CHUNK_ROWS))
     mean, variance = join_rows((torch.stack(basis.marginals(weights)) for basis in bases), shape[0])
     first = (0,) if model.num_outputs is None else ()
 

@@ -1,6 +1,7 @@
 """The distance-aware block: a finite stand-in for an RBF GP."""
 
 import math
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -18,8 +19,9 @@ from ._rbf import LEAST_NOISE, gp_evidence, rbf, sample_for_kernel
 MAX_KERNEL_TARGETS = 8
 # Weak log-normal priors, which decide only where there are few rows.
 _PRIOR_STDDEV, _PRIOR_LOG_NOISE = 1.5, -4.0
-# Length scales and noises, in prior deviations. From one start, wiggles would pass for noise or noise for wiggles.
-_STARTS = ((0, 1), (-1, 1), (-2, 1), (0, 2.3))
+# Length scales in prior deviations, and the noise's part of the variance. The fit goes on from the best pair: from a
+# fixed one, wiggles would pass for noise or noise for wiggles.
+_STARTS = tuple(product((0, -1, -2), (0.08, 0.6)))
 
 
 @torch.inference_mode(False)
@@ -132,8 +134,10 @@ def _maximize_evidence(x: Tensor, y: Tensor, precision: Tensor, are_related: Ten
         evidence = gp_evidence(are_related * rbf(x / lengthscale, outputscale), y, noise / precision)
         return (0.5 * raw.square().sum() - evidence.sum()) / y.numel()
 
-    starts = [
-        torch.cat([x.new_full(sizes[:1], lengthscale), x.new_zeros(1), x.new_full(sizes[2:], noise)])
-        for lengthscale, noise in _STARTS
-    ]
+    def start(lengthscale: float, noise: float) -> Tensor:
+        """Signal and noise share a variance of 1. Otherwise a start could lose for their sum alone."""
+        raw = lengthscale, math.log(1 - noise) / _PRIOR_STDDEV, (math.log(noise) - _PRIOR_LOG_NOISE) / _PRIOR_STDDEV
+        return torch.cat([x.new_full((size,), value) for size, value in zip(sizes, raw, strict=True)])
+
+    starts = [start(*pair) for pair in _STARTS]
     return scales(minimize(loss, min(starts, key=lambda raw: loss(raw).item()), bound=5.0, max_steps=30))

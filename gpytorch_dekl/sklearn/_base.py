@@ -20,7 +20,7 @@ from .._files import FittedEstimator, FittedFunction, archive, load_estimator, s
 from .._recipe import Settings, Table
 from .._tables import Column
 from .._utils.copies import check_groups, first_copies, label_copies
-from .._utils.memory import join_rows
+from .._utils.memory import CHUNK_NUMEL, CHUNK_ROWS, join_rows
 from ..models import DEKL, Predictor
 from ..variational import family_of
 from ._cells import column_names, split_table
@@ -31,8 +31,8 @@ from ._splits import keeping_whole, pack_cv, read_splits, unpack_cv
 Self = TypeVar("Self", bound="Estimator")
 RandomState = int | np.random.RandomState | None
 
-# The numbers in one chunk's covariance root and quadrature, which bound the memory of a prediction.
-_CHUNK_NUMEL, _MAX_CHUNK_ROWS, _NUMEL_OF_OUTCOME = 2**22, 1024, 200
+# The numbers that the quadrature of one target holds for each row.
+_NUMEL_OF_OUTCOME = 200
 # The cells of a table that are read at a time.
 _BLOCK_NUMEL = 2**19
 # Kept outside the estimators, which must pickle. A forked child has none of the threads that held them.
@@ -259,7 +259,7 @@ class Estimator(BaseEstimator):
         check_is_fitted(self)
         predictor, model = self._predictor(), self._function.model
         numel = max(self.n_features_in_, (model.num_features + _NUMEL_OF_OUTCOME) * (model.num_outputs or 1))
-        size = min(_MAX_CHUNK_ROWS, max(1, _CHUNK_NUMEL // numel))
+        size = min(CHUNK_ROWS, max(1, CHUNK_NUMEL // numel))
         block_size = size * max(1, _BLOCK_NUMEL // (size * self.n_features_in_))
         if len(getattr(X, "shape", ())) == 2 and (num_rows := X.shape[0]) > block_size:
             rows = sparse.csr_array(X) if sparse.issparse(X) else getattr(X, "iloc", X)

@@ -10,6 +10,8 @@ from torch.nn.utils.rnn import pad_sequence
 from .._utils.privacy import MIN_CELL
 from .._utils.random import permutation
 
+# With their overlap, each of this many folds is a fifth of the rows.
+NUM_FOLDS = 6
 # Neighbouring members both hold out some rows, which shows how much they disagree on rows that neither has seen.
 _OVERLAP = 0.25
 # With this many such rows, what they show is believed by half.

@@ -13,11 +13,8 @@ from .._utils.sources import CHUNK_SIZE, Source
 from ..likelihoods import Response, response_of
 from ..models import parameter_groups
 from ..variational import is_untrained
-from ._folds import Folds
+from ._folds import NUM_FOLDS, Folds
 from ._objective import Objective
-
-# One of this many overlapping folds is a fifth of the rows.
-_NUM_FOLDS = 6
 
 
 class FitRecord(NamedTuple):
@@ -48,7 +45,7 @@ def hold_out(sketches: Tensor, response: Response, generator: torch.Generator) -
         return torch.zeros_like(units, dtype=torch.bool)
     strata = sketches[:, -1].unique(return_inverse=True)[1] if response.has_temperature else None
     weight = torch.ones_like(units, dtype=torch.float64)
-    rows = Folds.draw(weight, _NUM_FOLDS, generator, groups=units, strata=strata).parts()[0]
+    rows = Folds.draw(weight, NUM_FOLDS, generator, groups=units, strata=strata).parts()[0]
     return torch.isin(units, units[rows[:CHUNK_SIZE]])
 
 

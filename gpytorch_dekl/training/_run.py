@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._utils import collectives
+from .._utils.memory import CHUNK_ROWS
 from .._utils.modes import resting_parts
 from .._utils.rows import Rows
 from .._utils.sources import Minibatch, Source
@@ -21,8 +22,6 @@ from ._ranks import Ranks
 from ._states import BestState, Snapshot, independent_shape
 from ._steps import Stepper
 
-# Validation keeps no graph, so it can afford larger batches than training.
-_MIN_VALIDATION_BATCH = 1024
 # Enough rows to give every parameter a gradient.
 _PROBE_ROWS = 32
 # A fit with no epochs stops once both these many epochs and these many steps have not gained this many nats a row.
@@ -49,7 +48,7 @@ class Run:
     ) -> None:
         self.objective, self.ranks, self.stepper = objective, ranks, stepper
         self.source, self.held_out = source, held_out
-        self._validation_size = max(batch_size, _MIN_VALIDATION_BATCH)
+        self._validation_size = max(batch_size, CHUNK_ROWS)  # It keeps no graph, so it can afford more rows.
         self.history = History()
         self.latest: dict[str, float] = {}
         self.out_of_patience = False

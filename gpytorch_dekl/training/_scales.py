@@ -4,6 +4,7 @@ import warnings
 
 from torch import Tensor, nn
 
+from .._utils.memory import CHUNK_ROWS
 from .._utils.rows import Rows
 from .._utils.sources import Source
 from ..learners import MixedFeatures
@@ -15,13 +16,11 @@ from ._objective import Objective
 _SMALLEST, _LARGEST = 0.01, 30.0
 # Values from 0 to 255, in at least as many columns as an 8-by-8 image has, pass for pixels.
 _BRIGHTEST, _FEWEST_PIXELS = 255, 64
-# Enough rows to tell a column's order of magnitude.
-_SAMPLE_SIZE = 256
 
 
 def warn_of_scale(objective: Objective, source: Source) -> None:
     """Warn once, for whichever of the inputs and the targets the model has no units."""
-    faults, rows = [], source.sample(_SAMPLE_SIZE)
+    faults, rows = [], source.sample(CHUNK_ROWS)
     units = objective.model.covar_module.units if is_stock(objective.model) else None
     if (units is None or units.x_center is None) and (x := _numeric_columns(objective.model, rows)) is not None:
         sizes = _sizes(x)

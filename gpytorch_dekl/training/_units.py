@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from .._utils.inputs import leaves
+from .._utils.memory import CHUNK_NUMEL
 from .._utils.modes import evaluating
 from .._utils.rows import Rows
 from .._utils.scales import moments
@@ -57,7 +58,7 @@ def adopt_units(objective: Objective, source: Source) -> None:
     if not is_stock(model) or model.covar_module.units is not None or not is_untrained(model):
         return
     row_size = sum(part.numel() for part in leaves(source.example()))
-    size = min(CHUNK_SIZE, 2 + CHUNK_SIZE**2 // row_size)  # Fewer, if they are as large as images.
+    size = min(CHUNK_SIZE, 2 + CHUNK_NUMEL // row_size)  # Fewer, if they are as large as images.
     sample = sample_rows(source.once().chunks(size), size, torch.Generator().manual_seed(0))
     with evaluating(model):
         x_center, x_scale = _input_units(model.covar_module, sample)
