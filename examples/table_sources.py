@@ -1,6 +1,8 @@
 """How each table of ``examples.tables`` is made from its public source.
 
 Every function returns the whole table, target included. Faults that a practitioner would meet are left in.
+Rows keep their order, and categories that are coded as integers stay integers. Delete tables/<name>.csv.gz in the data
+folder to build a table again.
 """
 
 import io
@@ -92,6 +94,7 @@ def midwest_survey() -> pd.DataFrame:
 
 
 def hypothyroid() -> pd.DataFrame:
+    # TBG is wholly missing, TBG measured is constant, one class has two rows, and one age is 455.
     with zipfile.ZipFile(fetch("weka_datasets.zip")) as archive:
         header, rows = archive.read("data/hypothyroid.arff").decode().split("@data\n")
     names = re.findall(r"^@attribute '(.+?)'", header, flags=re.MULTILINE)
@@ -127,6 +130,7 @@ def direct_arylation() -> pd.DataFrame:
 
 
 def banking77() -> pd.DataFrame:
+    # The first 10,003 rows are the official training set.
     paths = [fetch("banking77_train.csv"), fetch("banking77_test.csv")]
     return pd.concat([pd.read_csv(path) for path in paths], ignore_index=True)
 

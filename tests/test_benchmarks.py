@@ -69,7 +69,7 @@ def test_committed_tables_come_from_the_committed_runs(tmp_path):
     networks.report(pd.read_csv(RESULTS / "networks.csv"), tmp_path)
     related_tasks.report(RESULTS, tmp_path)
     tables = list(tmp_path.glob("*.md"))
-    assert len(tables) == 19
+    assert len(tables) == 18
     assert unpublished(tables) == []
 
 

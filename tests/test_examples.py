@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 from helpers import LOOPBACK, needs_data
 from matplotlib import pyplot
@@ -48,8 +49,8 @@ def run_code_blocks(page):
     return names
 
 
-# The guide has a test of its own, and the page on data shows a download.
-PAGES = [f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")) if path.stem not in ("guide", "data")]
+# The guide has a test of its own.
+PAGES = [f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")) if path.stem != "guide"]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_blocks(page)])
@@ -73,9 +74,28 @@ def test_the_readmes_examples_are_accurate_and_calibrated():
     assert ((names["low"] < y) & (y < names["high"])).mean() > 0.85
 
 
-def test_the_guides_first_example_learns():
+def test_the_guides_examples_learn_also_under_lightning():
+    import lightning
+
     names = run_code_blocks("docs/guide.md")
     assert (names["prediction"].mean - names["x_test"][:, 0].sin()).square().mean().sqrt() < 0.15
+
+    class Task(lightning.LightningModule):
+        def __init__(self, mll):
+            super().__init__()
+            self.mll = mll
+
+        def training_step(self, batch):
+            x, y = batch
+            return -self.mll(self.mll.model(x), y)
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), lr=0.01)
+
+    text = names["text_objective"]()
+    lightning.Trainer(max_epochs=10, logger=False, enable_checkpointing=False).fit(Task(text), names["loader"])
+    predicted = text.eval().likelihood(text.model(names["tokens"])).probs.argmax(-1)
+    assert (predicted == names["labels"]).float().mean() > 0.9
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ def test_committed_tables_come_from_the_committed_runs(tmp_path):
         shutil.copy(RESULTS / name, tmp_path)
     run(report, tmp_path)
     tables = list(tmp_path.glob("*.md"))
-    assert len(tables) == 4
+    assert len(tables) == 3
     assert unpublished(tables) == []
 
 

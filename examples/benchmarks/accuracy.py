@@ -59,8 +59,12 @@ def report(runs: pd.DataFrame, folder: Path) -> None:
     save_table(own_table(runs), folder / "accuracy.md")
     shared = runs[runs["split"] < runs["dataset"].map(lambda dataset: num_splits(dataset, "vbll"))]
     means = shared.groupby(["dataset", "method"])[list(FORMATS)].mean()
-    for metric in ("rmse", "nll", "coverage"):
-        save_table(peer_table(means, metric), folder / f"peers_{metric}.md")
+    save_table(peer_table(means, "rmse"), folder / "peers_rmse.md")
+    nll, coverage = peer_table(means, "nll"), means["coverage"].groupby("method")
+    ranges = coverage.min().map("{:.0%}".format) + "–" + coverage.max().map("{:.0%}".format)
+    nll.loc[len(nll)] = ["95% coverage", *ranges[nll.columns[1:]]]
+    save_table(nll, folder / "peers_nll.md")
+
     figure = Figure(figsize=(10, 8), layout="constrained")
     for ax, (dataset, own) in zip(figure.subplots(3, 3).flat, means.groupby("dataset"), strict=False):
         for (_, method), row in own.iterrows():

@@ -26,7 +26,7 @@ from gpytorch_dekl.sklearn import DEKLClassifier, DEKLRegressor
 TABLES = pd.read_csv(Path(__file__).with_name("census_tables.csv"), index_col="item")
 PEERS = ("Linear", "CatBoost", "Constant")
 ORDERS = {"random": "At random", "file": "In file order"}
-MAX_TEST_ROWS, NUM_WORST = 1000, 5
+MAX_TEST_ROWS, NUM_WORST = 1000, 3
 
 
 def split(item: str, order: str, *, validation: bool, steps: int | None) -> tuple[Task, np.ndarray]:

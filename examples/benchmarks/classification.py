@@ -15,7 +15,7 @@ from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
 
 from examples.benchmarks.runs import make_benchmark_parser
-from examples.results_file import ResultsFile, save_table
+from examples.results_file import ResultsFile, save_table, side_by_side
 from gpytorch_dekl.sklearn import DEKLClassifier
 
 DATASETS = ("iris", "wine", "breast_cancer", "digits")
@@ -54,7 +54,9 @@ def main(argv: list[str] | None = None) -> None:
             "seconds": round((time.process_time() - start) / folds.n_splits, 1),
         }
         results.append([{**key, **settings, **scores}])
-    save_table(pd.DataFrame(results.find()).drop(columns="steps").round(3), args.output / "classification.md")
+    runs = pd.DataFrame(results.find()).set_index(["data", "method"])
+    cells = runs["nll"].map("{:.3f}".format) + runs["seconds"].map(" ({:.1f} s)".format)
+    save_table(side_by_side(cells).reset_index(), args.output / "classification.md")
 
 
 if __name__ == "__main__":

@@ -170,7 +170,7 @@ def report(runs: pd.DataFrame, folder: Path) -> None:
 def main(argv: list[str] | None = None) -> None:
     parser = make_benchmark_parser(__doc__)
     parser.add_argument("--likelihoods", nargs="+", choices=CASES, default=list(CASES), help="likelihoods")
-    parser.add_argument("--seeds", type=int, default=2, help="data sets for each")
+    parser.add_argument("--seeds", type=int, default=3, help="data sets for each")
     parser.add_argument("--first-seed", type=int, default=0, help="the method was developed from 10")
     args = parser.parse_args(argv)
     torch.set_num_threads(1)

@@ -112,7 +112,7 @@ def prepare(name: str, method: str, seed: int, epochs: int | None, folder: Path)
 
 
 def report(runs: pd.DataFrame, folder: Path) -> None:
-    formats = {"nll": 3, "calibration error": 3, "AUROC": 3, "seconds": 1, "ms a row": 2, "added MB": 0}
+    formats = {"nll": 3, "calibration error": 3, "AUROC": 3, "seconds": 1, "ms a row": 2}
     means = runs.groupby(["network", "method"], sort=False)[list(formats)].mean()
     table = pd.DataFrame({name: means[name].map(f"{{:.{digits}f}}".format) for name, digits in formats.items()})
     is_best = means["nll"] == means["nll"].groupby("network").transform("min")

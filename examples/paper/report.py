@@ -17,19 +17,18 @@ HALF_OF_LAST_DIGIT = 0.005  # The paper prints two decimals.
 
 
 def score_table(runs: pd.DataFrame, metric: str) -> pd.DataFrame:
-    """Return our scores above the paper's. Bold marks one that is worse by more than the paper's deviation."""
+    """Return our mean scores, and the paper's in brackets. Bold is worse by more than the paper's deviation."""
     rows = []
     for dataset, own_runs in runs.groupby("dataset"):
-        ours, theirs = {"Data set": dataset.capitalize(), "Source": "ours"}, {"Data set": "", "Source": "paper"}
+        row = {"Data set": dataset.capitalize()}
         for method in METHODS:
-            mean, deviation = PUBLISHED.loc[(dataset, method), [metric, f"{metric}_sd"]]
-            theirs[method] = f"{mean:.2f} ± {deviation:.2f}"
-            scores = own_runs.loc[own_runs["method"] == method, metric]
-            decimals = 2 if metric == "nll" or not scores.mean() < 0.1 else 3 if scores.mean() > 0.01 else 5
-            text = f"{scores.mean():.{decimals}f}" + (f" ± {scores.std():.{decimals}f}" if len(scores) > 1 else "")
-            worse = scores.mean() > mean + deviation + HALF_OF_LAST_DIGIT
-            ours[method] = "not run" if scores.empty else f"**{text}**" if worse else text
-        rows += [ours, theirs]
+            theirs, deviation = PUBLISHED.loc[(dataset, method), [metric, f"{metric}_sd"]]
+            ours = own_runs.loc[own_runs["method"] == method, metric].mean()
+            decimals = 2 if metric == "nll" or not ours < 0.1 else 3 if ours > 0.01 else 5
+            text = "not run" if np.isnan(ours) else f"{ours:.{decimals}f}"
+            is_worse = ours > theirs + deviation + HALF_OF_LAST_DIGIT
+            row[method] = (f"**{text}**" if is_worse else text) + f" ({theirs:.2f})"
+        rows.append(row)
     return pd.DataFrame(rows)
 
 
@@ -57,11 +56,6 @@ def report_correlations(runs: pd.DataFrame, folder: Path) -> None:
         ax = plot_correlation(matrix, ax=axes[names.index(dataset), ENSEMBLES.index(method)])
         ax.set(title=f"{dataset.capitalize()}, {method}", xlabel="", ylabel="", xticks=[], yticks=[])
     save_figure(figure, folder / "correlations.png")
-    between = ~torch.eye(5, dtype=torch.bool)
-    means = pd.Series(
-        {(name.capitalize(), method): f"{matrix[between].mean():.2f}" for (name, method), matrix in matrices.items()}
-    )
-    save_table(means.unstack().reset_index(names="Data set"), folder / "correlations.md")
 
 
 def report_learners(runs: pd.DataFrame, fewer: pd.DataFrame, folder: Path) -> None:

@@ -197,7 +197,9 @@ class DEKLSurrogate(KeepsPrecision, Model, FantasizeMixin):
 
         The file lists no points and no outcomes. It holds the bounds, or else each column's mean and deviation; each
         outcome's mean, deviation and noise; and the posterior. A batch of fantasies adds a correction for each of its
-        points and of any later ones, from which they can be worked out.
+        points and of any later ones, from which they can be worked out. Of one or two runs, or where all but one agree,
+        the averages give the values away. A state dict of ``SingleTaskDEKL`` also holds checksums, which confirm a
+        guess at the whole data, and its transforms: a ``Normalize`` without ``bounds`` holds the points' extremes.
 
         **The posterior does not hide the runs.** Its mean passes through those that had little noise, so whoever knows
         a point can read its outcome. Its variance dips at the points, so they can be found too, above all when there
