@@ -6,7 +6,9 @@ import torch
 from sklearn.datasets import make_friedman1, make_moons
 from sklearn.metrics import log_loss
 
-from gpytorch_dekl.inference import Folds, _members, _pooling
+from gpytorch_dekl import CategoricalLikelihood
+from gpytorch_dekl.inference import Folds, HeldOut, _members, _pooling, calibrate_latent
+from gpytorch_dekl.likelihoods import response_of
 from gpytorch_dekl.models import fit_kernel
 from gpytorch_dekl.sklearn import DEKLClassifier, DEKLRegressor
 
@@ -96,3 +98,13 @@ def test_the_kernel_of_noisy_labels_finds_the_column_that_matters(num_classes, s
     kernel = fit_kernel(x, (blends - blends.mean(0)) / blends.std(0), torch.ones(400), None)
     assert 0.1 < kernel.lengthscale[0] < 0.6
     assert kernel.lengthscale[1] > 2
+
+
+@pytest.mark.parametrize("rate", [0.3, 0.01, 0.001])
+def test_a_calibration_finds_the_true_odds_however_rare_the_class(rate):
+    """The models' logits are right but for a shift, and their small loss must not pass for a solved problem."""
+    logits = torch.tensor([1 - rate, rate]).double().log() + torch.tensor([0, -0.5])
+    labels, weight = torch.tensor([0, 1]), torch.tensor([1 - rate, rate]).double()
+    held_out = HeldOut(logits.expand(1, 2, 2), torch.zeros(1, 2, 2).double(), weight, num_rows=1e7)
+    found = calibrate_latent(held_out, response_of(CategoricalLikelihood(2)), labels)
+    assert (found.sharpness * logits + found.bias).softmax(0)[1].item() == pytest.approx(rate, rel=0.03)

@@ -17,6 +17,7 @@ from ._encoding import Encoding, Table
 _NUM_INNER_GAPS = 4
 # A function that bends inside a gap leaves the line across it faster than its overall slope says.
 _INNER_FACTOR = 2.5
+# A prediction costs the square of the features, so the columns of a wide table share this many.
 _MAX_FEATURES = 16
 # The rows that measure each column's effect, and the most rows times columns.
 _NUM_PROBES, _MAX_PROBE_CELLS = 200, 20_000

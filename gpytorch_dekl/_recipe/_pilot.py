@@ -11,6 +11,7 @@ from .._weights import Gram, Spectrum
 from ..inference import PENALTIES, linear_features
 from ..learners import Concatenated, FourierFeatures
 
+# Small enough to be a trifle beside the members' training.
 _MAX_ROWS, _NUM_FOURIER_FEATURES = 2000, 192
 # In few columns, the frequencies range up by this factor over their number. Detail that is missed would pass for skew.
 _FINE_DETAIL = 6

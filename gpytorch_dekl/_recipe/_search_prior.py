@@ -15,6 +15,7 @@ from ..models import LEAST_NOISE, gp_evidence, rbf, sample_for_kernel
 from ._related import Related
 from ._space import Space
 
+# Each update costs their cube, and fewer would hold too little detail near an optimum.
 _NUM_FOURIER_FEATURES = 512
 # Each step of the fit costs the cube of the rows.
 _MAX_ROWS = 500

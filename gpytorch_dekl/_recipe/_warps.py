@@ -22,6 +22,7 @@ _MAX_COUNT = 10_000
 _MIN_GAIN, _MIN_ERRORS = 0.01, 2.5
 # Of stochastic EM, which draws the latent values behind a count or a mass.
 EM_ROUNDS = 8
+# The quantiles that judge a warp. Further ones would rest on a few rows.
 _LEVELS = (0.05, 0.2, 0.35, 0.5, 0.65, 0.8, 0.95)
 
 

@@ -12,6 +12,7 @@ from ..models import DEKL, Predictor
 from .links import Softmax
 from .observation import Moments, ObservationModel
 
+# Of the logits, in opposite pairs. Each costs a softmax of every row.
 _NUM_DRAWS = 128
 
 

@@ -11,6 +11,7 @@ from .outcomes import Outcome
 
 # About the probability beyond an outcome's last node.
 _LEAST_VARIANCE = 1e-6
+# A fixed number, so that the module can be exported.
 _NEWTON_STEPS = 4
 
 

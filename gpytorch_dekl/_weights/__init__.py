@@ -6,21 +6,3 @@ from .mixtures import BlocksPlusLowRank, mix
 from .ridge import Ridge, lower_root
 from .spectrum import Gram, Spectrum
 from .updates import Update
-
-__all__ = [
-    "KNOWN",
-    "BlocksPlusLowRank",
-    "FullRank",
-    "Gaussian",
-    "Gram",
-    "LowRankPlusDiagonal",
-    "PointMass",
-    "Ridge",
-    "Spectrum",
-    "Update",
-    "WhitenedRows",
-    "draw",
-    "lower_root",
-    "mix",
-    "unwhiten",
-]

@@ -50,7 +50,12 @@ class HeldOut(NamedTuple):
         return mean, disagreement + self.variances.movedim(0, -1) @ blend.widening
 
     def best(
-        self, nll: Callable[[Tensor, Tensor, Tensor], Tensor], size: int, parameters: Iterable[Tensor] = ()
+        self,
+        nll: Callable[[Tensor, Tensor, Tensor], Tensor],
+        size: int,
+        parameters: Iterable[Tensor] = (),
+        *,
+        is_positive: bool = False,
     ) -> tuple[Blend, Tensor, float]:
         """Return the most probable blend, further parameters, and their loss.
 
@@ -58,6 +63,8 @@ class HeldOut(NamedTuple):
             nll: From the mixture's moments and the further parameters to the rows' mean loss.
             size: The number of further parameters, whose prior is standard normal.
             parameters: Any others that ``nll`` reads, which are fitted in place.
+            is_positive: Whether the loss is, as that of labels. For a rare class it is so small that the search would
+                stop where it starts, so the search is on its logarithm.
         """
         count = len(self.means)
 
@@ -71,7 +78,10 @@ class HeldOut(NamedTuple):
             prior = 0.5 * raw.square().sum() / self.num_rows + _PULL_TO_WHOLE * log_widening.square().sum()
             return nll(*self.moments(blend), further) + prior
 
-        raw = minimize(loss, self.weight.new_zeros(count + 1 + size), bound=8.0, parameters=parameters)
+        def objective(raw: Tensor) -> Tensor:
+            return (loss(raw) + torch.finfo(raw.dtype).eps).log() if is_positive else loss(raw)
+
+        raw = minimize(objective, self.weight.new_zeros(count + 1 + size), bound=8.0, parameters=parameters)
         blend, _, further = unpack(raw)
         return blend, further, loss(raw).item()
 
@@ -161,5 +171,6 @@ def calibrate_latent(
             return held_out.weight @ by_row(moments, y)
         return folds.merged_loss(by_row, moments, y, is_positive=response.is_discrete)
 
-    blend, raw, loss = held_out.best(nll, 1 + held_out.means.size(-1), response.likelihood.parameters())
+    size, parameters = 1 + held_out.means.size(-1), response.likelihood.parameters()
+    blend, raw, loss = held_out.best(nll, size, parameters, is_positive=response.is_discrete)
     return LatentCalibration(blend, *unpack(raw), loss)

@@ -14,12 +14,7 @@ from .._utils.inputs import Inputs, Placement, leaves, rows_shape, select_rows
 from .._utils.modes import without_autocast
 from .._utils.sources import Data
 from .._weights import KNOWN
-from ..learners import (
-    Concatenated,
-    FourierFeatures,
-    Remoteness,
-    Scale,
-)
+from ..learners import Concatenated, FourierFeatures, Remoteness, Scale
 from ..likelihoods import (
     CategoricalLikelihood,
     HeteroscedasticGaussianLikelihood,
@@ -195,10 +190,12 @@ def _all_rows(
 ) -> tuple[Inputs, Tensor, Tensor]:
     """Return the rows that have a target: their inputs, their packed targets, and their groups or copies."""
     merged, batch_shape = merge(models), class_batch(response.likelihood)
-    model = (
-        (lambda x: merged(x).mean.reshape(-1, rows_shape(x)[0])[:1].expand(*batch_shape, -1)) if batch_shape else merged
-    )
-    [source] = open_rows(model, response.likelihood, data, None, placement)
+
+    def by_class(x: Inputs) -> Tensor:
+        """A Dirichlet's classes are a batch, which the members do not have. Only the shape counts here."""
+        return merged(x).mean.reshape(-1, rows_shape(x)[0])[:1].expand(*batch_shape, -1)
+
+    [source] = open_rows(by_class if batch_shape else merged, response.likelihood, data, None, placement)
     if source.whole is None and groups is not None:
         raise ValueError("groups= needs the rows in a known order. Pass (x, y) rather than a DataLoader.")
     pieces = [(rows.x, response.pack(rows)) for rows in source.chunks(None)]

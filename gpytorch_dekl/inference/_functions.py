@@ -109,9 +109,8 @@ def freeze(
     if isinstance(model, ExactGP):
         function = _ExactMean(model, mixing, likelihood)
     else:
-        function = (_NetworkMean if is_network(model) else _StockMean if is_stock(model) else _CalledMean)(
-            model, mixing
-        )
+        kind = _NetworkMean if is_network(model) else _StockMean if is_stock(model) else _CalledMean
+        function = kind(model, mixing)
     if named is None:  # The gradient in a kernel's last weights is its features, whatever layers make them.
         named = [each for each in function.modules() if is_linear(each) and learned.intersection(each.parameters())]
         named += [each.feature_network for each in function.modules() if isinstance(each, DEKLKernel)]
@@ -263,10 +262,8 @@ class _ExactMean(_TrainedMean):
         if isinstance(likelihood, FixedNoiseGaussianLikelihood):
             targets, noise = model.train_targets, likelihood.noise
         else:
-            targets, noise = (
-                model.train_targets.reshape(offset.size(-1), -1).mT,
-                constant_noise(likelihood, len(offset)).mT,
-            )
+            targets = model.train_targets.reshape(offset.size(-1), -1).mT
+            noise = constant_noise(likelihood, len(offset)).mT
         targets = targets.expand_as(offset)
         prior = FullRank.standard(root.size(-1), like=root)
         posterior, _ = WhitenedRows.whiten(prior, root, targets, offset=offset, noise=noise).solve()

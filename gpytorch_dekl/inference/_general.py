@@ -23,8 +23,23 @@ def general_posterior(
     keep_mean: bool,
 ) -> Posterior:
     """Return the posterior, and fit the likelihood's parameters in place."""
+
+    def checked(design: Design, response: Response) -> Posterior:
+        if is_unseen.any():
+            training, checks = design[~is_unseen] or design, design[is_unseen].sample(generator)
+        else:
+            is_held_out = hold_out(sketches, response, generator)
+            training = design[~is_held_out]
+            held_out = design[is_held_out] or design  # One row can only check itself.
+            if layout.is_flattered:
+                training, checks = design, blind_checks(training, held_out, layout, response, generator)
+            else:
+                checks = held_out.sample(generator)
+        found = laplace_posterior(design, training, checks, layout, response, keep_mean=keep_mean)
+        return found.with_the_offset_as_mean() if keep_mean else found
+
     if response.has_stock_units:
-        return _checked(design, is_unseen, sketches, layout, response, generator, keep_mean)
+        return checked(design, response)
 
     rows = design.sample(generator)
     numbers = response.as_numbers(rows.targets.double())
@@ -37,30 +52,8 @@ def general_posterior(
         return chunk._replace(offset=offset / unit, known=chunk.known / unit)
 
     with in_units(response, center, unit) as standard:
-        found = _checked(design.changed(standardised), is_unseen, sketches, layout, standard, generator, keep_mean)
+        found = checked(design.changed(standardised), standard)
     # The outputs share the features, which carry the largest unit.
     part, factor = (unit / unit.max())[:, None], trust * found.factor
     constant = center - factor * shift + unit * found.constant
     return Posterior(found.rotation * unit.max(), part * found.mean, part * found.stddev, factor, constant)
-
-
-def _checked(
-    design: Design,
-    is_unseen: Tensor,
-    sketches: Tensor,
-    layout: Layout,
-    response: Response,
-    generator: torch.Generator,
-    keep_mean: bool,
-) -> Posterior:
-    if is_unseen.any():
-        training, checks = design[~is_unseen] or design, design[is_unseen].sample(generator)
-    else:
-        is_held_out = hold_out(sketches, response, generator)
-        training, held_out = design[~is_held_out], design[is_held_out] or design  # One row can only check itself.
-        if layout.is_flattered:
-            training, checks = design, blind_checks(training, held_out, layout, response, generator)
-        else:
-            checks = held_out.sample(generator)
-    found = laplace_posterior(design, training, checks, layout, response, keep_mean=keep_mean)
-    return found.with_the_offset_as_mean() if keep_mean else found

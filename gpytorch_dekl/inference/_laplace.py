@@ -19,6 +19,7 @@ from ._gaussian import block_scales
 
 # The prior deviations of the latent function that are tried in turn, until one is worse than the best.
 _SCALES = (0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
+# The Fourier block's prior variance, beside the linear block's 1, where the targets cannot show it.
 _FOURIER_SHARE = 0.5
 # Enough draws of targets that their own chance does not move a calibration.
 _NUM_DRAWS = 2000
@@ -108,10 +109,8 @@ def blind_checks(
     training, blind = training.blind(first), rows.without_network(first)
     found = laplace_posterior(training, training, blind, layout._replace(num_linear=1, is_flattered=False), response)
     features = blind.features.double() @ found.rotation
-    mean, stddev = (
-        rows.known + found.constant + features @ found.mean.mT,
-        (features.square() @ found.stddev.square().mT).sqrt(),
-    )
+    mean = rows.known + found.constant + features @ found.mean.mT
+    stddev = (features.square() @ found.stddev.square().mT).sqrt()
     repeats = -(-_NUM_DRAWS // len(mean))
     rows = Chunk(*(part.repeat(repeats, 1) for part in rows))
     with seeded(0, mean.device):

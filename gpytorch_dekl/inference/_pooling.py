@@ -21,6 +21,7 @@ from ._ridges import LinearModel, Ridge, fit_ridge, kernel_for, linear_features
 
 # More held-out rows would not change a calibration, nor more rows a ridge regression.
 MAX_CALIBRATED_ROWS, _MAX_CALIBRATED_LATENTS = 100_000, 2_000_000
+# The inverse temperatures under which a check judges the members, in steps of about a third.
 _TRIAL_SHARPNESSES = (0.15, 0.2, 0.27, 0.36, 0.48, 0.62, 0.8, 1.0, 1.3)
 # The place of the mean among a member's two outputs for a real target. The other is the log noise.
 MEAN = 0
@@ -147,9 +148,8 @@ def fit_latent(problem: Problem, response: Response, y: Tensor) -> LatentFit:
     members = train_members(problem, likelihood, targets[:, None], offset, loss)
     folds = problem.folds.sample(min(MAX_CALIBRATED_ROWS, _MAX_CALIBRATED_LATENTS // num_latents), problem.generator)
     mean, weights = members.held_out(folds)[:, 0], [own.unbind(0)[0] for own in members.weights()]
-    if (
-        num_latents > 1 and response.has_temperature
-    ):  # The softmax ignores a shift of all logits, so members that differ by one do not disagree.
+    # The softmax ignores a shift of all logits, so members that differ by one do not disagree.
+    if num_latents > 1 and response.has_temperature:
         mean = mean - mean.mean(-1, keepdim=True)
         for own in weights:
             own.mean = own.mean - own.mean.mean(0)

@@ -38,12 +38,10 @@ def stand_in(function: Callable[[Inputs], Tensor], example: Inputs, likelihood: 
     outputs, batch_shape = function(example), class_batch(likelihood)
     if batch_shape not in ((), outputs.shape[:1]):
         raise ValueError(f"The likelihood has {batch_shape[0]} classes, but the network has {len(outputs)} outputs.")
-    num_outputs = (
-        len(outputs) if (len(outputs) > 1 or response_of(likelihood).num_outputs) and not batch_shape else None
-    )
-    weights = LowRankPlusDiagonal.diagonal(
-        *outputs.new_ones(2, *((len(outputs),) * bool(num_outputs or batch_shape)), 1)
-    )
+    has_outputs = (len(outputs) > 1 or response_of(likelihood).num_outputs) and not batch_shape
+    num_outputs = len(outputs) if has_outputs else None
+    ones = outputs.new_ones((len(outputs), 1) if has_outputs or batch_shape else (1,))
+    weights = LowRankPlusDiagonal.diagonal(ones, ones)
     return from_weights(_SumOfOutputs(function), weights, num_outputs=num_outputs)
 
 

@@ -23,11 +23,13 @@ from ..training import Folds
 from ._features import matern_features
 from ._members import Network
 
+# Each holds out a quarter of the tasks, and costs a whole training.
 _NUM_MEMBERS = 5
 # A task is cut into pieces of this many rows, whose evidence is summed. So the cost is linear in the rows.
 _PIECE_ROWS = 32
 # Few tasks are cut in several ways, to make this many pieces. As many are enough to stop and to calibrate on.
 _NUM_PIECES = 100
+# A step then has about 256 rows, and the checks cost a quarter of the training.
 _PIECES_PER_STEP, _STEPS_PER_CHECK, _LEAST_STEPS = 8, 25, 400
 # The Fourier block keeps this part of the signal's variance. The tasks so far cannot ask for what an unlike one needs.
 _OWN_FLOOR = 0.35

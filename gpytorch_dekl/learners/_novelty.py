@@ -12,6 +12,7 @@ from .._utils.random import permutation
 _ORDINARY_SHARE = 0.95
 # This part of the rows is held out at a time, until there are enough to measure that quantile.
 _HELD_OUT_SHARE, _ENOUGH_HELD_OUT = 0.2, 400
+# Of k-means. The centres need only cover the rows, not converge.
 _NUM_ROUNDS = 3
 # More rows than this for each centre would hardly move it.
 _MAX_ROWS_PER_CENTER = 20

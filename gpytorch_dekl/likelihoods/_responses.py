@@ -45,9 +45,8 @@ class Response:
         bare_class: The class, without subclasses, whose :meth:`expected_log_density` builds no distribution.
     """
 
-    is_real = is_discrete = is_gaussian = has_constant_noise = has_known_noise = has_temperature = has_stock_units = (
-        False
-    )
+    is_real = is_discrete = is_gaussian = False
+    has_constant_noise = has_known_noise = has_temperature = has_stock_units = False
     bias_stddev: tuple[float, ...] = (0.2,)
     first_scale: float | None = None
     bare_class: type | None = None

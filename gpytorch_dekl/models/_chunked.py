@@ -21,10 +21,8 @@ def predict_in_chunks(model: Any, x: Inputs) -> MultivariateNormal | None:
         return None
     if not is_stock(model) or len(family_of(model).batch_shape) > (model.num_outputs is not None):
         return None
-    weights, parts = (
-        weights_by_output(model).map(Tensor.clone),
-        (model.covar_module, model.mean_module, model.num_outputs),
-    )
+    weights = weights_by_output(model).map(Tensor.clone)
+    parts = model.covar_module, model.mean_module, model.num_outputs
     bases = (basis_of(*parts, rows) for rows in split_rows(x, CHUNK_ROWS))
     mean, variance = join_rows((torch.stack(basis.marginals(weights)) for basis in bases), shape[0])
     first = (0,) if model.num_outputs is None else ()

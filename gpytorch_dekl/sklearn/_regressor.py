@@ -10,15 +10,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
 from .._files import FittedFunction, model_of_the_mean
-from .._recipe import (
-    LaterRows,
-    best_spread,
-    fit_regressor,
-    update_regressor,
-    usual_targets,
-    with_levels,
-    with_spread,
-)
+from .._recipe import LaterRows, best_spread, fit_regressor, update_regressor, usual_targets, with_levels, with_spread
 from .._tables import Moments, RegressionMoments, TargetDistribution, is_code, targets_last
 from .._utils.checks import check_count
 from .._utils.copies import first_copies, label_copies
