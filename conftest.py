@@ -1,6 +1,7 @@
 import gc
 from contextlib import nullcontext
 from importlib import import_module
+from importlib.util import find_spec
 
 import gpytorch
 import pytest
@@ -11,6 +12,8 @@ from gpytorch_dekl.inference import _features, _pooling
 
 # The search for doctests would import it, and so make the mock torch's accelerator in every test.
 collect_ignore = ["tests/mock_device.py"]
+if find_spec("ax") is None:
+    collect_ignore.append("gpytorch_dekl/botorch/_ax.py")
 
 
 @pytest.fixture(autouse=True)

@@ -249,7 +249,8 @@ def test_torch_compile_follows_a_callback_that_adds_a_hook(steps):
         return {"callback": lambda history: layer.register_forward_hook(lambda _, x, y: 2 * y) is None}
 
     assert_as_eager(partial(problem, nn.Softsign, options=options))
-    assert (steps["trace"], steps["loss"]) == (0, NUM_STEPS - 1)
+    assert steps["trace"] == 0
+    assert steps["loss"] >= NUM_STEPS - 1  # Older compilers cut this loss into several graphs.
 
 
 class Decays(lr_scheduler.StepLR):

@@ -170,7 +170,8 @@ def _add_to_masses(observation: ObservationModel, y: Tensor, is_far: Tensor, med
         counts = nearest_mass(values[is_counted[:, place]], known).sum(0)
         total = observation.num_rows + (~values.isnan()).sum().clamp_min(1)
         added, kept = len(known) - len(offset), observation.num_rows / total
-        by_target.append((known, kept * pad(weight, (0, 0, 0, added)), kept * pad(offset, (0, added)) + counts / total))
+        weight, offset = (torch.cat([part, part.new_zeros(added, *part.shape[1:])]) for part in (weight, offset))
+        by_target.append((known, kept * weight, kept * offset + counts / total))
     if observation.masses is not None or is_counted.any():
         observation.masses = FarMasses.of(*(pad_sequence(list(parts)) for parts in zip(*by_target, strict=True)))
     observation.num_rows += len(y)

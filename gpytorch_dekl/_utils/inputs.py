@@ -94,7 +94,7 @@ def at_least_float32(dtype: torch.dtype) -> torch.dtype:
 
 def layout_of_inputs(network: nn.Module) -> str:
     """Return the layout of a feature network's :class:`Placement`."""
-    return vars(network).get("input_layout", "columns")
+    return getattr(network, "input_layout", "columns")
 
 
 class Placement(NamedTuple):

@@ -51,7 +51,7 @@ class BlocksPlusLowRank(Gaussian):
         """This distribution, followed by independent weights. Their moments broadcast to ``(..., count)``."""
         shape = *self.mean.shape[:-1], mean.size(-1)
         roots = _stacked([*self.roots, stddev.expand(shape)[..., None, None]])
-        factor = pad(self.factor, (0, 0, 0, mean.size(-1)))
+        factor = torch.cat([self.factor, self.factor.new_zeros(*shape, self.factor.size(-1))], dim=-2)
         return BlocksPlusLowRank(torch.cat([self.mean, mean.expand(shape)], dim=-1), factor, *roots)
 
     def quickest(self) -> Gaussian:
@@ -130,6 +130,6 @@ def _stacked(roots: Iterable[Tensor]) -> list[Tensor]:
 def _block_diagonal(blocks: Sequence[Tensor]) -> Tensor:
     width, start, rows = sum(block.size(-1) for block in blocks), 0, []
     for block in blocks:
-        rows.append(pad(block, (start, width - start - block.size(-1))))
+        rows.append(pad(block, (start, width - start - block.size(-1))) if width else block)  # Torch 2.7 would refuse.
         start += block.size(-1)
     return torch.cat(rows, dim=-2)
