@@ -220,6 +220,7 @@ class Branching(nn.Linear):
         return super().forward(x.abs() if x.min() < -2 else x)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older exporters hide the error in their own")
 def test_an_export_that_would_lose_a_branch_is_refused():
     x = torch.randn(40, 3)
     module = refine(Branching(3, 1), GaussianLikelihood(), (x, x[:, 0]))[0].to_module()

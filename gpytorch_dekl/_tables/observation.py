@@ -175,14 +175,15 @@ class ObservationModel(nn.Module):
         usual_variance = usual_variance / spread**2
         added = (variance - usual_variance).abs()
         is_wider = (added > _LEAST_VARIANCE * variance).any(0)
-        rows = slice(None) if torch.compiler.is_exporting() else is_wider.nonzero()[:, 0]
-        moved = start = mean[:, rows]
-        stddev, reach = variance[:, rows].sqrt(), spread * (added * is_wider)[:, rows].sqrt()
-        wanted, step = self.outcome.unrounded_mean(start, usual_variance[:, rows].sqrt()), 1e-3 * stddev
+        # An export takes all the rows, and not by a slice, which torch 2.7 would put a guard on.
+        rows = ... if torch.compiler.is_exporting() else (slice(None), is_wider.nonzero()[:, 0])
+        moved = start = mean[rows]
+        stddev, reach = variance[rows].sqrt(), spread * (added * is_wider)[rows].sqrt()
+        wanted, step = self.outcome.unrounded_mean(start, usual_variance[rows].sqrt()), 1e-3 * stddev
         for _ in range(_NEWTON_STEPS):
             here, above = (self.outcome.unrounded_mean(moved + each, stddev) for each in (0, step))
             change = (step * (wanted - here) / (above - here)).nan_to_num(0, 0, 0)
             moved = (moved + change).clamp(start - reach, start + reach)
         recentred = mean.clone()
-        recentred[:, rows] = moved
+        recentred[rows] = moved
         return recentred

@@ -17,6 +17,7 @@ def minimize(
     *,
     bound: float | None = None,
     max_steps: int = 100,
+    tolerance: float = 1e-5,
     parameters: Iterable[Tensor] = (),
 ) -> Tensor:
     """Return the minimiser of a function of a float64 tensor.
@@ -26,6 +27,7 @@ def minimize(
         start: Where to begin.
         bound: Every entry stays within this of zero, and every parameter within this of its start.
         max_steps: The most steps.
+        tolerance: It stops at the first step that gains less than this part of the loss, or of 1 if that is more.
         parameters: Others that the loss reads. Those that need a gradient move too, and are left at their best values.
     """
     variables = [start.detach().clone().requires_grad_(), *(each for each in parameters if each.requires_grad)]
@@ -45,7 +47,7 @@ def minimize(
     first = _flat(variables)
     middle = np.where(np.arange(len(first)) < start.numel(), 0, first)
     bounds = None if bound is None else optimize.Bounds(middle - bound, middle + bound)
-    options = {"maxiter": max_steps, "ftol": 1e-5, "maxcor": 10 if len(first) < _MANY_VARIABLES else 3}
+    options = {"maxiter": max_steps, "ftol": tolerance, "maxcor": 10 if len(first) < _MANY_VARIABLES else 3}
     result = optimize.minimize(value_and_gradient, first, jac=True, method="L-BFGS-B", bounds=bounds, options=options)
     move_to(result.x)
     return variables[0].detach()

@@ -1,7 +1,7 @@
 """What held-out rows say of a prediction: its parts' shares, and the noise or the temperature."""
 
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,21 +50,14 @@ class HeldOut(NamedTuple):
         return mean, disagreement + self.variances.movedim(0, -1) @ blend.widening
 
     def best(
-        self,
-        nll: Callable[[Tensor, Tensor, Tensor], Tensor],
-        size: int,
-        parameters: Iterable[Tensor] = (),
-        *,
-        is_positive: bool = False,
+        self, nll: Callable[[Tensor, Tensor, Tensor], Tensor], size: int, **search: Any
     ) -> tuple[Blend, Tensor, float]:
         """Return the most probable blend, further parameters, and their loss.
 
         Args:
             nll: From the mixture's moments and the further parameters to the rows' mean loss.
             size: The number of further parameters, whose prior is standard normal.
-            parameters: Any others that ``nll`` reads, which are fitted in place.
-            is_positive: Whether the loss is, as that of labels. For a rare class it is so small that the search would
-                stop where it starts, so the search is on its logarithm.
+            **search: For :func:`minimize`, such as other ``parameters`` that ``nll`` reads, which are fitted in place.
         """
         count = len(self.means)
 
@@ -78,10 +71,7 @@ class HeldOut(NamedTuple):
             prior = 0.5 * raw.square().sum() / self.num_rows + _PULL_TO_WHOLE * log_widening.square().sum()
             return nll(*self.moments(blend), further) + prior
 
-        def objective(raw: Tensor) -> Tensor:
-            return (loss(raw) + torch.finfo(raw.dtype).eps).log() if is_positive else loss(raw)
-
-        raw = minimize(objective, self.weight.new_zeros(count + 1 + size), bound=8.0, parameters=parameters)
+        raw = minimize(loss, self.weight.new_zeros(count + 1 + size), bound=8.0, **search)
         blend, _, further = unpack(raw)
         return blend, further, loss(raw).item()
 
@@ -171,6 +161,7 @@ def calibrate_latent(
             return held_out.weight @ by_row(moments, y)
         return folds.merged_loss(by_row, moments, y, is_positive=response.is_discrete)
 
+    # The loss of a rare class or of noisy counts has so little slope that the usual tolerance would stop at the start.
     size, parameters = 1 + held_out.means.size(-1), response.likelihood.parameters()
-    blend, raw, loss = held_out.best(nll, size, parameters, is_positive=response.is_discrete)
+    blend, raw, loss = held_out.best(nll, size, parameters=parameters, tolerance=1e-8)
     return LatentCalibration(blend, *unpack(raw), loss)

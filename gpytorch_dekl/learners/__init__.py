@@ -6,7 +6,8 @@ from ._ensemble import Ensemble
 from ._folded import FoldedTangent
 from ._fourier import FourierFeatures
 from ._mixed import MixedFeatures
-from ._mlp import MLPEnsemble, StackedLinear
+from ._mlp import MLPEnsemble
+from ._mlp import _StackedLinear as StackedLinear
 from ._novelty import NoveltyScorer
 from ._periodic import PeriodicFeatures
 from ._projection import MAX_TABLE_WIDTH, Standardized, projection_for

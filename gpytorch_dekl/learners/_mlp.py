@@ -67,7 +67,7 @@ class MLPEnsemble(nn.Module):
 
         widths = (in_features, *check_shape("hidden_sizes", hidden_sizes), features_per_learner)
         stack_shape = (*self.batch_shape, num_learners)
-        self.layers = nn.ModuleList(StackedLinear(stack_shape, *sizes, device, dtype) for sizes in pairwise(widths))
+        self.layers = nn.ModuleList(_StackedLinear(stack_shape, *sizes, device, dtype) for sizes in pairwise(widths))
         if activation is nn.ReLU:  # In batch mode, fresh memory for the activations costs more than the arithmetic.
             activation = partial(nn.ReLU, inplace=True)
         self.activations = nn.ModuleList(activation().to(device=device, dtype=dtype) for _ in widths[2:])
@@ -76,12 +76,12 @@ class MLPEnsemble(nn.Module):
     def reset_parameters(self, *, generator: torch.Generator | None = None) -> None:
         """Draw new weights for every learner."""
         for layer in self.modules():
-            if isinstance(layer, StackedLinear):
+            if isinstance(layer, _StackedLinear):
                 layer.reset_parameters(generator=generator)
 
     def forward(self, x: Tensor) -> Tensor:
         """Compute the features of every learner."""
-        first, *others = cast(Iterable[StackedLinear], self.layers)
+        first, *others = cast(Iterable[_StackedLinear], self.layers)
         check_width(x, self.in_features)
         if x.dtype in (torch.float16, torch.bfloat16):  # From a trunk in half precision.
             x = x.to(first.weight.dtype)
@@ -109,7 +109,7 @@ class MLPEnsemble(nn.Module):
         return f"num_learners={self.num_learners}, batch_shape={tuple(self.batch_shape)}"
 
 
-class StackedLinear(nn.Module):
+class _StackedLinear(nn.Module):
     """One linear layer of every learner: ``weight`` is ``(*batch, H, out, in)``, ``bias`` is ``(*batch, H, out)``."""
 
     def __init__(
@@ -142,5 +142,4 @@ class StackedLinear(nn.Module):
         return torch.baddbmm(bias.reshape(count, -1, 1), weight.reshape(count, -1, self.in_features), columns)
 
     def extra_repr(self) -> str:
-        """Show the sizes."""
         return f"in_features={self.in_features}, out_features={self.out_features}"

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from ._mlp import StackedLinear
+from ._mlp import _StackedLinear as StackedLinear
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 # Each thread has its own, so that several can predict at once.
