@@ -167,3 +167,17 @@ def test_few_held_out_labels_do_not_narrow_the_prior():
         errors = latent.mean.diff(dim=-1)[:, 0] - chance.logit()
         covered.append((errors.abs() < 1.96 * latent.variance.sum(-1).sqrt()).float().mean())
     assert min(covered) > 0.8
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("keep_mean", [False, True])
+def test_the_latent_variance_does_not_take_the_noises_place(seed, keep_mean):
+    """The noise is far below the first guess at it, and the network is the truth."""
+    torch.manual_seed(seed)
+    x, network = torch.randn(200, 2), torch.nn.Linear(2, 2).requires_grad_(False)
+    y = network(x) + 0.05 * torch.randn(200, 2)
+    y[::3, 0] = torch.nan
+    rows, validation = (x[:100], y[:100]), (x[100:], y[100:])
+    likelihood = likelihoods.MultitaskGaussianLikelihood(2)
+    _, likelihood = refine(network, likelihood, rows, validation=validation, keep_mean=keep_mean)
+    assert (likelihood.noise + likelihood.task_noises).sqrt().tolist() == pytest.approx([0.05, 0.05], rel=0.3)

@@ -67,13 +67,23 @@ def laplace_posterior(
     constant = zeros[0] if keep_mean else _best_constant(first, response)
     mode = _expand(scales, zeros, constant, training, response)
     level = _best_constant(checks._replace(offset=checks.known), response)  # A temperature shrinks towards this.
+
+    def renewed(mode: _Mode, scale: float, rows: Design) -> _Mode:
+        return (
+            _expand(scales, zeros, constant, rows, response) if keep_mean else _find_mode(mode, scale, rows, response)
+        )
+
     best: _Trial | None = None
     first_state = copy.deepcopy(response.likelihood.state_dict())
     # A trained mean fits under any prior, so few checks cannot tell narrow ones apart. The wider wins within a nat.
     least, slack = math.inf, layout.is_flattered / len(checks.y)
     for scale in trials:
-        mode = mode if keep_mean else _find_mode(mode, scale, training, response)
-        response.likelihood.load_state_dict(first_state)  # A dispersion that has reached 0 would stay there.
+        mode = mode if keep_mean else renewed(mode, scale, training)
+        if any(each.requires_grad for each in response.likelihood.parameters()):
+            response.likelihood.load_state_dict(first_state)  # A dispersion that has reached 0 would stay there.
+            _fit_dispersion(mode, checks, response)
+            # The variance must be that under this dispersion. One that is too wide would take the noise's place.
+            mode = renewed(mode, scale, training)
         calibration = _calibration(mode, scale, checks, level, layout, response, keep_mean)
         if best is not None and not calibration.loss < least + slack:
             break
@@ -83,10 +93,8 @@ def laplace_posterior(
     assert best is not None
     scale, mode, (blend, sharpness, bias, _), state = best
     response.likelihood.load_state_dict(state)
-    if keep_mean:
-        mode = _expand(scales, zeros, constant, design, response)
-    elif len(design) > len(training) or not response.has_stock_units:
-        mode = _find_mode(mode, scale, design, response)
+    if keep_mean or len(design) > len(training) or not response.has_stock_units:
+        mode = renewed(mode, scale, design)
     bias = layout.is_flattered * bias  # Any other model knows its level from all the rows.
     prior_stddev = scale * blend.widening.sqrt()
     return Posterior(
@@ -196,13 +204,17 @@ def _expand(scales: Tensor, unrotated: Tensor, constant: Tensor, design: Design,
     return _Mode(scales, basis, weights, constant, curvature, constant_curvature)
 
 
+def _fit_dispersion(mode: _Mode, checks: Chunk, response: Response) -> None:
+    """Fit the likelihood's parameters in place, as if the latent function were known."""
+    y, mean = checks.targets, mode.latent(checks).double()
+    parameters = response.likelihood.parameters()
+    minimize(lambda _: -response.log_density(y, mean).mean(), mean.new_zeros(1), bound=8.0, parameters=parameters)
+
+
 def _calibration(
     mode: _Mode, scale: float, checks: Chunk, level: Tensor, layout: Layout, response: Response, keep_mean: bool
 ) -> LatentCalibration:
     y, mean = checks.targets, mode.latent(checks).double()
-    if dispersion := [each for each in response.likelihood.parameters() if each.requires_grad]:
-        # On its own first, or a wider latent function might take its place.
-        minimize(lambda _: -response.log_density(y, mean).mean(), mean.new_zeros(1), bound=8.0, parameters=dispersion)
     variance = (checks.features.double() @ mode.basis).square() @ mode.variance(scale)
     added = mean.view_as(variance) - checks.known - level
     held_out = HeldOut(added[None], variance[None], mean.new_full((len(y),), 1 / len(y)), len(y))
