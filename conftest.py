@@ -1,4 +1,5 @@
 import gc
+import os
 from contextlib import nullcontext
 from importlib import import_module
 from importlib.util import find_spec
@@ -9,6 +10,9 @@ import torch
 
 import gpytorch_dekl
 from gpytorch_dekl.inference import _features, _pooling
+
+# The workers and any other child processes inherit this. With a pool of threads each, they would fight for the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 # The search for doctests would import it, and so make the mock torch's accelerator in every test.
 collect_ignore = ["tests/mock_device.py"]
