@@ -1,7 +1,9 @@
 """Files of every released format still open, and predict what they did when they were saved."""
 
+import copy
 import cProfile
 import gzip
+import io
 import json
 import pstats
 from pathlib import Path
@@ -10,6 +12,7 @@ import pytest
 import saved_inference
 import saved_large_models as large
 import saved_parts
+import saved_states
 import torch
 from saved_models import BUILDERS, predict, train
 from torch.testing import assert_close
@@ -169,6 +172,18 @@ def test_state_dicts_of_the_entry_points(inference, name):
         (model := saved_inference.BUILDERS[name]()).load_state_dict(state)
         found = saved_inference.predict(model)
     assert_close(found, results[name])
+
+
+@pytest.mark.parametrize("name", saved_states.BUILDERS)
+def test_states_of_each_kind_of_result_load_and_save_again(name):
+    fresh = torch.nn.ModuleList(saved_states.BUILDERS[name]())
+    for path in sorted(VERSIONS[0].parent.glob("*/states.pt.gz")):
+        pair, other = copy.deepcopy(fresh), copy.deepcopy(fresh)
+        saved = torch.load(io.BytesIO(gzip.decompress(path.read_bytes())), weights_only=True)[name]
+        pair.load_state_dict(saved["state"])
+        other.load_state_dict(pair.state_dict())
+        for loaded in (pair, other):
+            assert_close(saved_states.predict(name, *loaded), saved["predictions"])
 
 
 def test_a_surrogate_of_related_campaigns_and_an_updated_regressor(inference):
