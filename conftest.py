@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import gpytorch_dekl
-from gpytorch_dekl.inference import _features, _pooling
+from gpytorch_dekl.inference import _features
+from gpytorch_dekl.models import _kernel_features
 
 # The workers and any other child processes inherit this. With a pool of threads each, they would fight for the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -41,9 +42,9 @@ def _gpytorchs_own_defaults(request):
 
 @pytest.fixture
 def few_features(monkeypatch):
-    """A fit costs the cube of its random features. This is for grids, and for tests that compare two routes."""
+    """A fit costs the cube of its features. This is for grids, and for tests that compare two routes."""
     monkeypatch.setattr(_features, "_NUM_FEATURES", 64)
-    monkeypatch.setattr(_pooling, "_FOURIER_SIZES", (48, 64))
+    monkeypatch.setattr(_kernel_features, "_MAX_LANDMARKS", 64)
 
 
 def pytest_collection_finish():

@@ -1,6 +1,6 @@
-"""The program behind tests/saved/v3/inference: what the entry points that format 3 brought have saved.
+"""The program behind tests/saved/v4/inference: what the entry points that format 3 brought have saved.
 
-python tests/saved_inference.py tests/saved/v3/inference
+python tests/saved_inference.py tests/saved/v4/inference
 """
 
 import sys

@@ -1,6 +1,6 @@
 """The programs behind tests/saved/*/large, which reach the sizes at which a fit changes its architecture.
 
-python tests/saved_large_models.py tests/saved/v3/large
+python tests/saved_large_models.py tests/saved/v4/large
 """
 
 import sys

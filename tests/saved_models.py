@@ -1,6 +1,6 @@
 """The programs behind tests/saved. A new format version gets a new folder there, and the older ones never change.
 
-python tests/saved_models.py tests/saved/v3
+python tests/saved_models.py tests/saved/v4
 """
 
 import gzip

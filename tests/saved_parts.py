@@ -1,6 +1,6 @@
 """The programs behind tests/saved/*/parts, which reach every part that a file can name, from format 2 on.
 
-python tests/saved_parts.py tests/saved/v3/parts
+python tests/saved_parts.py tests/saved/v4/parts
 """
 
 import gzip
@@ -183,7 +183,8 @@ def write(folder):
     modules["linearised"] = models["table_regressor"].model_
     thin(modules["single task"].model)
     for name in ("refined", "head"):  # Most of a rotation is zeroed, so that the file compresses.
-        modules[name].model.feature_network.rotation[:, :-3] = 0
+        thin(modules[name].model)
+        modules[name].model.feature_network.rotation[..., :-3] = 0
     torch.save({name: module.state_dict() for name, module in modules.items()}, folder / "part_states.pt")
     results |= {name: module_results(module) for name, module in modules.items()}
 

@@ -2,11 +2,14 @@
 
 python tests/saved_states.py tests/saved/v4
 
-So that the files are small, each was written with blocks of a few features in place of several hundred.
+So that the files are small, their blocks have a few features in place of several hundred.
 """
 
+import gzip
+import io
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import gpytorch
 import torch
@@ -16,7 +19,10 @@ from saved_parts import LABELS, X, Y, mlp
 from torch import nn
 
 import gpytorch_dekl as dekl
+from gpytorch_dekl.inference import _features, _tasks
+from gpytorch_dekl.models import _kernel_features
 
+VERSION_3 = Path(__file__).with_name("saved") / "v3"
 TOKENS = torch.arange(24).view(-1, 1) % 5
 COUNTS = Y[:, 1].round()
 
@@ -36,7 +42,8 @@ def dirichlet(entry_point, model):
 
 def prior(network):
     model = dekl.DEKL(network, num_features=2)
-    return dekl.fit_prior(model, likelihoods.GaussianLikelihood(), [(X, Y[:, 0]), (X, Y[:, 1])])
+    with patch.object(_tasks, "_LEAST_STEPS", 2):
+        return dekl.fit_prior(model, likelihoods.GaussianLikelihood(), [(X, Y[:, 0]), (X, Y[:, 1])])
 
 
 def coded():
@@ -112,12 +119,23 @@ def predict(name, model, likelihood):
     return [*results, getattr(prediction, "probs", prediction.variance)]
 
 
+def read(folder):
+    return torch.load(io.BytesIO(gzip.decompress((folder / "states.pt.gz").read_bytes())), weights_only=True)
+
+
+@patch.object(_features, "_NUM_FEATURES", 6)
+@patch.multiple(_kernel_features, _MAX_LANDMARKS=8, _NUM_SPREAD=2)
+@patch.multiple(_tasks, _NUM_FEATURES=6)
 def write(folder):
     torch.manual_seed(0)
     saved = {}
     for name, build in BUILDERS.items():
         pair = nn.ModuleList(build())
         saved[name] = {"state": pair.state_dict(), "predictions": predict(name, *pair)}
+    # Only a state of format 3 brings a part for the members' log noise, which must survive being saved again.
+    pair = nn.ModuleList(BUILDERS[name := "cross_fit, heteroscedastic"]())
+    pair.load_state_dict(read(VERSION_3)[name]["state"])
+    saved[f"{name}; of format 3"] = {"state": pair.state_dict(), "predictions": predict(name, *pair)}
     (staging := folder / "staging").mkdir(parents=True)
     torch.save(saved, staging / "states.pt")
     compress(staging)

@@ -131,7 +131,7 @@ def test_the_tangent_of_a_small_network_has_the_jacobians_inner_products(build, 
     model, _ = refine(network, likelihood, (x, outputs.detach() + torch.randn_like(outputs)))
 
     def tangent(x):
-        return model.feature_network.linear_block(x if x.dim() == 2 else _features.RowsFirst(x))[0]
+        return model.feature_network.tangent_or_head(x if x.dim() == 2 else _features.RowsFirst(x))[0]
 
     assert_close(tangent(x[:6]) @ tangent(x[:6]).mT, jacobian @ jacobian.mT, rtol=1e-4, atol=1e-6)
     assert torch.autograd.gradcheck(lambda x: model(x).variance, x[:2].clone().requires_grad_())

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from gpytorch_dekl._recipe import _novelty
 from gpytorch_dekl._utils import memory
 from gpytorch_dekl._weights import FullRank
-from gpytorch_dekl.inference import Folds, _pooling
+from gpytorch_dekl.inference import Folds, _pooling, _posterior
 from gpytorch_dekl.sklearn import _base
 
 
@@ -83,7 +83,7 @@ def test_predictions_follow_a_change_to_the_model():
 
 
 def test_many_targets_are_each_learned(monkeypatch):
-    monkeypatch.setattr(_pooling, "MAX_KERNEL_TARGETS", 2)
+    monkeypatch.setattr(_posterior, "MAX_OWN_COVARIANCES", 2)
     X, y = table(600)
     Y = np.stack([y, -10 * y, table(600, seed=1)[1]], axis=-1)
     mean, std = regressor(num_steps=150).fit(X[:200], Y[:200]).predict(X[200:], return_std=True)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from gpytorch.means import ConstantMean, LinearMean, MultitaskMean
 from gpytorch.variational import MeanFieldVariationalDistribution
-from helpers import dense_gp, gram, network, regression_data, scramble
+from helpers import gram, network, regression_data, scramble
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
 from gpytorch_dekl import (
@@ -20,7 +20,6 @@ from gpytorch_dekl import (
 )
 from gpytorch_dekl.inference import Folds
 from gpytorch_dekl.inference._muon import orthogonalize
-from gpytorch_dekl.inference._ridges import fit_ridge
 from gpytorch_dekl.training._free_energy import free_energy, has_free_energy
 
 
@@ -50,19 +49,6 @@ def test_fit_fourier_finds_the_exact_gp(device):
     assert noise.item() == pytest.approx(reference.kernel_.k2.noise_level, rel=0.1)
     torch.testing.assert_close(model(x).mean, x.new_tensor(reference.predict(x.cpu())), atol=0.06, rtol=0)
     assert model(x + 100).stddev.min() > 10 * model(x).stddev.median()
-
-
-def test_a_ridges_held_out_predictions_match_refits():
-    (x, y), weight = regression_data(24), torch.rand(24, dtype=torch.float64) + 0.5
-    folds, network = Folds.draw(torch.ones(24).double(), 6, torch.Generator()), FourierFeatures(3, 16).double()
-    ridge = fit_ridge(network, x, y[:, None], weight[:, None], folds, x.new_tensor([0.1]))
-    fold = folds.parts()[0]
-    others = torch.tensor(sorted(set(range(24)) - set(fold.tolist())))
-    noise = 0.1 * weight.mean() / weight
-    _, mean, covariance = dense_gp(gram(network(x[torch.cat([others, fold])])), y[others], noise[others])
-    errors = (mean - y[fold]) * (1 + 2 * 3 / 24) ** 0.5  # Akaike's correction for three length scales.
-    torch.testing.assert_close(ridge.mean[: len(fold), 0] - y[fold], errors)
-    torch.testing.assert_close(ridge.variance[: len(fold), 0], covariance.diagonal() * len(others) / 24)
 
 
 def moments_by_output(model, x):

@@ -6,10 +6,7 @@ import torch
 from sklearn.datasets import make_friedman1, make_moons
 from sklearn.metrics import log_loss
 
-from gpytorch_dekl import CategoricalLikelihood
-from gpytorch_dekl.inference import Folds, HeldOut, _members, _pooling, calibrate_latent
-from gpytorch_dekl.likelihoods import response_of
-from gpytorch_dekl.models import fit_kernel
+from gpytorch_dekl.inference import Folds, _members, _pooling
 from gpytorch_dekl.sklearn import DEKLClassifier, DEKLRegressor
 
 NUM_TEST = 2000
@@ -57,7 +54,7 @@ def test_the_members_disagreement_is_not_counted_twice(with_and_without):
     assert abs(default["coverage"] - 0.8) < abs(twice["coverage"] - 0.8) - 0.02
 
 
-def test_the_fourier_block_trusts_the_quiet_rows(with_and_without):
+def test_the_kernel_block_trusts_the_quiet_rows(with_and_without):
     X = np.random.default_rng(0).uniform(-2, 2, (400 + NUM_TEST, 2))
     f, noise = np.sin(2 * X[:, 0]) * np.cos(X[:, 1]), np.where(X[:, 0] < 0, 0.02, 1)
     default, unweighted = with_and_without(
@@ -85,26 +82,3 @@ def test_a_classifier_with_few_held_out_mistakes_is_not_too_sure(seed):
     assert log_loss(y[150:], probabilities) < 0.13
     is_sure = probabilities.max(1) > 0.99
     assert np.mean(probabilities.argmax(1)[is_sure] != y[150:][is_sure]) < 0.01
-
-
-@pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("num_classes", [2, 3])
-def test_the_kernel_of_noisy_labels_finds_the_column_that_matters(num_classes, seed):
-    torch.manual_seed(seed)
-    x = torch.rand(400, 2, dtype=torch.float64).sub(0.5).mul(12**0.5)
-    logits = 2 * (5 * x[:, :1]).sin() * torch.linspace(-1, 1, num_classes)
-    indicators = torch.nn.functional.one_hot(torch.distributions.Categorical(logits=logits).sample()).double()
-    blends = indicators @ _pooling._contrasts(indicators, torch.default_generator)
-    kernel = fit_kernel(x, (blends - blends.mean(0)) / blends.std(0), torch.ones(400), None)
-    assert 0.1 < kernel.lengthscale[0] < 0.6
-    assert kernel.lengthscale[1] > 2
-
-
-@pytest.mark.parametrize("rate", [0.3, 0.01, 0.001])
-def test_a_calibration_finds_the_true_odds_however_rare_the_class(rate):
-    """The models' logits are right but for a shift, and their small loss must not pass for a solved problem."""
-    logits = torch.tensor([1 - rate, rate]).double().log() + torch.tensor([0, -0.5])
-    labels, weight = torch.tensor([0, 1]), torch.tensor([1 - rate, rate]).double()
-    held_out = HeldOut(logits.expand(1, 2, 2), torch.zeros(1, 2, 2).double(), weight, num_rows=1e7)
-    found = calibrate_latent(held_out, response_of(CategoricalLikelihood(2)), labels)
-    assert (found.sharpness * logits + found.bias).softmax(0)[1].item() == pytest.approx(rate, rel=0.03)

@@ -15,7 +15,7 @@ from gpytorch import kernels, likelihoods, variational
 from gpytorch.distributions import MultitaskMultivariateNormal
 from gpytorch.likelihoods import BernoulliLikelihood, GaussianLikelihood, MultitaskGaussianLikelihood
 from gpytorch.mlls import ExactMarginalLogLikelihood, VariationalELBO
-from helpers import Exact, LargestTensor, Variational, dense_gp, regression_data, state
+from helpers import Exact, LargestTensor, Variational, regression_data, state
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
@@ -33,7 +33,6 @@ from gpytorch_dekl import (
     refine,
 )
 from gpytorch_dekl.botorch import DEKLSurrogate
-from gpytorch_dekl.inference import _laplace, calibrate_latent
 from gpytorch_dekl.learners import projection_for
 
 
@@ -66,34 +65,6 @@ def test_projecting_keeps_the_inner_products():
     projected = features @ projection_for(features[:20], 512, torch.Generator())
     assert_close(projected[:20].diff(dim=0).norm(dim=-1), features[:20].diff(dim=0).norm(dim=-1))
     assert_close(projected[20:].norm(dim=-1), features[20:].norm(dim=-1), rtol=0.15, atol=0)
-
-
-def test_the_gaussian_posterior_is_the_exact_one_of_its_own_prior():
-    (x, y), test = regression_data(80), regression_data(9)[0]
-    model, likelihood = trained(DEKL(MLPEnsemble(3, (8,))).double(), GaussianLikelihood().double(), (x[:60], y[:60]))
-    model, likelihood = refine(model, likelihood, (x[:60], y[:60]), validation=(x[60:], y[60:]))
-    prior = model(torch.cat([x, test]), prior=True)
-    _, mean, covariance = dense_gp(prior.covariance_matrix, y - prior.mean[:80], likelihood.noise)
-    assert_close(model(test).mean, prior.mean[80:] + mean)
-    assert_close(model(test).covariance_matrix, covariance)
-
-
-def test_the_laplace_posterior_is_at_the_mode_and_has_its_curvature(monkeypatch):
-    def uncalibrated(*arguments, **options):
-        found, one = calibrate_latent(*arguments, **options), torch.ones(1).double()
-        return found._replace(blend=found.blend._replace(widening=one), sharpness=one, bias=0 * one)
-
-    monkeypatch.setattr(_laplace, "calibrate_latent", uncalibrated)
-    x = regression_data(120)[0]
-    y = torch.poisson((1 + x[:, 0].sin()).exp())
-    start = trained(DEKL(MLPEnsemble(3, (8,))).double(), CountLikelihood(dispersion=None), (x, y), epochs=3)
-    model, _ = refine(*start, (x, y))
-    features, rate = model.feature_network(x), model(x).mean.exp()
-    q = model.variational_strategy.variational_distribution
-    precision = torch.eye(features.size(-1)) + features.mT @ (rate[:, None] * features)
-    assert_close(q.covariance_matrix, precision.inverse())
-    newton_step = q.covariance_matrix @ (features.mT @ (y - rate) - q.mean)
-    assert (newton_step / q.stddev).abs().max() < 0.1
 
 
 class Preprocessing(Variational):

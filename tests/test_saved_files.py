@@ -3,7 +3,6 @@
 import copy
 import cProfile
 import gzip
-import io
 import json
 import pstats
 from pathlib import Path
@@ -177,13 +176,21 @@ def test_state_dicts_of_the_entry_points(inference, name):
 @pytest.mark.parametrize("name", saved_states.BUILDERS)
 def test_states_of_each_kind_of_result_load_and_save_again(name):
     fresh = torch.nn.ModuleList(saved_states.BUILDERS[name]())
-    for path in sorted(VERSIONS[0].parent.glob("*/states.pt.gz")):
+    entries = [entry for version in VERSIONS[2:] for entry in saved_states.read(version).items()]
+    entries = [saved for key, saved in entries if key.split(";")[0] == name]
+    assert len(entries) >= len(VERSIONS[2:])
+    for saved in entries:
         pair, other = copy.deepcopy(fresh), copy.deepcopy(fresh)
-        saved = torch.load(io.BytesIO(gzip.decompress(path.read_bytes())), weights_only=True)[name]
         pair.load_state_dict(saved["state"])
         other.load_state_dict(pair.state_dict())
         for loaded in (pair, other):
             assert_close(saved_states.predict(name, *loaded), saved["predictions"])
+
+
+def test_a_state_of_other_members_is_refused():
+    pair = torch.nn.ModuleList(saved_states.BUILDERS["cross_fit"]())
+    with pytest.raises(ValueError, match="other networks"):
+        pair.load_state_dict(saved_states.read(VERSIONS[2])["cross_fit, tokens"]["state"])
 
 
 def test_a_surrogate_of_related_campaigns_and_an_updated_regressor(inference):
@@ -216,4 +223,4 @@ def test_the_files_name_every_part(tmp_path):
     for version in VERSIONS[1:]:
         (folder := tmp_path / version.name).mkdir()
         found |= names_in([torch.load(path, weights_only=True) for path in unpack(version, folder).iterdir()])
-    assert found == {*parts._KINDS, *parts._CONTAINERS, *parts._ACTIVATIONS}
+    assert found == {*parts._KINDS, *parts._CONTAINERS, *parts._ACTIVATIONS, "given"}

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from gpytorch_dekl import DEKL, ExactLogEvidence, MLPEnsemble, fit, fit_fourier, merge
 from gpytorch_dekl._files import pack_model, stored_model, unpack_model
-from gpytorch_dekl._weights import FullRank, Gram, LowRankPlusDiagonal, Spectrum, mix
+from gpytorch_dekl._weights import FullRank, LowRankPlusDiagonal, mix
 from gpytorch_dekl.learners import FourierFeatures
 
 
@@ -109,41 +109,7 @@ def test_a_merged_model_trains_further(exact):
     assert history.train_loss[-1] < history.train_loss[0]
 
 
-@pytest.mark.parametrize("num_features", [4, 30])
-@pytest.mark.parametrize("shape", [(), (2,), (3, 1), (3, 2)])
-def test_the_spectrum_is_the_dense_gp_at_every_penalty(shape, num_features):
-    features, y, weight, scales = normal(12, num_features), normal(12, 2), normal(12).exp(), normal(num_features).exp()
-    penalty, noise, fold = normal(*shape).exp(), normal(2).exp(), [1, 4, 5]
-    ignored = Gram.of(normal(3, num_features), normal(3, 2), torch.zeros(3))
-    chunks = map(Gram.of, features.split(5), y.split(5), weight.split(5))
-    spectrum = Spectrum(Gram.total([*chunks, ignored]), scales)
-    # Over the noise, (..., T, N, N).
-    kernel = (features * scales.square()) @ features.mT / (penalty * torch.ones(2))[..., None, None]
-    noisy = kernel + weight.reciprocal().diag()
-
-    def given(seen, new):
-        gain = torch.linalg.solve(noisy[..., seen, :][..., seen], kernel[..., seen, :][..., new]).mT
-        covariance = kernel[..., new, :][..., new] - gain @ kernel[..., seen, :][..., new]
-        return (gain @ y[seen].mT[..., None]).squeeze(-1).mT, covariance.diagonal(dim1=-2, dim2=-1).mT
-
-    def without(rows):
-        return given([row for row in range(12) if row not in rows], rows)
-
-    def evidence(noise):
-        return MultivariateNormal(0 * y.mT, noise[..., None, None] * noisy).log_prob(y.mT)
-
-    rotated, (mean, variance) = spectrum.rotate(features), given(list(range(12)), list(range(12)))
-    assert_close(torch.broadcast_tensors(*spectrum.predict(rotated, penalty)), (mean, variance))
-    assert_close(spectrum.posterior(penalty, noise).marginals(features), (mean.mT, (variance * noise).mT))
-    assert_close(spectrum.log_evidence(penalty, noise), evidence(noise))
-    best = spectrum.noise(penalty)
-    assert (evidence(best) > torch.maximum(evidence(0.999 * best), evidence(1.001 * best))).all()
-    held_out = rotated[fold], y[fold], penalty, weight[fold]
-    one_by_one = [torch.cat(part, dim=-2) for part in zip(*(without([row]) for row in fold), strict=True)]
-    assert_close(torch.broadcast_tensors(*spectrum.leave_one_out(*held_out)), one_by_one)
-
-
-def test_each_of_many_targets_gets_its_own_noise_from_one_spectrum():
+def test_each_of_many_targets_gets_its_own_noise():
     x, stddev = 4 * torch.rand(200, 1) - 2, torch.logspace(-1.5, -0.3, 10)
     _, noise = fit_fourier(x, (2 * x + torch.arange(10)).sin() + stddev * torch.randn(200, 10), num_features=16)
     assert_close(noise.sqrt(), stddev, rtol=0.2, atol=0)

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch.utils.serialization import config
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 FilePath = str | os.PathLike[str]
 
 

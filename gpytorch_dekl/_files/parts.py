@@ -1,10 +1,11 @@
 """The closed list of modules that a file can name.
 
-A part is ``{name, arguments, state}``, or ``{name, parts}`` for a container. Every constant that affects a prediction
+A part is ``{name, arguments, state}``, or ``{name, parts}`` for a container. In a state dict, ``{name, place}`` stands
+for a module that the user's own program builds. Every constant that affects a prediction
 is in it. A released part never changes: new behaviour gets a new name.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -37,8 +38,11 @@ from ..learners import (
     MLPEnsemble,
     NoveltyScorer,
     PeriodicFeatures,
+    Remoteness,
     Scale,
 )
+from ..likelihoods import WithLogNoise
+from ..models import KernelFeatures, Matern
 from ..variational import BlockVariationalDistribution, LowRankVariationalDistribution
 from . import version2
 from .archive import RefusedError
@@ -100,6 +104,15 @@ def _make_mixed(num_levels: list[tuple[int, int]], **arguments: Any) -> MixedFea
     return MixedFeatures(num_levels=dict(num_levels), generator=torch.Generator(), **arguments)
 
 
+def _matern_arguments(features: KernelFeatures) -> dict[str, Any]:
+    return {**_attributes("in_features", "num_landmarks")(features), "num_spread": features.spread.out_features}
+
+
+def _make_matern(in_features: int, num_landmarks: int, num_spread: int) -> KernelFeatures:
+    spread = FourierFeatures(in_features, num_spread, generator=torch.Generator())
+    return KernelFeatures(Matern(in_features), torch.zeros(num_landmarks, in_features), spread)
+
+
 def _family_arguments(family: Any) -> dict[str, Any]:
     return {"num_features": family.num_inducing_points, "batch_shape": list(family.batch_shape)}
 
@@ -137,6 +150,9 @@ _KINDS = {
         lambda fourier: {"in_features": fourier.in_features, "num_features": fourier.out_features},
         _without_global_draws(FourierFeatures),
     ),
+    "matern": _Kind(KernelFeatures, _matern_arguments, _make_matern),
+    "remoteness": _Kind(Remoteness, _attributes("in_features")),
+    "log_noise": _Kind(WithLogNoise, _attributes("in_features")),
     "one_hot": _Kind(OneHot, _attributes("columns", "lowest", "num_levels")),
     "bowl": _Kind(Bowl, _attributes("in_features")),
     "radius": _Kind(Radius, _attributes("scale")),
@@ -179,13 +195,15 @@ _CONTAINERS: dict[str, Callable[[list[nn.Module]], nn.Module]] = {
 _TRIANGULAR = ("chol_variational_covar", "block_root_")
 
 
-def pack(module: nn.Module, *, with_state: bool = True) -> Part:
-    """Describe a module. Without its state, the description is plain JSON."""
+def pack(module: nn.Module, *, with_state: bool = True, given: Sequence[nn.Module] = ()) -> Part:
+    """Describe a module. Without its state, the description is plain JSON. Of the ``given`` ones it has the places."""
+    if module in given:
+        return {"name": "given", "place": given.index(module)}
     # A subclass may compute anything, so only the classes themselves count.
     if type(module) is nn.Sequential:
-        return {"name": "chain", "parts": [pack(each, with_state=with_state) for each in module]}
+        return {"name": "chain", "parts": [pack(each, with_state=with_state, given=given) for each in module]}
     if type(module) is Concatenated:
-        return {"name": "concat", "parts": [pack(each, with_state=with_state) for each in module.parts]}
+        return {"name": "concat", "parts": [pack(each, with_state=with_state, given=given) for each in module.parts]}
     if type(module) not in _NAMES:
         raise refusal(type(module).__name__)
     name = _NAMES[type(module)]
@@ -195,13 +213,15 @@ def pack(module: nn.Module, *, with_state: bool = True) -> Part:
     return part
 
 
-def unpack(part: Part, *, with_state: bool = True) -> nn.Module:
-    """Build the float64 module that :func:`pack` described. It draws from no global generator."""
+def unpack(part: Part, given: Sequence[nn.Module] = (), dtype: torch.dtype = torch.float64) -> nn.Module:
+    """Build the module that :func:`pack` described. It draws from no global generator."""
+    if part["name"] == "given":
+        return given[part["place"]]
     if part["name"] in _CONTAINERS:
-        return _CONTAINERS[part["name"]]([unpack(each, with_state=with_state) for each in part["parts"]])
+        return _CONTAINERS[part["name"]]([unpack(each, given, dtype) for each in part["parts"]])
     kind = _look_up(_KINDS, part["name"])
-    module = (kind.make or kind.module)(**version2.arguments(part["name"], part["arguments"])).double()
-    if with_state:
+    module = (kind.make or kind.module)(**version2.arguments(part["name"], part["arguments"])).to(dtype)
+    if "state" in part:
         state = dict(part["state"])
         for key in [key for key in state if key.startswith(_TRIANGULAR)]:
             square = torch.zeros_like(module.get_parameter(key))

@@ -9,11 +9,11 @@ from torch.nn.functional import one_hot
 
 from .._files import FittedFunction, stored_model
 from .._tables import BaseRateSoftmax, Softmax
-from ..inference import NUM_FOLDS, Folds, HeldOut, calibrate_latent, fit_latent
+from ..inference import NUM_FOLDS, Folds, HeldOut, LatentFit, calibrate, fit_latent
 from ..learners import Concatenated
-from ..likelihoods import CategoricalLikelihood, likelihood_of_labels, response_of
+from ..likelihoods import CategoricalLikelihood, LikelihoodParameters, adopt_base_rates, response_of
 from ._departures import fit_departures
-from ._encoding import Table, encode
+from ._encoding import Encoding, Table, encode
 from ._networks import Settings, pose
 from ._novelty import fit_novelty
 
@@ -23,8 +23,7 @@ def fit_classifier(table: Table, labels: Tensor, class_weight: Tensor, settings:
     generator, num_classes = settings.generator, len(class_weight)
     folds = Folds.draw(table.weight, NUM_FOLDS, generator, groups=table.groups, blocks=table.blocks, strata=labels)
     encoding = encode(table, _as_numbers(labels, num_classes), folds, generator)
-    likelihood = likelihood_of_labels(labels, num_classes, table.weight)
-    found = fit_latent(pose(encoding, num_classes, folds, settings), response_of(likelihood), labels)
+    found, log_base = fit_labels(table, encoding, labels, num_classes, folds, settings)
 
     # Logits need no more than float32, which halves a file.
     features = nn.Sequential(encoding.encoder, found.network.float()).double()
@@ -33,20 +32,30 @@ def fit_classifier(table: Table, labels: Tensor, class_weight: Tensor, settings:
     network = nn.Sequential(encoding.calendar, Concatenated([features, departures.module]))
     weights = found.weights.extended(departures.module.out_features)
     link = BaseRateSoftmax(num_classes).to(labels.device)
-    link.log_weight, link.log_base = class_weight.log(), cast(Tensor, likelihood.log_base)
+    link.log_weight, link.log_base = class_weight.log(), log_base
     model = stored_model(network, encoding.calendar.in_features, weights, found.offset)
     return FittedFunction(model, link, fit_novelty(table, encoding, generator))
+
+
+def fit_labels(
+    table: Table, encoding: Encoding, labels: Tensor, num_classes: int, folds: Folds, settings: Settings
+) -> tuple[LatentFit, Tensor]:
+    """Return the cross-fit of the logits, and the log base rates."""
+    likelihood, problem = CategoricalLikelihood(num_classes), pose(encoding, num_classes, folds, settings)
+    adopt_base_rates(likelihood, labels, table.weight)
+    found = fit_latent(problem, response_of(likelihood), labels[:, None].double(), num_classes)
+    return found, cast(Tensor, likelihood.log_base)
 
 
 def recalibrated_link(link: Softmax, logits: Tensor, labels: Tensor) -> Softmax:
     """Return a copy whose sharpness and bias suit the moderated logits ``(N, C)`` of unseen rows."""
     logits = link.sharpness * logits + link.bias
-    weight = torch.full_like(logits[:, 0], 1 / len(labels))
-    held_out = HeldOut(logits[None], torch.zeros_like(logits[None]), weight, len(labels))
-    found = calibrate_latent(held_out, response_of(CategoricalLikelihood(link.num_classes)), labels)
-    calibrated = copy.deepcopy(link)
-    calibrated.sharpness = found.sharpness * link.sharpness
-    calibrated.bias = found.sharpness * link.bias + found.bias
+    y, zeros = labels[:, None].to(logits), torch.zeros_like(logits)
+    parameters = LikelihoodParameters(response_of(CategoricalLikelihood(link.num_classes)), torch.ones_like(logits[0]))
+    found = calibrate(HeldOut(logits[None], zeros, zeros, y, torch.ones_like(y)), parameters, logits.new_empty(0))
+    calibrated, sharpness = copy.deepcopy(link), found.sharpness.squeeze()
+    calibrated.sharpness = sharpness * link.sharpness
+    calibrated.bias = sharpness * link.bias + found.bias
     return calibrated
 
 

@@ -8,11 +8,10 @@ from torch import Tensor, nn
 from .._tables import Calendar
 from .._utils.copies import label_copies
 from .._utils.scales import are_close, extremes, moments
-from .._weights import KNOWN, BlocksPlusLowRank, Gram, LowRankPlusDiagonal, Spectrum
+from .._weights import KNOWN, BlocksPlusLowRank, LowRankPlusDiagonal, Ridge
 from ..inference import (
     MEAN,
     NUM_FOLDS,
-    Blend,
     Folds,
     LinearModel,
     Members,
@@ -100,10 +99,9 @@ def fit_for_search(
             nugget = torch.where(is_better, unexplained.clamp_min(LEAST_NOISE), nugget)
             share = torch.full_like(scale, _WHOLE_SHARE).masked_fill(is_better, _EVEN_SHARE)
             # Whatever its share, the prior keeps its own covariance.
-            blend = Blend(
-                torch.stack([1 - share, share], dim=-1), torch.stack([1 - share, torch.ones_like(share)], dim=-1)
-            )
-            network, weights = pool(problem, [each.unbind(1)[MEAN] for each in members.weights()], [block], blend)
+            shares, widening = torch.stack([1 - share, share]), torch.stack([1 - share, torch.ones_like(share)])
+            of_mean = [each.unbind(1)[MEAN] for each in members.weights()]
+            network, weights = pool(problem, of_mean, [block], shares, widening)
 
     if prior.related is not None:
         known = torch.eye(y.size(-1)).to(y)
@@ -135,14 +133,16 @@ def _check_block(block: LinearModel, inputs: Tensor, outcomes: NoisyTargets, lea
     features, stddevs = block.network(inputs), cast(LowRankPlusDiagonal, block.weights).stddev
     nugget, is_plain = torch.full_like(learned, LEAST_NOISE), _is_plain(outcomes)
     for _ in range(_NUGGET_ROUNDS):
-        noise, by_outcome = outcomes.noise(learned) + nugget, []
-        for stddev, values, precision in zip(stddevs, outcomes.values.split(1, dim=-1), 1 / noise.mT, strict=True):
-            spectrum = Spectrum(Gram.of(features, values, precision), stddev)
-            by_outcome.append(torch.stack(spectrum.leave_one_out(spectrum.rotate(features), values, 1.0, precision)))
-        mean, variance = torch.cat(by_outcome, dim=-1)
-        squares = (outcomes.values - mean).square()
+        noise = outcomes.noise(learned) + nugget
+        design = features * stddevs[:, None] * noise.mT.rsqrt()[..., None]  # (T, N, F)
+        root = design @ Ridge(design).inverse_root
+        whitened = (outcomes.values * noise.rsqrt()).mT[..., None]
+        residuals = (whitened - root @ (root.mT @ whitened)).squeeze(-1).mT
+        # Left out, a row's residual and its variance both grow by 1 / (1 - leverage).
+        unexplained = (1 - root.square().sum(-1).mT).clamp_min(torch.finfo(noise.dtype).eps)
+        squares, variance = noise * (residuals / unexplained).square(), noise / unexplained
         # An average that is weighted by precision, since the quiet rows show a nugget best.
-        excess = _mean(squares / (variance + noise) - 1, is_plain) / _mean(1 / noise, is_plain)
+        excess = _mean(squares / variance - 1, is_plain) / _mean(1 / noise, is_plain)
         nugget = (nugget + excess).clamp_min(LEAST_NOISE)
     return nugget, _mean(squares, is_plain)
 

@@ -10,11 +10,11 @@ from torch.nn.utils.rnn import pad_sequence
 from .._tables import FarMasses
 from .._utils.memory import by_rows
 from .._utils.privacy import MIN_CELL, cell_means, roughly
-from ..inference import Folds, fit_latent
+from ..inference import Folds
 from ..learners import Affine
-from ..likelihoods import likelihood_of_labels, response_of
+from ._classification import fit_labels
 from ._encoding import Encoding, Table
-from ._networks import Settings, pose
+from ._networks import Settings
 from ._pilot import Pilot
 
 # Fewer rows show no bulk.
@@ -73,8 +73,7 @@ def fit_masses(table: Table, encoding: Encoding, y: Tensor, is_far: Tensor, fold
         return Masses(values, values.new_empty(len(values), 0), rate, [])
 
     labels = pad(is_at[:, is_learned], (1, 0), value=0.5).argmax(-1)
-    likelihood = likelihood_of_labels(labels, 1 + int(is_learned.sum()), table.weight)
-    found = fit_latent(pose(encoding, likelihood.num_classes, folds, settings), response_of(likelihood), labels)
+    found, _ = fit_labels(table, encoding, labels, 1 + int(is_learned.sum()), folds, settings)
     network = nn.Sequential(found.network, Affine.of(found.weights.mean.mT, found.offset), nn.Softmax(-1))
     own = pad(torch.eye(len(values)).to(values)[:, is_learned], (1, 0))
     # A mass weighs so much in the mean that its chances must add up to its rate. A missing target was labelled as bulk.

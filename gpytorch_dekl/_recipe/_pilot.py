@@ -7,14 +7,15 @@ from torch import Tensor
 
 from .._utils.random import permutation
 from .._utils.sources import CHUNK_SIZE
-from .._weights import Gram, Spectrum
-from ..inference import PENALTIES, linear_features
+from ..inference import linear_features
 from ..learners import Concatenated, FourierFeatures
 
 # Small enough to be a trifle beside the members' training.
 _MAX_ROWS, _NUM_FOURIER_FEATURES = 2000, 192
 # In few columns, the frequencies range up by this factor over their number. Detail that is missed would pass for skew.
 _FINE_DETAIL = 6
+# For features whose squares sum to about 1: from an exact fit to none at all.
+_PENALTIES = torch.logspace(-4, 3, 15, dtype=torch.float64)
 
 
 class Pilot:
@@ -33,8 +34,11 @@ class Pilot:
         fourier.frequency *= torch.linspace(0, finest, _NUM_FOURIER_FEATURES // 2).to(x).exp()[:, None]
         self._network = Concatenated([linear_features(x, generator), fourier])
         features = self._network(x[self.rows])
-        self._spectrum = Spectrum(Gram.of(features, features[:, :0]))
-        self._rotated = self._spectrum.rotate(features)
+        # In the eigenvectors of the Gram matrix, the weights are independent under every penalty.
+        eigenvalues, self._basis = torch.linalg.eigh(features.mT @ features)
+        self._variances = 1 / (eigenvalues[:, None] + _PENALTIES.to(x.device))
+        self._rotated = features @ self._basis
+        self._leverage = self._rotated.square() @ self._variances
 
     def left_out(self, y: Tensor) -> Tensor:
         """Predict each of the targets of :attr:`rows` from the others."""
@@ -47,8 +51,8 @@ class Pilot:
         return means.index_copy(0, self.rows, left_out)
 
     def _fit(self, y: Tensor) -> tuple[Tensor, Tensor]:
-        centred, penalties = (y - y.mean())[:, None].expand(-1, len(PENALTIES)), PENALTIES[:, 0].to(y.device)
-        spectrum = self._spectrum.for_targets(self._rotated, centred)
-        left_out, _ = spectrum.leave_one_out(self._rotated, centred, penalties)
-        best = (left_out - centred).square().sum(0).argmin()
-        return spectrum.basis @ spectrum.weights(penalties)[:, best], y.mean() + left_out[:, best]
+        centred = (y - y.mean())[:, None]
+        weights = self._variances * (self._rotated.mT @ centred)
+        errors = (centred - self._rotated @ weights) / (1 - self._leverage)
+        best = errors.square().sum(0).argmin()
+        return self._basis @ weights[:, best], y - errors[:, best]

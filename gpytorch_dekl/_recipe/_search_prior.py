@@ -135,12 +135,12 @@ def fit_search_prior(
         prior = scales(raw)
         signal = prior.feature_covariance(space, inputs, generator) if as_features else prior.covariance(space, inputs)
         evidence = gp_evidence(signal, outcomes.values, outcomes.noise(prior.noise) + LEAST_NOISE)
-        return (0.5 * raw.square().sum() - evidence[~is_flat].sum()) / len(inputs)
+        return 0.5 * raw.square().sum() - evidence[~is_flat].sum()
 
     def start(common: float, noise: float) -> Tensor:
         return inputs.new_tensor([common, *[0] * (num_columns + 2 * num_outcomes), *[noise] * num_outcomes])
 
-    optima = [minimize(loss, start(*each), bound=6.0, max_steps=40) for each in _STARTS]
+    optima = [minimize(loss, start(*each), max_steps=50) for each in _STARTS]
     # On many rows the kernel may prefer more detail than the block's finitely many features can hold.
     best = min(optima, key=lambda raw: loss(raw, as_features=True).item())
-    return scales(best), loss(best).item()
+    return scales(best), loss(best).item() / len(inputs)

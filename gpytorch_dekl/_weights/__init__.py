@@ -4,5 +4,4 @@ from .conditioning import WhitenedRows, unwhiten
 from .gaussians import KNOWN, FullRank, Gaussian, LowRankPlusDiagonal, PointMass, draw
 from .mixtures import BlocksPlusLowRank, mix
 from .ridge import Ridge, lower_root
-from .spectrum import Gram, Spectrum
 from .updates import Update

@@ -1,13 +1,14 @@
 """From networks to honest error bars, in three stages: hold rows out, infer the weights, and calibrate."""
 
 from ..training import NUM_FOLDS, Folds, resample
-from ._calibration import Blend, HeldOut, calibrate_latent
+from ._calibration import HeldOut, calibrate
 from ._cross_fit import cross_fit
 from ._loading import load_refined
 from ._members import Members, Network, Problem, Schedule
 from ._pooling import (
     MAX_CALIBRATED_ROWS,
     MEAN,
+    LatentFit,
     RealFit,
     fit_latent,
     fit_real,
@@ -16,8 +17,8 @@ from ._pooling import (
     train_on_real_targets,
 )
 from ._prior import fit_prior
+from ._reference import LinearModel, linear_features
 from ._refine import refine
-from ._ridges import PENALTIES, LinearModel, linear_features
 from ._tasks import learn_prior
 
 __all__ = ["cross_fit", "fit_prior", "load_refined", "refine"]

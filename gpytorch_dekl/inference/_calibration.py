@@ -1,167 +1,120 @@
-"""What held-out rows say of a prediction: its parts' shares, and the noise or the temperature."""
+"""Calibration: what held-out rows say of the predictions of several models.
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+S models give the means mₛ of f less its offset. They share a variance v, and in a mixture each has its own vₛ besides.
+With m = Σ πₛtₛmₛ, the calibrated prediction is
+
+    f ~ N(offset + bias + m,  c·v + Σ πₛ(tₛ²vₛ + (tₛmₛ - m)²)),    y ~ p(y | f, θ).
+
+The shares π are those of stacking (Wolpert, 1992). Each sharpness tₛ is an inverse temperature, which only labels have.
+The factor c multiplies any noise variance in θ as well. All maximise the rows' log density under weak priors, except
+that c is then averaged over its posterior. That is the margin which few rows need, as in Student's t.
+"""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._utils.minimize import minimize
-from ..likelihoods import NoiseCurve, Response, noise_margin
-from ..training import Folds
+from ..likelihoods import LikelihoodParameters
 
-# Held-out rows lie near the data, so they cannot ask for what a gap needs. The distance-aware variance stays whole
-# unless a factor of e saves each of them this many nats.
-_PULL_TO_WHOLE = 0.003
-# Members that are trained by β-NLL understate how much the noise varies, but not by more than this power.
-_MAX_EXPONENT = 1.5
-# The prior deviations of the logarithm of a share or of a noise's scale, and of a temperature's.
-_WIDE, _TEMPERATURE_STDDEV = 2.0, 0.5
-# A prior deviation that allows any logit or log count, and keeps that of a class without rows finite.
-WIDEST_LATENT = 5.0
-
-
-class Blend(NamedTuple):
-    """The shares ``(S,)`` of S predictions in a mixture, and the factor on each one's own variance."""
-
-    shares: Tensor
-    widening: Tensor
+# The prior deviations of the logarithms of a share, of c, and of the two factors of a sharpness: one that the models
+# share, and each one's own.
+_SHARE_STDDEV, _FACTOR_STDDEV, _SHARPNESS_STDDEV = 2.0, 0.7, 0.7
+# That of θ, round its value before.
+_PARAMETER_STDDEV = 0.4
+# Held-out rows lie near the data, so however many they are, they cannot show what a gap needs. Against the prior of c,
+# they count as this many at most.
+_MAX_ROWS_FOR_FACTOR = 300
 
 
 class HeldOut(NamedTuple):
-    """Predictions of M rows, by S models that never saw the row. Of several, the last is the distance-aware one.
+    """Predictions of N rows, by S models that have not seen them.
 
     Attributes:
-        means: The latent means, ``(S, M, ...)``.
-        variances: The latent variances, likewise.
-        weight: ``(M,)``, summing to 1.
-        num_rows: How many independent rows they are worth.
+        means: ``(S, N, L)``.
+        variance: v, ``(N, L)``.
+        offset: It broadcasts to ``(N, L)``.
+        y: The packed targets, ``(N, P)``.
+        weight: How many independent rows each is worth, ``(N, 1)``.
+        own_variances: vₛ, like the means. Without them, only the means are pooled, and c·v is all the variance.
     """
 
     means: Tensor
-    variances: Tensor
-    weight: Tensor
-    num_rows: float
-
-    def moments(self, blend: Blend) -> tuple[Tensor, Tensor]:
-        """Return the mixture's mean and variance, ``(M, ...)``."""
-        mean = self.means.movedim(0, -1) @ blend.shares
-        disagreement = (self.means - mean).square().movedim(0, -1) @ blend.shares
-        return mean, disagreement + self.variances.movedim(0, -1) @ blend.widening
-
-    def best(
-        self, nll: Callable[[Tensor, Tensor, Tensor], Tensor], size: int, **search: Any
-    ) -> tuple[Blend, Tensor, float]:
-        """Return the most probable blend, further parameters, and their loss.
-
-        Args:
-            nll: From the mixture's moments and the further parameters to the rows' mean loss.
-            size: The number of further parameters, whose prior is standard normal.
-            **search: For :func:`minimize`, such as other ``parameters`` that ``nll`` reads, which are fitted in place.
-        """
-        count = len(self.means)
-
-        def unpack(raw: Tensor) -> tuple[Blend, Tensor, Tensor]:
-            logits, log_widening, further = raw.split([count, 1, size])
-            shares = (_WIDE * logits).softmax(0)
-            return Blend(shares, torch.cat([shares[:-1], log_widening.exp()])), log_widening, further
-
-        def loss(raw: Tensor) -> Tensor:
-            blend, log_widening, further = unpack(raw)
-            prior = 0.5 * raw.square().sum() / self.num_rows + _PULL_TO_WHOLE * log_widening.square().sum()
-            return nll(*self.moments(blend), further) + prior
-
-        raw = minimize(loss, self.weight.new_zeros(count + 1 + size), bound=8.0, **search)
-        blend, _, further = unpack(raw)
-        return blend, further, loss(raw).item()
-
-
-class NoiseCalibration(NamedTuple):
-    """The blend and the noise of a merged model, the held-out rows' means and variances of y, and their loss."""
-
-    blend: Blend
-    noise: NoiseCurve
-    mean: Tensor
     variance: Tensor
-    loss: float
+    offset: Tensor
+    y: Tensor
+    weight: Tensor
+    own_variances: Tensor | None = None
 
 
-def calibrate_noise(held_out: HeldOut, y: Tensor, log_noise: Tensor) -> NoiseCalibration:
-    """Calibrate one standardised real target.
+class Calibration(NamedTuple):
+    """The shares ``(S, 1, L)``, the sharpness ``(S, 1, 1)``, c and the bias ``(L,)``, θ, and the loss of all that."""
+
+    shares: Tensor
+    sharpness: Tensor
+    factor: Tensor
+    bias: Tensor
+    parameters: Tensor
+    loss: Tensor | float = torch.inf
+
+    def moments(self, held_out: HeldOut) -> tuple[Tensor, Tensor]:
+        """Return the mean and the variance of f, ``(N, L)``."""
+        means, variance = self.sharpness * held_out.means, self.factor * held_out.variance
+        mean = (self.shares * means).sum(0)
+        if held_out.own_variances is not None:
+            own = self.sharpness.square() * held_out.own_variances + (means - mean).square()
+            variance = variance + (self.shares * own).sum(0)
+        return held_out.offset + self.bias + mean, variance
+
+
+def calibrate(
+    held_out: HeldOut, likelihood: LikelihoodParameters, start: Tensor, *, keep_mean: bool = False
+) -> Calibration:
+    """Return the calibration, and leave its θ in the likelihood.
 
     Args:
-        held_out: With means ``(S, M)``.
-        y: The targets, ``(M,)``.
-        log_noise: How the first model expects the noise to vary, ``(M,)``. A constant gives a constant noise.
+        held_out: The predictions.
+        likelihood: Its parameters.
+        start: The θ under which the models were fitted.
+        keep_mean: Leave out the sharpness and the bias.
     """
-    weight = held_out.weight
-    mean_square = (weight * (y - held_out.means).square()).sum(-1).min()
-    log_error = (mean_square + torch.finfo(torch.float32).eps ** 2).log()
-    middle = weight @ log_noise
-    reach = 3 * (weight @ (log_noise - middle).square()).sqrt()
-    center = (weight.log() + log_noise).logsumexp(0)
+    response, (num_models, _, num_latents) = likelihood.response, held_out.means.shape
+    num_factors = 1 if response.has_temperature else num_latents  # Only the differences of logits count.
+    sizes = [num_factors, num_models * num_factors, 1, num_models, num_latents, len(start)]
+    sharpness_stddev = _SHARPNESS_STDDEV if response.has_temperature and not keep_mean else 0
+    bias_stddev = start.new_tensor(0 if keep_mean else response.bias_stddev)
+    factor_stddev = _FACTOR_STDDEV * (held_out.weight.sum() / _MAX_ROWS_FOR_FACTOR).clamp_min(1).rsqrt()
 
-    def curve(raw: Tensor) -> NoiseCurve:
-        exponent, log_scale, log_floor = _WIDE * raw
-        power = _MAX_EXPONENT * exponent.sigmoid()
-        return NoiseCurve(
-            middle - reach, middle + reach, center, power, log_error + log_scale, log_error + log_floor - 2
-        )
+    def unpack(raw: Tensor) -> Calibration:
+        """Each entry is in deviations of its prior."""
+        factor, logits, common, own, bias, change = raw.split(sizes)
+        shares = (_SHARE_STDDEV * logits).view(num_models, 1, -1).softmax(0).expand(-1, -1, num_latents)
+        sharpness = (sharpness_stddev * (common + own)).exp().view(-1, 1, 1)
+        log_factor = (factor_stddev * factor).expand(num_latents)
+        parameters = start + likelihood.of_noise(log_factor) + _PARAMETER_STDDEV * response.parameter_unit * change
+        return Calibration(shares, sharpness, log_factor.exp(), bias_stddev * bias, parameters)
 
-    def nll(mean: Tensor, variance: Tensor, raw: Tensor) -> Tensor:
-        variance = variance + curve(raw).variance(log_noise)
-        return 0.5 * weight @ ((y - mean).square() / variance + variance.log())
+    def log_densities(raw: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each row's ``(N, K)``, and their sum ``(K,)`` with any priors that the user has put on θ."""
+        calibration = unpack(raw)
+        with likelihood.replaced_by(calibration.parameters):
+            by_row = response.log_marginal(held_out.y, *calibration.moments(held_out))
+            return by_row, (held_out.weight * by_row).sum(0) + likelihood.log_prior() / by_row.size(-1)
 
-    blend, raw, loss = held_out.best(nll, 3)
-    noise, (mean, latent_variance) = curve(raw), held_out.moments(blend)
-    variance = latent_variance + noise.variance(log_noise)
-    return NoiseCalibration(
-        blend, noise.times(weight.new_tensor(noise_margin(held_out.num_rows))), mean, variance, loss
-    )
+    def loss(raw: Tensor) -> Tensor:
+        return 0.5 * raw.square().sum() - log_densities(raw)[1].sum()
 
-
-class LatentCalibration(NamedTuple):
-    """A blend, after which the latent mean becomes ``sharpness·mean + bias``, and the loss of that."""
-
-    blend: Blend
-    sharpness: Tensor
-    bias: Tensor
-    loss: float
-
-
-def calibrate_latent(
-    held_out: HeldOut,
-    response: Response,
-    y: Tensor,
-    offset: Tensor | float = 0.0,
-    folds: Folds | None = None,
-    *,
-    may_scale: bool = False,
-    keep_mean: bool = False,
-) -> LatentCalibration:
-    """Calibrate the latent values of targets ``(M, ...)``, and in place any parameters of their likelihood.
-
-    The means are ``(S, M, L)``. The ``offset`` is added to them last. With the ``folds`` of members, it is their
-    average that is calibrated. Labels get a sharpness, and so do others if ``may_scale``.
-    """
-
-    def unpack(raw: Tensor) -> tuple[Tensor, Tensor]:
-        raw = raw * (not keep_mean)
-        log_sharpness = (may_scale or response.has_temperature) * _TEMPERATURE_STDDEV * raw[0]
-        return log_sharpness.exp(), raw.new_tensor(response.bias_stddev) * raw[1:]
-
-    def by_row(moments: Tensor, y: Tensor) -> Tensor:
-        return -response.log_marginal(y, *moments.unbind(1))
-
-    def nll(mean: Tensor, variance: Tensor, raw: Tensor) -> Tensor:
-        sharpness, bias = unpack(raw)
-        mean = offset + sharpness * mean + bias
-        moments = torch.stack([mean.squeeze(-1), variance.squeeze(-1)], dim=1)
-        if folds is None:
-            return held_out.weight @ by_row(moments, y)
-        return folds.merged_loss(by_row, moments, y, is_positive=response.is_discrete)
-
-    # The loss of a rare class or of noisy counts has so little slope that the usual tolerance would stop at the start.
-    size, parameters = 1 + held_out.means.size(-1), response.likelihood.parameters()
-    blend, raw, loss = held_out.best(nll, size, parameters=parameters, tolerance=1e-8)
-    return LatentCalibration(blend, *unpack(raw), loss)
+    best = minimize(loss, start.new_zeros(sum(sizes)))
+    factor, others = best.split([num_factors, len(best) - num_factors])
+    trials = factor + torch.linspace(-3, 4, 15).to(factor)[:, None]
+    by_trial = torch.stack([log_densities(torch.cat([trial, others]))[1] for trial in trials]) - 0.5 * trials.square()
+    # The rows show less of c than their number says. They count half, as they also chose the epoch and the shares,
+    # and less still where a few large errors make their log densities vary more than a Gaussian's ½.
+    by_row, _ = log_densities(best)
+    doubt = 2 * (2 * (by_row - by_row.mean(0)).square().mean(0)).nan_to_num().clamp(1, 4)
+    log_chances = (by_trial / doubt).log_softmax(0)
+    average = (log_chances + factor_stddev * trials).logsumexp(0) / factor_stddev
+    calibration = unpack(torch.cat([average, others]))
+    likelihood.write(calibration.parameters)
+    return calibration._replace(loss=loss(best))

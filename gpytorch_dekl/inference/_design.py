@@ -1,7 +1,6 @@
-"""The rows' features, computed once and kept in a mapped file, which the system holds in memory if it can."""
+"""The rows of a linear model. Their features are computed once, and read many times."""
 
-import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from tempfile import TemporaryFile
 from typing import NamedTuple
 
@@ -9,97 +8,53 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._utils.memory import CHUNK_ROWS
-from .._utils.random import permutation
 from .._utils.sources import CHUNK_SIZE
 
 
-class Chunk(NamedTuple):
-    """Features ``(n, F)``, the offset ``(n, T)``, the part of that which is known, and targets ``(n, K)``.
+class Design(NamedTuple):
+    """N rows of f = offset + Φa + e, where e is independent from row to row.
 
-    ``blind`` has a constant and a Fourier block of x if those among the features read the network, and else no columns.
+    Attributes:
+        features: Φ, ``(N, F)``. They alone may be in float32, or in a mapped file.
+        missed: The variance of e, over the prior variance of the last block: ``(N, 1)``.
+        offset: ``(N, L)``.
+        y: The packed targets, ``(N, P)``.
+        weight: The power of each row's density: ``(N, 1)``, or ``(N, K)``.
     """
 
     features: Tensor
+    missed: Tensor
     offset: Tensor
-    known: Tensor
     y: Tensor
-    blind: Tensor
+    weight: Tensor
 
-    @property
-    def targets(self) -> Tensor:
-        """As a likelihood's response takes them."""
-        return self.y.squeeze(-1)
+    def take(self, rows: Tensor | slice) -> "Design":
+        """Return some rows, in float64 and on the device."""
+        features = self.features[rows.to(self.features.device) if isinstance(rows, Tensor) else rows]
+        return Design(features.to(self.y), *(part[rows] for part in self[1:]))
 
-    def without_network(self, first_feature: int) -> "Chunk":
-        """Keep the known offset, and the blind features, which by default are those from this one on."""
-        features = self.blind if self.blind.size(-1) else self.features[:, first_feature:]
-        return self._replace(features=features, offset=self.known)
+    def chunks(self) -> Iterator["Design"]:
+        """Make one pass over the rows."""
+        return (self.take(slice(start, start + CHUNK_SIZE)) for start in range(0, len(self.y), CHUNK_SIZE))
+
+    def without(self, rows: Tensor) -> "Design":
+        """Return the design in which these rows count for nothing."""
+        return self._replace(weight=self.weight.index_fill(0, rows, 0))
 
 
-class Design:
-    """The rows of several data sets in turn, which can be read many times, in chunks.
+def store(chunks: Iterable[Sequence[Tensor]]) -> Sequence[Tensor]:
+    """Join each of several tables ``(n, ...)`` over the chunks.
 
-    Attributes:
-        sizes: How many rows each data set gave.
+    They pass through a mapped file, which the system holds in memory if it can. They return to a GPU if they fit in
+    half of its free memory.
     """
-
-    def __init__(self, data_sets: Iterable[Iterable[Chunk]]) -> None:
-        self.sizes: list[int] = []
-        with TemporaryFile() as file:  # The mapping outlives it.
-            for chunks in data_sets:
-                self.sizes.append(0)
-                for chunk in chunks:
-                    block = torch.cat(chunk, dim=-1).contiguous().cpu().numpy()
-                    file.write(block.data)
-                    self.sizes[-1] += len(block)
-            file.flush()
-            self._table = np.memmap(file, block.dtype, "r").reshape(-1, block.shape[-1])
-        self._widths, self._device = [part.size(-1) for part in chunk], chunk.y.device
-        self._rows = torch.arange(len(self._table), device="cpu")
-        self._change: Callable[[Chunk], Chunk] = lambda chunk: chunk
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, rows: Tensor | slice) -> "Design":
-        subset = copy.copy(self)
-        subset._rows = self._rows[rows]
-        return subset
-
-    def __iter__(self) -> Iterator[Chunk]:
-        return (self[start : start + CHUNK_ROWS].whole() for start in range(0, len(self), CHUNK_ROWS))
-
-    def changed(self, change: Callable[[Chunk], Chunk]) -> "Design":
-        """The same rows, each chunk of which passes through a function."""
-        other = copy.copy(self)
-        other._change = lambda chunk: change(self._change(chunk))
-        return other
-
-    def blind(self, first_feature: int) -> "Design":
-        """The same rows without what a network has learned."""
-        return self.changed(lambda chunk: chunk.without_network(first_feature))
-
-    def sample(self, generator: torch.Generator) -> Chunk:
-        """Read one chunk of random rows. More would add cost to a calibration, and no precision that matters."""
-        size = min(CHUNK_SIZE, max(CHUNK_ROWS, CHUNK_ROWS**2 // self._widths[1]))  # Fewer, of very many outputs.
-        return self[permutation(len(self), torch.device("cpu"), generator)[:size]].whole()
-
-    def whole(self) -> Chunk:
-        """Read all the rows at once."""
-        chunk = Chunk(*torch.from_numpy(self._table[self._rows.numpy()]).to(self._device).split(self._widths, dim=-1))
-        return self._change(chunk)
-
-
-class Posterior(NamedTuple):
-    """f = known + factor·(offset - known) + constant + (features @ rotation)·u, with independent u ``(T, F)``."""
-
-    rotation: Tensor
-    mean: Tensor
-    stddev: Tensor
-    factor: Tensor
-    constant: Tensor
-
-    def with_the_offset_as_mean(self) -> "Posterior":
-        """Keep only the covariance."""
-        return self._replace(mean=0 * self.mean, factor=1 + 0 * self.factor, constant=0 * self.constant)
+    with TemporaryFile() as file:  # The mapping outlives it.
+        for chunk in chunks:
+            block = torch.cat(list(chunk), dim=-1).contiguous().cpu().numpy()
+            file.write(block.data)
+        file.flush()
+        table = torch.from_numpy(np.memmap(file, block.dtype, "c").reshape(-1, block.shape[-1]))
+    device = chunk[0].device
+    if device.type != "cuda" or 2 * table.nbytes < torch.cuda.mem_get_info(device)[0]:
+        table = table.to(device)
+    return table.split([part.size(-1) for part in chunk], dim=-1)

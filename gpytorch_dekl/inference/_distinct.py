@@ -21,16 +21,15 @@ class DistinctRows:
     Attributes:
         count: The rows that are given.
         row_numel: The numbers in the inputs of one row.
-        has_gaps: Whether some of them lack some of their targets.
     """
 
     def __init__(self, sources: Sequence[Source]) -> None:
         self._sources = [source.once() for source in sources]
         self.row_numel = sum(part.numel() for part in leaves(sources[0].example()))
-        found = [(sketch(rows), rows.y.isnan().any()) for source in self._sources for rows in _known_rows(source)]
+        found = [sketch(rows) for source in self._sources for rows in _known_rows(source)]
         if not found:
             raise ValueError("Every target is NaN, so there is nothing to learn from.")
-        sketches, self.has_gaps = torch.cat([each for each, _ in found]), any(has_gaps for _, has_gaps in found)
+        sketches = torch.cat(found)
         units, keys = units_of(sketches), row_keys(sketches)
         unit_size, (_, same, num_same) = units.bincount()[units], keys.unique(return_inverse=True, return_counts=True)
         # Replicates that differ in their targets, and the cells of a grid, are observations of their own.

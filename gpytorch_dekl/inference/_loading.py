@@ -7,14 +7,15 @@ import torch
 from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn
 
+from .._files import as_bytes, from_bytes, version1
 from .._utils.inputs import at_least_float32, first_float
+from .._utils.memory import CHUNK_ROWS
 from .._utils.modes import independent_copy
 from .._weights import LowRankPlusDiagonal
-from ..learners import FourierFeatures
 from ..models import DEKL
-from . import _version2
+from . import _old_states
 from ._functions import check_model, freeze
-from ._network import FEATURES, RefinedFeatures, assemble, read_description
+from ._network import FEATURES, RefinedFeatures, assemble
 
 
 @torch.inference_mode(False)
@@ -34,18 +35,14 @@ def load_refined(model: nn.Module, state: Mapping[str, Tensor]) -> DEKL:
     """
     check_model(model)
     saved = dict(state)
-    is_old = _version2.is_refined(saved, FEATURES)
-    if is_old:
-        _version2.rename(saved, FEATURES)
-    elif f"{FEATURES}description" not in saved:
+    if f"{FEATURES}description" not in saved and not _old_states.is_version2(saved, FEATURES):
         raise ValueError("This is not the state dict of a refined model. Pass refined.state_dict().")
     mean = saved["variational_strategy._variational_distribution.variational_mean"]
-    description: dict[str, Any] = {
-        "layout": "columns",
-        "num_outputs": len(mean) if mean.dim() > 1 else None,
-        "has_known": False,
-    }
-    description = description if is_old else read_description(saved[f"{FEATURES}description"])
+    implied = {"layout": "columns", "chunk_rows": CHUNK_ROWS, "row": None, "has_known": False}
+    implied["num_outputs"] = len(mean) if mean.dim() > 1 else None
+    if _old_states.is_version2(saved, FEATURES):
+        _old_states.from_version2(saved, FEATURES, implied)
+    description = from_bytes(saved[f"{FEATURES}description"])
 
     model, mixing = independent_copy(model).eval(), saved.get(f"{FEATURES}trained.mixing")
     like = first_float(model)
@@ -54,11 +51,8 @@ def load_refined(model: nn.Module, state: Mapping[str, Tensor]) -> DEKL:
     kind: dict[str, Any] = {"is_head": f"{FEATURES}tangent.blend" not in saved, "has_known": description["has_known"]}
     trained = freeze(model, likelihood, mixing=None if mixing is None else mixing.to(like).clone(), **kind)
     features = RefinedFeatures(trained, description["layout"])
-    features.fourier = FourierFeatures(1, 2, generator=torch.Generator()).to(like)
-    features.describe(num_outputs=description["num_outputs"], has_known=description["has_known"])
-    features.load_state_dict(
-        {name.removeprefix(FEATURES): value for name, value in state.items() if name.startswith(FEATURES)}
-    )
+    features.rotation, features.description = like, as_bytes(description)
+    features.load_state_dict(version1.take(dict(state), FEATURES))
 
     weights = LowRankPlusDiagonal.diagonal(*like.new_ones(2, *mean.shape))
     refined = assemble(

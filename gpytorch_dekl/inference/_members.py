@@ -76,7 +76,6 @@ class Problem(NamedTuple):
         folds: Each member's rows.
         schedule: The length of their training.
         generator: The source of all draws.
-        may_shrink: Whether the Fourier block is the small one where that does as well. The state's shapes then vary.
     """
 
     networks: Sequence[Network]
@@ -85,7 +84,6 @@ class Problem(NamedTuple):
     folds: Folds
     schedule: Schedule
     generator: torch.Generator
-    may_shrink: bool = True
 
     @property
     def dtype(self) -> torch.dtype:
@@ -144,7 +142,7 @@ def train_members(
         offset: What is added to each of the L outputs that the likelihood takes for a target, ``(L,)``.
         loss: Of what :meth:`Members.held_out` gives for some folds, their targets ``(M, T)``, and those folds.
     """
-    networks, x, _, folds, schedule, generator, _ = problem
+    networks, x, _, folds, schedule, generator = problem
     y, offset = y.to(problem.dtype), offset.to(problem.dtype)
     weights = _initial_weights(networks, y, len(offset), response_of(likelihood).is_real, generator)
     options: dict[str, Any] = {"num_outputs": len(offset)}

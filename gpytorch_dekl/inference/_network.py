@@ -4,28 +4,28 @@ The state is a format. The user's tensors stand once, under ``trained.model.`` a
 for their role, and give their own sizes. A ``description`` in JSON holds the rest.
 """
 
-import json
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from .._files import as_bytes, from_bytes, parts, version1
 from .._utils.inputs import Inputs, flatten_rows, map_inputs, rows_shape, split_rows
 from .._utils.layouts import as_called, whole_batch
 from .._utils.memory import CHUNK_ROWS
 from .._weights import Gaussian
-from ..learners import FoldedTangent, FourierFeatures, LayerBases, Remoteness, RowTraced, Standardized, Tangent
+from ..learners import FoldedTangent, LayerBases, Remoteness, RowTraced, Standardized, Tangent
 from ..models import DEKL, FunctionMean, from_weights
 from ..variational import adopt_saved_family, family_of
-from . import _version2
+from . import _old_states
 from ._functions import Trained
 
-_FORMAT = "refined 3"
+_FORMAT = "refined 4"
 FEATURES = "covar_module.feature_network."
 
 
 class RefinedFeatures(nn.Module):
-    """Maps inputs to a linear block, a constant and a Fourier block, each with a prior variance of about 1.
+    """Maps inputs to a linear block, a constant and a kernel block, each with a prior variance of about 1.
 
     It starts empty, and is filled from data or from a state.
 
@@ -36,17 +36,17 @@ class RefinedFeatures(nn.Module):
         tangent: Of ``trained``, or ``None`` for a head.
         projection: A matrix that shortens the linear block, if that is long.
         linear_units: Standardises the linear block.
-        input_units: Standardises x for the Fourier block. Without them, that block reads the linear one.
-        fourier: The Fourier block.
-        rotation: Once the posterior is known, it scales the blocks and turns them so that the weights are independent.
-        remoteness: For a classifier, one last feature of the Fourier block's columns. No row has a say in its weight.
+        input_units: Standardises x for the kernel block. Without them, that block reads the linear one.
+        kernel_block: The features of a kernel.
+        rotation: A factor for each feature, or a matrix that also turns them so that the weights are independent.
+        remoteness: For a classifier, one last feature of the kernel block's columns. No row has a say in its weight.
     """
 
     description: Tensor
     projection: Tensor | None
-    rotation: Tensor | None
+    rotation: Tensor
     linear_units: Standardized
-    fourier: FourierFeatures
+    kernel_block: nn.Module
 
     def __init__(self, trained: Trained, layout: str) -> None:
         super().__init__()
@@ -65,19 +65,22 @@ class RefinedFeatures(nn.Module):
 
     def with_outputs(self, x: Inputs) -> tuple[Tensor, Tensor | None]:
         """Return the features, and the trained function's outputs ``(..., T, N)`` if they came on the way."""
-        linear, outputs = self.linear_block(x := as_called(x, self.input_layout))
-        linear = self.linear_units(linear if self.projection is None else linear @ self.projection)
-        columns = linear if self.input_units is None else self.input_units(cast(Tensor, x).to(linear.dtype))
-        fourier = self.fourier(columns)
-        features = torch.cat([linear / linear.size(-1) ** 0.5, torch.ones_like(linear[..., :1]), fourier], dim=-1)
-        if self.rotation is not None:
-            features = features @ self.rotation
-            if self.remoteness is not None:
-                features = torch.cat([features, self.remoteness(columns)], dim=-1)
+        linear, columns, outputs = self.blocks(as_called(x, self.input_layout))
+        features = torch.cat([linear, self.kernel_block(columns)], dim=-1)
+        features = features @ self.rotation if self.rotation.dim() == 2 else features * self.rotation
+        if self.remoteness is not None:
+            features = torch.cat([features, self.remoteness(columns)], dim=-1)
         return features, outputs
 
-    def linear_block(self, x: Inputs) -> tuple[Tensor, Tensor | None]:
-        """As :meth:`with_outputs`, for the linear block before it is shortened."""
+    def blocks(self, x: Inputs) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return the linear block with a constant, the standardised columns that the kernel reads, and any outputs."""
+        linear, outputs = self.tangent_or_head(x)
+        linear = self.linear_units(linear if self.projection is None else linear @ self.projection)
+        columns = linear if self.input_units is None else self.input_units(cast(Tensor, x).to(linear.dtype))
+        return nn.functional.pad(linear / linear.size(-1) ** 0.5, (0, 1), value=1), columns, outputs
+
+    def tangent_or_head(self, x: Inputs) -> tuple[Tensor, Tensor | None]:
+        """As :meth:`with_outputs`, for the linear block before it is shortened and standardised."""
         if self.tangent is None:
             return self.trained(x), None
         if self.input_layout == "joined":
@@ -105,9 +108,10 @@ class RefinedFeatures(nn.Module):
             "layers": [[each.name, each.row_dim] for each in getattr(tangent, "layers", ())],
             "folded": getattr(tangent, "names", None),
             "row": None if blank is None else map_inputs(_describe_tensor, getattr(blank, "inputs", blank)),
+            "kernel_block": parts.pack(self.kernel_block, with_state=False),
             **of_the_model,
         }
-        self.description = self.fourier.frequency.new_tensor(list(json.dumps(description).encode()), dtype=torch.uint8)
+        self.description = as_bytes(description).to(self.rotation.device)
 
     def prepare_to_load(self, model: DEKL, state: dict[str, Any], prefix: str) -> None:
         """Give the model that holds this network as many weights as a state dict has."""
@@ -120,18 +124,11 @@ class RefinedFeatures(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _read(self, state: dict[str, Any], prefix: str) -> None:
-        is_old = _version2.is_refined(state, prefix)
-        if is_old:
-            _version2.rename(state, prefix)
-        saved = {name.removeprefix(prefix): state[name] for name in state if name.startswith(prefix)}
-        if is_old:  # That format took the same model for granted.
-            description = read_description(self.description) | {"layers": [], "folded": self._old_names}
-            self._take_sizes(saved, description)
-            self.describe(**{name: description[name] for name in ("num_outputs", "has_known")})
-            state[f"{prefix}description"] = self.description
-        elif "description" in saved:
+        if _old_states.is_version2(state, prefix):
+            _old_states.from_version2(state, prefix, from_bytes(self.description) | {"folded": self._old_names})
+        _old_states.from_version3(state, prefix)
+        if "description" in (saved := version1.take(state, prefix)):
             self._take_sizes(saved, read_description(saved["description"]))
-            self.description = self.description.new_empty(saved["description"].shape).copy_(saved["description"])
 
     def _take_sizes(self, saved: dict[str, Tensor], description: dict[str, Any]) -> None:
         if self._is_head != ("tangent.blend" not in saved):
@@ -143,7 +140,7 @@ class RefinedFeatures(nn.Module):
             name for name, _ in description["layers"] if name not in dict(self.trained.named_modules())
         ]:
             raise ValueError(f"The state is the refinement of another architecture, which differs in {differing[0]}.")
-        like, (num_frequencies, width) = self.fourier.frequency, saved["fourier.frequency"].shape
+        like = self.rotation
         self.input_layout, self.chunk_rows = description["layout"], description["chunk_rows"]
 
         def blank(name: str) -> Any:
@@ -157,8 +154,9 @@ class RefinedFeatures(nn.Module):
             self.tangent = self._tangent(description, blank)
         self.rotation, self.projection = blank("rotation"), blank("projection")
         self.linear_units, self.input_units = units("linear_units"), units("input_units")
-        self.remoteness = Remoteness(width).to(like) if "remoteness.rate" in saved else None
-        self.fourier = FourierFeatures(width, 2 * num_frequencies, generator=torch.Generator()).to(like)
+        self.kernel_block = parts.unpack(description["kernel_block"]).to(like)
+        self.remoteness = Remoteness(len(saved["remoteness.rate"])).to(like) if "remoteness.rate" in saved else None
+        self.description = as_bytes(description).to(like.device)
 
     def _tangent(self, description: dict[str, Any], blank: Any) -> Tangent | FoldedTangent:
         row, blend = description["row"], blank("tangent.blend")
@@ -198,7 +196,7 @@ def assemble(
 
 def read_description(tensor: Tensor) -> dict[str, Any]:
     """Undo :meth:`RefinedFeatures.describe`."""
-    description = json.loads(bytes(tensor.tolist()))
+    description = from_bytes(tensor)
     if description["format"] != _FORMAT:
         raise ValueError(f"The state has format {description['format']!r}, not {_FORMAT!r}. Upgrade the package.")
     return description

@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from gpytorch.constraints import Positive
 from gpytorch.likelihoods import GaussianLikelihood, Likelihood
 from torch import Tensor, nn
 
+from .._files import StoredNetwork
 from .._utils.inputs import Placement
 from .._utils.modes import without_autocast
 from .._utils.scales import moments
 from .._utils.sources import open_source
 from ..learners import Affine, Concatenated, Scale
-from ..likelihoods import gaussian_likelihood
 from ..models import DEKL, constant_mean, from_weights
 from ._rows import rules_for
 from ._tasks import learn_prior
@@ -73,8 +74,13 @@ def fit_prior(
     stddev = torch.cat([found.own.expand(found.fourier.out_features), found.level[None]]).sqrt()
     features = nn.Sequential(Concatenated([found.network, own]), Scale(scale).to(network.dtype)).requires_grad_(False)
     weights = found.weights.followed_by(torch.zeros_like(stddev), stddev)
-    prior = from_weights(features, weights, mean_module=constant_mean(center.to(network.dtype)))
-    return prior.eval(), gaussian_likelihood(found.noise * scale.square(), None).to(network.dtype).eval()
+    stored = StoredNetwork(features, None, weights.mean.size(-1), [*found.network.parts, columns]).to(x.device)
+    prior = from_weights(stored, weights, mean_module=constant_mean(center.to(network.dtype)))
+    fitted = GaussianLikelihood(noise_constraint=Positive()).to(
+        scale
+    )  # The stock floor would be in the targets' units.
+    fitted.noise = found.noise * scale.square()
+    return prior.eval(), fitted.to(network.dtype).eval()
 
 
 def _all_rows(model: DEKL, likelihood: Likelihood, tasks: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+import torch
 from gpytorch.likelihoods import DirichletClassificationLikelihood, HadamardGaussianLikelihood, Likelihood
 from gpytorch.mlls import MarginalLogLikelihood
 from gpytorch.models import GP
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader
 from .._utils.inputs import Inputs, Placement
 from .._utils.sources import Data, Source, open_source, open_validation
 from .._weights import LowRankPlusDiagonal
-from ..likelihoods import constant_noise, response_of
+from ..likelihoods import CategoricalLikelihood, DirichletLabels, Response, constant_noise, response_of
 from ..models import DEKL, from_weights
 from ..training import TargetRules
 
@@ -31,6 +32,16 @@ def check_likelihood(likelihood: Likelihood) -> None:
 def class_batch(likelihood: Likelihood) -> tuple[int, ...]:
     """Return the batch shape of the one model that a likelihood takes: a Dirichlet's classes, or none."""
     return (likelihood.num_classes,) if isinstance(likelihood, DirichletClassificationLikelihood) else ()
+
+
+def response_to_fit(likelihood: Likelihood, device: torch.device) -> Response:
+    """Move a likelihood to the device and to float64, and return the response under which its model is inferred."""
+    likelihood.to(device, torch.float64)
+    return (
+        DirichletLabels(CategoricalLikelihood(*shape))
+        if (shape := class_batch(likelihood))
+        else response_of(likelihood)
+    )
 
 
 def stand_in(function: Callable[[Inputs], Tensor], example: Inputs, likelihood: Likelihood) -> DEKL:

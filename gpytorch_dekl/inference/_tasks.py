@@ -18,9 +18,8 @@ from .._utils.progress import progress_bar
 from .._utils.random import fill_normal, permutation
 from .._weights import BlocksPlusLowRank, FullRank, lower_root, mix
 from ..learners import Concatenated, FourierFeatures
-from ..models import LEAST_NOISE, gp_evidence
+from ..models import LEAST_NOISE, fit_kernel, fourier_features, gp_evidence, rbf_kernel
 from ..training import Folds
-from ._features import matern_features
 from ._members import Network
 
 # Each holds out a quarter of the tasks, and costs a whole training.
@@ -33,6 +32,9 @@ _NUM_PIECES = 100
 _PIECES_PER_STEP, _STEPS_PER_CHECK, _LEAST_STEPS = 8, 25, 400
 # The Fourier block keeps this part of the signal's variance. The tasks so far cannot ask for what an unlike one needs.
 _OWN_FLOOR = 0.35
+# A task that is unlike the others may vary faster than they do, and it has no rows yet for landmarks to follow. So its
+# block has random frequencies, which are somewhat higher than the fitted ones and follow Student's t.
+_NUM_FEATURES, _SHORTENING, _DEGREES_OF_FREEDOM = 512, 1.6, 2
 
 
 class SharedPrior(NamedTuple):
@@ -45,7 +47,7 @@ class SharedPrior(NamedTuple):
         own: With ``level`` and ``noise``, the variances of g, b and ε.
     """
 
-    network: nn.Module
+    network: Concatenated
     weights: BlocksPlusLowRank
     fourier: FourierFeatures
     own: Tensor
@@ -117,8 +119,14 @@ def learn_prior(
     rows, task_of_piece = _cut(task, generator)
     is_real, rows = rows >= 0, rows.clamp_min(0)
     of_kernel = rows[:10][is_real[:10]].unique()
-    fourier, signal = matern_features(columns[of_kernel], y[of_kernel, None], generator, tasks=task[of_kernel])
-    grams = [(values := fourier(columns[part])) @ values.mT for part in rows.split(_NUM_PIECES)]
+    kernel, targets = rbf_kernel(columns), y[of_kernel, None]
+    signal, _ = fit_kernel(
+        kernel, columns[of_kernel], targets, torch.ones_like(targets), generator, tasks=task[of_kernel]
+    )
+    block = fourier_features(kernel, _NUM_FEATURES, generator)
+    draws = fill_normal(block.frequency.new_empty(_NUM_FEATURES // 2, _DEGREES_OF_FREEDOM), generator)
+    block.frequency *= _SHORTENING * draws.square().mean(-1, keepdim=True).rsqrt()
+    grams = [(values := block(columns[part])) @ values.mT for part in rows.split(_NUM_PIECES)]
     pieces = _Pieces(rows, is_real, y[rows], torch.cat(grams))
 
     folds = Folds.draw(torch.ones_like(pieces.y[:, 0]), _NUM_MEMBERS, generator, groups=task_of_piece)
@@ -131,14 +139,16 @@ def learn_prior(
     with torch.no_grad():
         predictions = [member(x, rows[part]) for member, part in zip(members, held_out, strict=True)]
     mean, root = map(torch.cat, zip(*predictions, strict=True))
-    sharpness, widening, variances = _calibrate(pieces.take(torch.cat(held_out)), mean, root, _OWN_FLOOR * signal)
+    sharpness, widening, variances = _calibrate(
+        pieces.take(torch.cat(held_out)), mean, root, _OWN_FLOOR * min(signal.item(), 1)
+    )
     margin = (num_tasks + 1) / (num_tasks - 1)  # A new draw's variance round the mean of a few, as in Student's t.
     widening, variances = widening * margin**0.5, variances * margin
     own = [
         FullRank(sharpness * each.mean.detach(), widening * lower_root(each.root.detach().double())) for each in members
     ]
     weights = mix(own, y.new_full((len(own),), 1 / len(own)))
-    return SharedPrior(Concatenated(each.network for each in members).eval(), weights, fourier, *variances)
+    return SharedPrior(Concatenated(each.network for each in members).eval(), weights, block, *variances)
 
 
 def _cut(task: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
@@ -195,13 +205,12 @@ def _train(
 
 def _calibrate(pieces: _Pieces, mean: Tensor, root: Tensor, least_own: float) -> tuple[Tensor, Tensor, Tensor]:
     """Return the factors on Φμ and on ΦL, and the three variances, under which held-out tasks are most probable."""
-    num_rows = pieces.is_real.sum()
 
     def unpack(raw: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return 1 + raw[0], raw[1].exp(), _variances(2 * raw[2:] - 2, least_own)
 
     def loss(raw: Tensor) -> Tensor:
         sharpness, widening, variances = unpack(raw)
-        return (pieces.loss(sharpness * mean, widening * root, variances).sum() + 0.5 * raw.square().sum()) / num_rows
+        return pieces.loss(sharpness * mean, widening * root, variances).sum() + 0.5 * raw.square().sum()
 
-    return unpack(minimize(loss, pieces.y.new_zeros(5), bound=6.0))
+    return unpack(minimize(loss, pieces.y.new_zeros(5)))

@@ -8,7 +8,7 @@ from ._fourier import FourierFeatures
 from ._mixed import MixedFeatures
 from ._mlp import MLPEnsemble
 from ._mlp import _StackedLinear as StackedLinear
-from ._novelty import NoveltyScorer
+from ._novelty import NoveltyScorer, cluster_means
 from ._periodic import PeriodicFeatures
 from ._projection import MAX_TABLE_WIDTH, Standardized, projection_for
 from ._remoteness import Remoteness

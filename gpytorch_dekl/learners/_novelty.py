@@ -77,11 +77,11 @@ class NoveltyScorer(nn.Module):
             held_out, others = rows.roll(-start, 0).tensor_split([size])
             centers = others[: min(self.num_centers, max(1, len(others) // MIN_CELL))]
             for _ in range(_NUM_ROUNDS):
-                centers = _cluster_means(others, centers)
+                centers, _ = cluster_means(others, centers)
             distances.append(_nearest(held_out, (centers / step).round() * step)[0])
         unit = torch.cat(distances).quantile(_ORDINARY_SHARE)
         # Rows that differ may still be one person's, whose traits a mean would give exactly.
-        centers = (_cluster_means(rows, centers) / step).round() * step
+        centers = (cluster_means(rows, centers)[0] / step).round() * step
 
         self.origin = origin
         # Repeats keep the shape that a state dict must have. Float32 is precise enough, and halves a file.
@@ -106,12 +106,15 @@ def _nearest(rows: Tensor, centers: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat(distances), torch.cat(places)
 
 
-def _cluster_means(rows: Tensor, centers: Tensor) -> Tensor:
-    """Take a step of k-means. The smaller half of the clusters with too few rows give them up, until there are none."""
+def cluster_means(rows: Tensor, centers: Tensor) -> tuple[Tensor, Tensor]:
+    """Take a step of k-means, and return the means and each row's cluster.
+
+    The smaller half of the clusters with too few rows give them up, until there are none.
+    """
     while True:
         places = _nearest(rows, centers)[1]
         counts = places.bincount(minlength=len(centers))
         num_small = int((counts < min(MIN_CELL, len(rows))).sum())
         if not num_small:
-            return torch.zeros_like(centers).index_add(0, places, rows) / counts[:, None]
+            return torch.zeros_like(centers).index_add(0, places, rows) / counts[:, None], places
         centers = centers[counts.argsort(stable=True)[(num_small + 1) // 2 :]]

@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-from ._fourier import FourierFeatures
-
 # In length scales. The fourth power of more would overflow a float32 variance.
 _FARTHEST = 100.0
 
@@ -21,15 +19,16 @@ class Remoteness(nn.Module):
 
     def __init__(self, in_features: int) -> None:
         super().__init__()
+        self.in_features = in_features
         self.register_buffer("reach", torch.zeros(in_features))
         self.register_buffer("rate", torch.zeros(in_features))
 
     @classmethod
-    def of(cls, columns: Tensor, kernel: FourierFeatures) -> "Remoteness":
-        """Take the range from rows ``(N, D)``, and the length scales from features that were fitted to them."""
+    def of(cls, columns: Tensor, lengthscale: Tensor) -> "Remoteness":
+        """Take the rows ``(N, D)``, and the length scales ``(D,)`` of a kernel that was fitted to them."""
         remoteness = cls(columns.size(-1))
-        remoteness.reach = columns.abs().amax(0).ceil()  # Rounded, so that it gives no row's value.
-        remoteness.rate = kernel.frequency.square().mean(0).sqrt().to(columns)
+        remoteness.reach = columns.amax(0).maximum(-columns.amin(0)).ceil()  # Rounded, so that it gives no row's value.
+        remoteness.rate = (2 / lengthscale).to(columns)  # The feature reaches 1 at half a length scale.
         return remoteness
 
     def forward(self, x: Tensor) -> Tensor:

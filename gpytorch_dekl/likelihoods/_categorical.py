@@ -114,8 +114,19 @@ def moderated_logits(mean: Tensor, variance: Tensor, log_base: Tensor | None = N
     return (mean - reference) * (1 + _PROBIT_SLOPE * (variance + reference_variance)).rsqrt()
 
 
-def likelihood_of_labels(labels: Tensor, num_classes: int, weight: Tensor | None = None) -> CategoricalLikelihood:
-    """Return one with the base rates of these labels ``(N,)``. Half a row of each class keeps them above zero."""
-    weight = torch.ones_like(labels, dtype=torch.float64) if weight is None else weight / weight.mean()
-    counts = labels.long().bincount(weight, minlength=num_classes)
-    return CategoricalLikelihood(num_classes, base_rates=counts + 0.5).to(labels.device)
+def adopt_base_rates(likelihood: Likelihood, labels: Tensor, weight: Tensor | None = None) -> None:
+    """Give a :class:`CategoricalLikelihood` that has none those of labels ``(N,)``, with half a row more of each."""
+    if isinstance(likelihood, CategoricalLikelihood) and likelihood.log_base is None:
+        weight = torch.ones_like(labels, dtype=torch.float64) if weight is None else weight / weight.mean()
+        counts = weight.new_full((likelihood.num_classes,), 0.5).index_add(0, labels.long(), weight)
+        likelihood.log_base = (counts / counts.sum()).log()
+
+
+def remote_weight(labels: Tensor, num_latents: int) -> Tensor:
+    """Return the mean ``(L, 1)`` of a weight of deviation 1 that leads to the base rates once its feature is large.
+
+    A categorical likelihood holds those itself. A probit gives Φ(mean / deviation).
+    """
+    if num_latents > 1:
+        return labels.new_zeros(num_latents, 1)
+    return torch.special.ndtri((labels.sum() + 0.5) / (len(labels) + 1)).view(1, 1)

@@ -88,11 +88,11 @@ class CountLikelihood(Likelihood):
 def expected_log_count(likelihood: CountLikelihood, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
     """Return the expected log density of counts ``(..., N)``."""
     if likelihood._log_dispersion is None:  # The log density is linear in f and in exp f.
-        return _log_density(likelihood, y, mean + 0.5 * variance) - 0.5 * variance * y
+        return log_count_density(likelihood, y, mean + 0.5 * variance) - 0.5 * variance * y
     nodes, weights = normal_quadrature(mean)
     stddev = variance.clamp_min(torch.finfo(variance.dtype).tiny).sqrt()
     values = mean + stddev * _in_front(nodes, mean, y, likelihood._log_dispersion)
-    return _log_density(likelihood, y, values).movedim(0, -1) @ weights
+    return log_count_density(likelihood, y, values).movedim(0, -1) @ weights
 
 
 def count_derivatives(likelihood: CountLikelihood, y: Tensor, f: Tensor) -> tuple[Tensor, Tensor]:
@@ -103,7 +103,7 @@ def count_derivatives(likelihood: CountLikelihood, y: Tensor, f: Tensor) -> tupl
     return (y - rate) * damping, rate * damping * (1 + dispersion * y) * damping
 
 
-def _log_density(likelihood: CountLikelihood, y: Tensor, f: Tensor) -> Tensor:
+def log_count_density(likelihood: CountLikelihood, y: Tensor, f: Tensor) -> Tensor:
     """Return log p(y | f), by way of float64: for large counts its terms are far larger than their sum."""
     count = y.double()
     if likelihood._log_dispersion is None:
@@ -160,4 +160,4 @@ class _Counts(Distribution):
         nodes, weights = (_in_front(part, mode) for part in normal_quadrature(mode))
         f = mode + precision.rsqrt() * nodes
         log_ratio = 0.5 * (nodes.square() - (f - mean).square() / variance - (variance * precision).log())
-        return (_log_density(self._likelihood, y, f) + log_ratio + weights.log()).logsumexp(0).to(self._mean.dtype)
+        return (log_count_density(self._likelihood, y, f) + log_ratio + weights.log()).logsumexp(0).to(self._mean.dtype)

@@ -2,10 +2,11 @@
 
 import torch
 from gpytorch import likelihoods
-from gpytorch.constraints import Positive
 from torch import Tensor
 
 NOISE_PARAMETERS = ("raw_noise", "raw_task_noises")
+# GPyTorch's least noise variance, which is meant for standardised targets.
+STOCK_FLOOR = 1e-4
 # The float64 variance of a target that must not count, in any units.
 ENDLESS_NOISE = 1e300
 # A variance that was estimated from N rows gets a margin of this many over N, as Student's t has.
@@ -32,17 +33,6 @@ def constant_noise(likelihood: likelihoods.Likelihood, num_outputs: int) -> Tens
     return noise.unsqueeze(-2)
 
 
-def gaussian_likelihood(noise: Tensor, num_outputs: int | None) -> likelihoods.Likelihood:
-    """Return one with the variances ``(T,)``. The stock floor of 1e-4 would be in the target's own units."""
-    if num_outputs is None:
-        likelihood = likelihoods.GaussianLikelihood(noise_constraint=Positive()).to(noise)
-        likelihood.noise = noise
-    else:
-        likelihood = likelihoods.MultitaskGaussianLikelihood(num_outputs, noise_constraint=Positive()).to(noise)
-        likelihood.noise, likelihood.task_noises = noise.min() / 2, noise - noise.min() / 2
-    return likelihood
-
-
 def least_to_shape(values: Tensor, shape: torch.Size) -> Tensor:
     """Broadcast to a shape. Where that has one entry for several values, it gets the least."""
     values = values.expand(torch.broadcast_shapes(values.shape, shape))
@@ -51,15 +41,10 @@ def least_to_shape(values: Tensor, shape: torch.Size) -> Tensor:
     return values.reshape(shape).clone()
 
 
-def noise_margin(num_rows: float) -> float:
-    """Return the factor for a noise variance that was estimated from this many rows."""
-    return 1 + _MARGIN_ROWS / num_rows
-
-
 def tail_margin(mean_square: Tensor, mean_fourth: Tensor, num_rows: int) -> Tensor:
     """Return the factor for a mean squared error. It is one standard error, which a few large errors make large."""
     relative_variance = (mean_fourth / mean_square.square() - 1).nan_to_num().clamp_min(0)
-    return (1 + (relative_variance / num_rows).sqrt()).clamp_min(noise_margin(num_rows))
+    return (1 + (relative_variance / num_rows).sqrt()).clamp_min(1 + _MARGIN_ROWS / num_rows)
 
 
 def without_gaps(y: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,8 +2,16 @@
 
 from typing import NamedTuple
 
+import gpytorch
 import torch
+from gpytorch.constraints import GreaterThan
 from torch import Tensor, nn
+
+from ._noise import STOCK_FLOOR
+from ._responses import GaussianResponse
+
+# Members that are trained by β-NLL understate how much the noise varies, but not by more than this power.
+_MAX_EXPONENT = 1.5
 
 
 class NoiseCurve(NamedTuple):
@@ -62,3 +70,47 @@ class PowerNoise(nn.Module):
         """Read the members' log noise, and calibrate it."""
         curve = NoiseCurve(*(getattr(self, name) for name in NoiseCurve._fields))
         return curve.variance(features @ self.weight.mT)
+
+
+class WithLogNoise(PowerNoise):
+    """Maps F features to the same, followed by the logarithm of one target's noise variance."""
+
+    def __init__(self, in_features: int) -> None:
+        super().__init__(1, in_features)
+        self.in_features = in_features
+
+    def forward(self, features: Tensor) -> Tensor:
+        """Append the feature."""
+        return torch.cat([features, super().forward(features).log()], dim=-1)
+
+
+class CurveResponse(GaussianResponse):
+    """Gaussian noise that follows a :class:`NoiseCurve`. The targets are packed with the members' log noise.
+
+    Args:
+        log_noise: That of some rows, ``(N, T)``, which sets the curve's range.
+        weight: Theirs, ``(N,)``, summing to 1.
+    """
+
+    parameter_unit = 4.0  # Nothing has fitted the curve before its calibration.
+
+    def __init__(self, log_noise: Tensor, weight: Tensor) -> None:
+        super().__init__(gpytorch.Module())
+        self.has_known_noise = True
+        middle = weight @ log_noise
+        reach = 3 * (weight @ (log_noise - middle).square()).sqrt()
+        self.range = middle - reach, middle + reach, (weight.log()[:, None] + log_noise).logsumexp(0)
+        self.likelihood.register_parameter("raw_exponent", nn.Parameter(torch.zeros_like(middle)))
+        self.likelihood.register_parameter("raw_noise", nn.Parameter(middle.new_zeros(2, len(middle))))
+        self.likelihood.register_constraint("raw_noise", GreaterThan(STOCK_FLOOR).to(middle))
+
+    @property
+    def curve(self) -> NoiseCurve:
+        """That of the present parameters."""
+        log_scale, log_floor = self.likelihood.raw_noise_constraint.transform(self.likelihood.raw_noise).log()
+        # The floor starts well below the rest.
+        return NoiseCurve(*self.range, _MAX_EXPONENT * self.likelihood.raw_exponent.sigmoid(), log_scale, log_floor - 2)
+
+    def noise(self, y: Tensor) -> Tensor:
+        """See :class:`GaussianResponse`."""
+        return self.curve.variance(y.chunk(2, dim=-1)[1])

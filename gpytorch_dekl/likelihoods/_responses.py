@@ -1,118 +1,167 @@
-"""All that the library knows of each likelihood, in one table.
+"""What inference needs of a likelihood: its density p(y | f), and what follows from that.
 
-Latent values are laid out as a model's mean is: ``(..., N)``, or with several outputs ``(..., N, T)``. A density is one
-number for each row. Targets are ``(N,)``, or ``(N, K)`` as :meth:`Response.pack` gives them.
+:class:`Response` serves any likelihood through its own ``forward``. Its subclasses are closed forms, for the
+likelihoods whose ``forward`` is a stock one.
+
+Latent values f are ``(..., N, L)``. Targets are ``(N, P)``, as :meth:`Response.pack` gives them. Densities are
+``(..., N, K)``: one for each latent function if each has a target of its own, and else one for the row.
 """
 
 import math
+from functools import cache, partial
 
 import torch
 from gpytorch import likelihoods
-from gpytorch.distributions import MultivariateNormal
-from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
-from torch.nn.functional import cross_entropy, one_hot, pad
+from torch.distributions import Distribution
+from torch.nn.functional import one_hot, pad
 
-from .._gpytorch.distributions import FeatureNormal, join_outputs
+from .._gpytorch.parameters import FreeParameters
+from .._utils.minimize import minimize
 from .._utils.random import seeded
 from .._utils.rows import Rows
-from .._utils.scales import moments
+from .._utils.scales import moments, normal_scores
 from ._categorical import CategoricalLikelihood, expected_log_softmax, moderated_logits
-from ._count import CountLikelihood, expected_log_count
+from ._count import CountLikelihood, count_derivatives, expected_log_count, log_count_density
 from ._heteroscedastic import HeteroscedasticGaussianLikelihood
 from ._noise import constant_noise
 from ._numerics import finite_exp
 
-# Their mean square is within a third for each row, and the rows' errors cancel.
+# Targets that are drawn for the Fisher information. It is then within a third for each row, and the errors cancel.
 _NUM_DRAWS = 16
-# This part at each end is drawn in, where targets only stand in for the latent function.
-_TAIL = 0.02
+# Quantiles of a Gaussian f that a density is averaged over. They resolve a noise of a twentieth of f's deviation.
+_NUM_NODES = 48
+# A prior deviation that allows any logit or log count, and keeps that of a class without rows finite.
+_WIDEST_LATENT = 10.0
 
 
 class Response:
-    """How targets depend on the latent function. This base serves any likelihood, through its own methods.
+    """How targets depend on the latent functions.
 
     Attributes:
         is_real: Whether the targets are measurements, which may have any units.
         is_discrete: Whether they are labels or counts.
         is_gaussian: Whether they are the latent values plus Gaussian noise that does not depend on those.
-        has_constant_noise: Whether that noise is also the same in every row.
-        has_known_noise: Whether each target comes with its noise variance.
-        has_temperature: Whether it makes sense to scale the latent values.
+        has_temperature: Whether they are labels, whose latent values it makes sense to scale.
         has_stock_units: Whether logits or log rates are the latent values, which are of one size in any data.
-        bias_stddev: The prior deviation of a calibration's shift of each latent function, in standard units.
-        first_scale: Where a fit of its positive parameters starts, if their own start would trap it.
-        bare_class: The class, without subclasses, whose :meth:`expected_log_density` builds no distribution.
+        first_parameters: Where a fit of the likelihood's parameters starts, if their own values could trap it.
+        parameter_unit: The change in one of them that is about as large as a factor of e in a variance.
+        bias_stddev: The prior deviation of a calibration's shift of each latent function.
+        bare_class: The class, without subclasses, that has :meth:`expected_log_density`.
     """
 
-    is_real = is_discrete = is_gaussian = False
-    has_constant_noise = has_known_noise = has_temperature = has_stock_units = False
-    bias_stddev: tuple[float, ...] = (0.2,)
-    first_scale: float | None = None
+    is_real = is_discrete = is_gaussian = has_temperature = has_stock_units = False
+    first_parameters: float | None = None
+    parameter_unit = 1.0
+    bias_stddev: tuple[float, ...] = (0.0,)
     bare_class: type | None = None
 
     def __init__(self, likelihood: likelihoods.Likelihood) -> None:
         self.likelihood = likelihood
+        self.has_known_noise = isinstance(likelihood, likelihoods.FixedNoiseGaussianLikelihood)
+
+    @property
+    def has_constant_noise(self) -> bool:
+        """Whether the noise is Gaussian, and the same in every row."""
+        return False
 
     @property
     def num_outputs(self) -> int | None:
         """The model's ``num_outputs``."""
         return None
 
-    @property
-    def num_targets(self) -> int | None:
-        """T if the targets are ``(..., N, T)``, and ``None`` if they are ``(..., N)``."""
-        return None
-
     def check(self, y: Tensor) -> None:
         """Refuse targets that have no density."""
 
     def pack(self, rows: Rows) -> Tensor:
-        """Return all that the density of a row needs, ``(N, K)``."""
-        return rows.y.movedim(rows.row_dim, 0).reshape(rows.num_rows, -1)
+        """Return all that the density of a row needs: its targets, followed by any known noise variances."""
+        parts = [rows.y] if rows.noise is None else [rows.y, rows.noise.to(rows.y).expand_as(rows.y)]
+        y = torch.cat([part.movedim(rows.row_dim, 0).reshape(rows.num_rows, -1) for part in parts], dim=-1)
+        is_missing = self.targets(y).isnan()
+        if not self.is_gaussian and (is_missing.any(-1) != is_missing.all(-1)).any():
+            raise ValueError(
+                f"{type(self.likelihood).__name__} gives one density for all of a row's targets, but some rows have "
+                "NaN for only some of them. Drop those rows."
+            )
+        return y
 
-    def as_numbers(self, y: Tensor) -> Tensor:
-        """Turn N rows of targets into ``(N, K)`` values that are about as smooth in x as the latent function is."""
-        return y.reshape(len(y), -1)
+    def targets(self, y: Tensor) -> Tensor:
+        """Return the targets ``(N, T)`` without the noise that they are packed with."""
+        return y.chunk(2, dim=-1)[0] if self.has_known_noise else y
 
-    def units(self, numbers: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the centre and the unit ``(T,)`` of the latent functions. Those of an unknown link are 0 and 1."""
-        zeros = numbers.new_zeros(self.num_outputs or 1, dtype=torch.float64)
-        return zeros, zeros + 1
+    def as_numbers(self, y: Tensor, offset: Tensor) -> Tensor:
+        """Return values ``(N, T)`` that are about as smooth in x as the latent function less its known offset is.
 
-    def sample(self, y: Tensor, f: Tensor) -> Tensor:
-        """Draw targets in place of these."""
-        return self.likelihood.forward(f.double()).sample().to(y)
+        Ranks serve under any rising link, and are not led by outliers.
+        """
+        return torch.stack([normal_scores(column) for column in self.targets(y).mT], dim=-1)
+
+    def units(self, y: Tensor, offset: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the centre and the spread ``(L,)`` of the latent functions less the offset. Weights are ``(N, 1)``.
+
+        The centre is the best constant. Round it, a Newton step would take each row to f + slope / curvature, and the
+        spread is that of those values. For Gaussian noise they are the targets themselves.
+        """
+        parameters, center = FreeParameters(self.likelihood), offset.new_zeros(offset.size(-1))
+        values = parameters.read(like=offset)
+
+        def loss(center: Tensor, values: Tensor) -> Tensor:
+            with parameters.replaced_by(values):
+                misfit = -(weight * self.log_density(y, offset + center)).sum()
+            return misfit + 0.5 * (center / _WIDEST_LATENT).square().sum() if self.has_stock_units else misfit
+
+        center = minimize(partial(loss, values=values), center)
+        if self.has_stock_units:
+            return center, torch.ones_like(center)
+        if len(values):  # One after the other, as a wide noise would otherwise stand in for a far centre.
+            values = minimize(partial(loss, center), values)
+            center = minimize(partial(loss, values=values), center)
+        with parameters.replaced_by(values):
+            return center, moments(
+                center + self.slope(y, offset + center) / self.curvature(y, offset + center).mean(0)
+            )[1]
 
     def log_density(self, y: Tensor, f: Tensor) -> Tensor:
         """Return log p(y | f)."""
-        return self.likelihood.forward(f.double()).log_prob(y.double())
+        return self._given(y, f).log_prob(self.targets(y).squeeze(-1)).unsqueeze(-1)
 
-    def expected_log_density(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-        """Return the expectation of log p(y | f), for independent Gaussian f."""
-        return self.likelihood.expected_log_prob(y, self._latent(mean, variance))
+    def log_densities(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        """Return log p(y | f) at equally probable values of independent Gaussian f, in a new first dimension."""
+        nodes = _normal_nodes(mean.size(-1)).to(mean).view(_NUM_NODES, *[1] * (mean.dim() - 1), -1)
+        return self.log_density(y, mean + variance.sqrt() * nodes)
 
     def log_marginal(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-        """Return log p(y) as the likelihood predicts it, for independent Gaussian f."""
-        by_quadrature = self.likelihood.log_marginal(y, self._latent(mean, variance))
-        # GPyTorch's quadrature underflows on outliers. The expected log density is a finite lower bound.
-        return torch.maximum(by_quadrature, self.expected_log_density(y, mean, variance))
+        """Return log p(y), for independent Gaussian f."""
+        return self.log_densities(y, mean, variance).logsumexp(0) - math.log(_NUM_NODES)
+
+    def expected_log_density(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        """Return the likelihood's ``expected_log_prob`` for bare tensors, which are laid out as the model's are."""
+        raise NotImplementedError
+
+    def sample(self, y: Tensor, f: Tensor) -> Tensor:
+        """Draw targets in place of these."""
+        drawn = self._given(y, f).sample().to(y).view(*f.shape[:-1], -1)
+        return torch.cat([drawn, y[:, drawn.size(-1) :].expand(*f.shape[:-1], -1)], dim=-1)
 
     @torch.enable_grad()
+    def slope(self, y: Tensor, f: Tensor) -> Tensor:
+        """Return the derivative of log p(y | f) in f."""
+        f = f.detach().requires_grad_()
+        return torch.autograd.grad(self.log_density(y, f).sum(), f)[0]
+
     def curvature(self, y: Tensor, f: Tensor) -> Tensor:
         """Return the Fisher information in each latent value: the mean square of the slope, over drawn targets.
 
         Unlike a second derivative, it is positive at an outlier, and for a density that has a corner.
         """
-        f = f.detach().expand(_NUM_DRAWS, *f.shape).clone().requires_grad_()
+        y, f = y.repeat(_NUM_DRAWS, 1), f.repeat(_NUM_DRAWS, 1)
         with seeded(0, f.device):
-            drawn = self.sample(y, f.detach())
-        return torch.autograd.grad(self.log_density(drawn, f).sum(), f)[0].square().mean(0)
+            drawn = self.sample(y, f)
+        return self.slope(drawn, f).square().unflatten(0, (_NUM_DRAWS, -1)).mean(0)
 
-    def _latent(self, mean: Tensor, variance: Tensor) -> MultivariateNormal:
-        if self.num_outputs is None:
-            return FeatureNormal(mean, DiagLinearOperator(variance))
-        return join_outputs(FeatureNormal(mean.mT, DiagLinearOperator(variance.mT)))
+    def _given(self, y: Tensor, f: Tensor) -> Distribution:
+        known = {"noise": y[:, -1].expand(f.shape[:-1])} if self.has_known_noise else {}
+        return self.likelihood.forward(f.squeeze(-1), **known)
 
     def _require(self, valid: Tensor, wanted: str, y: Tensor) -> None:
         if not (valid := valid | y.isnan()).all():
@@ -120,32 +169,29 @@ class Response:
             raise ValueError(f"{type(self.likelihood).__name__} takes {wanted}, but y holds {value:g} at row {row}.")
 
 
-class _Located(Response):
-    """Its ``as_numbers`` are on the scale of the latent function."""
-
-    def units(self, numbers: Tensor) -> tuple[Tensor, Tensor]:
-        return moments(numbers.double())
-
-
-class _Canonical(Response):
-    """Its log density is concave, so the curvature needs no draws."""
-
-    is_discrete = has_stock_units = True
-
-    @torch.enable_grad()
-    def curvature(self, y: Tensor, f: Tensor) -> Tensor:
-        f = f.detach().requires_grad_()
-        (slope,) = torch.autograd.grad(self.log_density(y, f).sum(), f, create_graph=True)
-        return torch.autograd.grad(-slope.sum(), f)[0].clamp_min(0)
+@cache
+def _normal_nodes(num_latents: int) -> Tensor:
+    """Return evenly spaced quantiles of N(0, 1), in another order for each latent function."""
+    draws = torch.rand(_NUM_NODES, num_latents, generator=torch.Generator().manual_seed(0), device="cpu")
+    return torch.special.ndtri((draws.argsort(0).double() + 0.5) / _NUM_NODES)
 
 
-class _Real(_Located):
+class _Real(Response):
     is_real = True
+
+    def units(self, y: Tensor, offset: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        return moments(self.as_numbers(y, offset), weight[:, 0])
+
+    def as_numbers(self, y: Tensor, offset: Tensor) -> Tensor:
+        return self.targets(y) - offset[:, : self.targets(y).size(-1)]
 
 
 class _HeavyTailed(_Real):
-    def as_numbers(self, y: Tensor) -> Tensor:
-        return y.clamp(*y.quantile(y.new_tensor([_TAIL, 1 - _TAIL]))).reshape(len(y), -1)
+    def as_numbers(self, y: Tensor, offset: Tensor) -> Tensor:
+        """Outliers are drawn in to Tukey's fences."""
+        values = y - offset
+        low, high = values.quantile(values.new_tensor([0.25, 0.75]))
+        return values.clamp(low - 1.5 * (high - low), high + 1.5 * (high - low)).where(high > low, values)
 
 
 class _NoiseByTask(_Real):
@@ -154,124 +200,76 @@ class _NoiseByTask(_Real):
     is_gaussian = True
 
 
-class _Normal(_Real):
-    """Independent Gaussian noise. A missing target has no density."""
+class GaussianResponse(_Real):
+    """Independent Gaussian noise, which is constant or known for each row. A missing target has no density."""
 
     is_gaussian = True
-
-    def log_density(self, y: Tensor, f: Tensor) -> Tensor:
-        return self.log_marginal(y, f, 0 * f.detach())
-
-    def expected_log_density(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-        values, noise = self._values_and_noise(y)
-        return self._total(values, ((values.nan_to_num() - mean).square() + variance) / noise, noise)
-
-    def log_marginal(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-        values, noise = self._values_and_noise(y)
-        return self._total(values, (values.nan_to_num() - mean).square() / (noise + variance), noise + variance)
-
-    def curvature(self, y: Tensor, f: Tensor) -> Tensor:
-        values, noise = self._values_and_noise(y)
-        return ~values.isnan() / noise.detach()
-
-    def sample(self, y: Tensor, f: Tensor) -> Tensor:
-        values, noise = self._values_and_noise(y)
-        drawn = (0 * values + torch.normal(f, noise.detach().sqrt().expand_as(f))).reshape(len(y), -1)
-        return torch.cat([drawn.to(y), y[:, drawn.size(-1) :]], dim=-1)
-
-    def _values_and_noise(self, y: Tensor) -> tuple[Tensor, Tensor]:
-        raise NotImplementedError
-
-    def _total(self, values: Tensor, squares: Tensor, variance: Tensor) -> Tensor:
-        terms = -0.5 * (squares + (2 * math.pi * variance).log()) * ~values.isnan()
-        return terms.sum(-1) if self._has_several else terms
-
-    @property
-    def _has_several(self) -> bool:
-        return True
-
-
-class _KnownNoise(_Normal):
-    """Its targets are packed with their noise variances. Those of a Dirichlet likelihood are one for each class."""
-
-    has_known_noise = True
-
-    def pack(self, rows: Rows) -> Tensor:
-        assert rows.noise is not None
-        parts = rows.y, rows.noise.to(rows.y).expand_as(rows.y)
-        return torch.cat([part.reshape(-1, rows.num_rows).mT for part in parts], dim=-1)
-
-    def as_numbers(self, y: Tensor) -> Tensor:
-        return y.chunk(2, dim=-1)[0]
-
-    def _values_and_noise(self, y: Tensor) -> tuple[Tensor, Tensor]:
-        values, noise = (part.squeeze(-1) for part in y.chunk(2, dim=-1))
-        return values, noise + torch.as_tensor(self.likelihood.second_noise).squeeze()
-
-    @property
-    def _has_several(self) -> bool:
-        return isinstance(self.likelihood, likelihoods.DirichletClassificationLikelihood)
-
-
-class _Gaussian(_Real):
-    is_gaussian = has_constant_noise = True
     bare_class: type | None = likelihoods.GaussianLikelihood
 
-    def log_density(self, y: Tensor, f: Tensor) -> Tensor:
-        return self._log_normal((y - f).square(), self.likelihood.noise)
-
-    def expected_log_density(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-        return self._log_normal((y - mean).square() + variance, self.likelihood.noise)
-
-    def log_marginal(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-        return self._log_normal((y - mean).square(), self.likelihood.noise + variance)
-
-    def curvature(self, y: Tensor, f: Tensor) -> Tensor:
-        return self.likelihood.noise.detach().reciprocal().expand_as(f)
-
-    def _log_normal(self, squared_error: Tensor, noise: Tensor) -> Tensor:
-        return -0.5 * (squared_error / noise + (2 * math.pi * noise).log())
-
-
-class _MultitaskGaussian(_Normal):
-    has_constant_noise = True
+    @property
+    def has_constant_noise(self) -> bool:
+        """See :class:`Response`."""
+        return not self.has_known_noise
 
     @property
-    def num_outputs(self) -> int:
-        return self.likelihood.num_tasks
+    def num_outputs(self) -> int | None:
+        """See :class:`Response`."""
+        return getattr(self.likelihood, "num_tasks", None)
 
-    num_targets = num_outputs
+    def noise(self, y: Tensor) -> Tensor:
+        """Return the variances, which broadcast to the targets."""
+        if self.has_known_noise:
+            return y.chunk(2, dim=-1)[1] + torch.as_tensor(self.likelihood.second_noise).squeeze()
+        return constant_noise(self.likelihood, self.num_outputs or 1)
 
-    def _values_and_noise(self, y: Tensor) -> tuple[Tensor, Tensor]:
-        return y, constant_noise(self.likelihood, self.num_outputs)
+    def log_density(self, y: Tensor, f: Tensor) -> Tensor:
+        """See :class:`Response`."""
+        return self.log_marginal(y, f, f.new_zeros(()))
+
+    def log_marginal(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        """See :class:`Response`."""
+        targets = self.targets(y)
+        return _log_normal((targets.nan_to_num() - mean).square(), self.noise(y) + variance) * ~targets.isnan()
+
+    def expected_log_density(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        """See :class:`Response`."""
+        return _log_normal((y - mean).square() + variance, self.likelihood.noise)
+
+    def curvature(self, y: Tensor, f: Tensor) -> Tensor:
+        """See :class:`Response`."""
+        return ~self.targets(y).isnan() / self.noise(y)
+
+    def _given(self, y: Tensor, f: Tensor) -> Distribution:
+        stays_missing = 0 * self.targets(y)
+        return torch.distributions.Normal(f + stays_missing, self.noise(y).sqrt(), validate_args=False)
+
+
+def _log_normal(squared_error: Tensor, variance: Tensor) -> Tensor:
+    return -0.5 * (squared_error / variance + (2 * math.pi * variance).log())
 
 
 class _Heteroscedastic(_Real):
     bare_class = HeteroscedasticGaussianLikelihood
     num_outputs = 2
-    bias_stddev = (0.2, 2.0)  # A network that has overfitted understates its noise by a large factor.
+    bias_stddev = (0.0, 1.0)  # At the mode, the noise is that of rows which the mean has fitted.
 
-    def units(self, numbers: Tensor) -> tuple[Tensor, Tensor]:
-        center, scale = super().units(numbers)
+    def units(self, y: Tensor, offset: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        center, scale = super().units(y, offset, weight)
         return torch.cat([center, 2 * scale.log()]), pad(scale, (0, 1), value=1)
+
+    def log_density(self, y: Tensor, f: Tensor) -> Tensor:
+        return _log_normal((y - f[..., :1]).square(), finite_exp(f[..., 1:]))
 
     def expected_log_density(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         return self.likelihood._expected_log_prob(y, *mean.mT.unbind(-2), *variance.mT.unbind(-2), 0.0)
 
-    def log_marginal(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-        return self.likelihood.log_marginal(y, self._latent(mean, variance))
-
     def curvature(self, y: Tensor, f: Tensor) -> Tensor:
-        """Its expectation over y: the curvature at one y is not definite."""
-        precision = finite_exp(-f[..., 1])
-        return torch.stack([precision, torch.full_like(precision, 0.5)], dim=-1)
+        return pad(finite_exp(-f[..., 1:]), (0, 1), value=0.5)
 
 
-class _Proportions(_Located):
-    first_scale = 30.0  # Under a low concentration, the best latent values are infinite.
-
-    def as_numbers(self, y: Tensor) -> Tensor:
-        return y.logit(_TAIL).unsqueeze(-1)
+class _Proportions(Response):
+    has_stock_units = True
+    first_parameters = math.log(30)  # Under a low concentration, the best latent values are infinite.
 
     def check(self, y: Tensor) -> None:
         self._require((y > 0) & (y < 1), "values strictly between 0 and 1", y)
@@ -285,40 +283,51 @@ class _Counts(Response):
 
 
 class _SoftplusCounts(_Counts):
-    def units(self, numbers: Tensor) -> tuple[Tensor, Tensor]:
-        center, scale = moments(numbers.double())
+    def units(self, y: Tensor, offset: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        center, scale = moments(y - offset)
         return center, scale.clamp_min(1)
 
 
-class _LogLinkCounts(_Counts, _Canonical):
+class _LogLinkCounts(_Counts):
+    has_stock_units = True
     bare_class = CountLikelihood
+    first_parameters = 0.0  # A dispersion that has reached 0 would stay there.
+    parameter_unit = 0.1  # Its logarithm is ten times the parameter.
 
-    def as_numbers(self, y: Tensor) -> Tensor:
-        return y.log1p().unsqueeze(-1)
+    def log_density(self, y: Tensor, f: Tensor) -> Tensor:
+        return log_count_density(self.likelihood, y, f)
 
     def expected_log_density(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         return expected_log_count(self.likelihood, y, mean, variance)
 
+    def curvature(self, y: Tensor, f: Tensor) -> Tensor:
+        return count_derivatives(self.likelihood, finite_exp(f), f)[1]
 
-class _Probit(_Canonical):
+
+class _Labels(Response):
+    is_discrete = has_stock_units = has_temperature = True
+    bias_stddev = (0.2,)
+
+
+class _Probit(_Labels):
     """In logarithms, where ``BernoulliLikelihood``'s own probabilities would round to 1."""
-
-    has_temperature = True
 
     def check(self, y: Tensor) -> None:
         self._require((y == 0) | (y == 1), "the labels 0 and 1", y)
 
     def log_density(self, y: Tensor, f: Tensor) -> Tensor:
-        return torch.special.log_ndtr((2 * y - 1) * f.double())
+        return torch.special.log_ndtr((2 * y - 1) * f)
 
     def log_marginal(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         return self.log_density(y, mean * (1 + variance).rsqrt())
 
+    def curvature(self, y: Tensor, f: Tensor) -> Tensor:
+        return (-f.square() - torch.special.log_ndtr(f) - torch.special.log_ndtr(-f)).exp() / (2 * math.pi)
 
-class _Softmax(_Canonical):
+
+class _Softmax(_Labels):
     """Its densities take the logits, which come after a ``SoftmaxLikelihood``'s mixing weights."""
 
-    has_temperature = True
     bare_class = CategoricalLikelihood
 
     @property
@@ -329,27 +338,43 @@ class _Softmax(_Canonical):
         last = self.likelihood.num_classes - 1
         self._require(y == y.round().clamp(0, last), f"the labels 0 to {last}", y)
 
-    def as_numbers(self, y: Tensor) -> Tensor:
-        return one_hot(y.long(), self.likelihood.num_classes).to(y.dtype)
+    def as_numbers(self, y: Tensor, offset: Tensor) -> Tensor:
+        indicators = one_hot(y[:, 0].long(), self.likelihood.num_classes).to(y.dtype)
+        return indicators[:, 1:] if self.likelihood.num_classes == 2 else indicators  # Of two, one says it all.
 
     def log_density(self, y: Tensor, f: Tensor) -> Tensor:
-        labels = y.long().expand(f.shape[:-1])
-        return -cross_entropy(f.flatten(0, -2), labels.flatten(), reduction="none").view(labels.shape)
+        return f.log_softmax(-1).gather(-1, y.long().expand(*f.shape[:-1], 1))
 
     def expected_log_density(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         return expected_log_softmax(y, mean.mT, variance.mT)
 
     def log_marginal(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
-        return self.log_density(y, moderated_logits(mean, variance, getattr(self.likelihood, "log_base", None)))
+        return self.log_density(y, moderated_logits(mean, variance, self.likelihood.log_base))
 
     def curvature(self, y: Tensor, f: Tensor) -> Tensor:
-        probabilities = f.softmax(-1)
-        return probabilities * (1 - probabilities)
+        """C logits have C - 1 differences. With that factor, independent logits give each difference its variance."""
+        probabilities, num_classes = f.softmax(-1), f.size(-1)
+        return probabilities * (1 - probabilities) * num_classes / (num_classes - 1)
 
 
-_RESPONSES: dict[type, type[Response]] = {
-    likelihoods.GaussianLikelihood: _Gaussian,
-    likelihoods.MultitaskGaussianLikelihood: _MultitaskGaussian,
+class DirichletLabels(_Softmax):
+    """The labels behind a Dirichlet likelihood's targets, for a :class:`CategoricalLikelihood`.
+
+    Those targets are a Gaussian stand-in for a softmax, and the class probabilities that they give are far too sure.
+    """
+
+    num_outputs = None  # type: ignore[assignment]
+
+    def pack(self, rows: Rows) -> Tensor:
+        """See :class:`Response`."""
+        stays_missing = 0 * rows.y.sum(0)
+        return (rows.y.argmax(0) + stays_missing)[:, None]
+
+
+_RESPONSES: dict[type[likelihoods.Likelihood], type[Response]] = {
+    likelihoods.GaussianLikelihood: GaussianResponse,
+    likelihoods.MultitaskGaussianLikelihood: GaussianResponse,
+    likelihoods.FixedNoiseGaussianLikelihood: GaussianResponse,
     HeteroscedasticGaussianLikelihood: _Heteroscedastic,
     CategoricalLikelihood: _Softmax,
     likelihoods.SoftmaxLikelihood: _Softmax,
@@ -357,7 +382,6 @@ _RESPONSES: dict[type, type[Response]] = {
     CountLikelihood: _LogLinkCounts,
     likelihoods.PoissonLikelihood: _SoftplusCounts,
     likelihoods.NegativeBinomialLikelihood: _SoftplusCounts,
-    likelihoods.FixedNoiseGaussianLikelihood: _KnownNoise,
     likelihoods.HadamardGaussianLikelihood: _NoiseByTask,
     likelihoods.LaplaceLikelihood: _HeavyTailed,
     likelihoods.StudentTLikelihood: _HeavyTailed,
@@ -366,8 +390,8 @@ _RESPONSES: dict[type, type[Response]] = {
 
 
 def response_of(likelihood: likelihoods.Likelihood) -> Response:
-    """Return a likelihood's row of the table. It reads the likelihood's present parameters."""
+    """Return a likelihood's response, which reads its present parameters. One with its own density has no short cut."""
     for kind, response in _RESPONSES.items():
-        if isinstance(likelihood, kind):
+        if isinstance(likelihood, kind) and type(likelihood).forward is kind.forward:
             return response(likelihood)
     return Response(likelihood)

@@ -1,9 +1,11 @@
 """Ready-made DEKL models, and functions of them."""
 
 from ._dekl import DEKL, constant_mean, from_weights
+from ._evidence import LEAST_NOISE, KernelFit, fit_kernel, gp_evidence, rbf, sample_for_kernel
 from ._exact import ExactLogEvidence, log_evidence
-from ._fourier import MAX_KERNEL_TARGETS, FittedKernel, fit_fourier, fit_kernel
+from ._fourier import fit_fourier, rbf_kernel
 from ._groups import parameter_groups
+from ._kernel_features import KernelFeatures, Matern, fourier_features
 from ._layer import DEKLLayer
 from ._merge import merge
 from ._prediction import (
@@ -17,6 +19,5 @@ from ._prediction import (
     prior_mean,
     weights_by_output,
 )
-from ._rbf import LEAST_NOISE, gp_evidence, rbf, sample_for_kernel
 
 __all__ = ["DEKL", "DEKLLayer", "ExactLogEvidence", "fit_fourier", "log_evidence", "merge", "parameter_groups"]

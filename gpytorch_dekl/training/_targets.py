@@ -109,7 +109,8 @@ def _trial_latents(mll: MarginalLogLikelihood, x: Inputs, *, show_nan: bool = Fa
 
 def _layout(response: Response, latents: Tensor, num_outputs: int | None) -> tuple[torch.Size, int | None]:
     batch_shape = latents.shape[: -1 if num_outputs is None else -2]
-    likelihood, wanted, num_targets = response.likelihood, response.num_outputs, response.num_targets
+    likelihood, wanted = response.likelihood, response.num_outputs
+    num_targets = wanted if response.is_gaussian else None
     if wanted is None and num_outputs is not None and not response.is_gaussian:
         # Any other likelihood takes several latents if it makes one density of each row of them.
         conditional = likelihood(latents[..., :1, :])

@@ -19,6 +19,7 @@ from .._utils.sources import CHUNK_SIZE, Source, sample_rows
 from ..learners import MixedFeatures, MLPEnsemble, PeriodicFeatures, Standardized, Units
 from ..likelihoods import (
     NOISE_PARAMETERS,
+    STOCK_FLOOR,
     CountLikelihood,
     HeteroscedasticGaussianLikelihood,
     least_to_shape,
@@ -27,9 +28,6 @@ from ..likelihoods import (
 from ..models import is_stock, prior_mean
 from ..variational import is_untrained
 from ._objective import Objective
-
-# GPyTorch's least noise variance, which is meant for standardised targets.
-_STOCK_FLOOR = 1e-4
 
 
 class ScaledNoise(GreaterThan):
@@ -79,7 +77,7 @@ class NoiseScaling:
             if units is not None and type(own) in (GreaterThan, Positive) and isinstance(own._transform, nn.Softplus):
                 raw = getattr(owner, name)
                 factor = least_to_shape(units.y_scale.square(), raw.shape).to(raw)
-                floor = own.lower_bound.where(own.lower_bound.float() != _STOCK_FLOOR, _STOCK_FLOOR * factor.min())
+                floor = own.lower_bound.where(own.lower_bound.float() != STOCK_FLOOR, STOCK_FLOOR * factor.min())
                 self._parts.append((owner, name, own, ScaledNoise(floor, factor)))
 
     def __enter__(self) -> "NoiseScaling":

@@ -1,0 +1,160 @@
+"""The posterior of a refinement: of a trained network's tangent and a kernel block together.
+
+Three models predict the held-out rows: the kernel block alone, both blocks, and the network as it was trained. The
+calibration pools their means. The covariance is that of both blocks.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .._utils.random import permutation, seeded
+from .._utils.sources import CHUNK_SIZE
+from .._weights import Gaussian
+from ..likelihoods import LikelihoodParameters, Response
+from ..models import KernelFeatures
+from ._calibration import HeldOut, calibrate
+from ._design import Design, store
+from ._hyperparameters import Sample, fit_posterior
+from ._kernel_block import fit_kernel_block
+from ._posterior import Posterior, Prior
+
+# Enough draws of targets that their own chance does not move a calibration. They hold the reference's doubt already,
+# so together they count as a few hundred rows.
+_NUM_DRAWS, _DRAW_WEIGHT = 2000, 0.1
+# The rows that a network has learned from would ask for so wide a prior on its tangent that it fits their noise again.
+# If there are no others, the tangent has this part of its first variance.
+_UNCHECKED_SHARE = 0.01
+
+
+class Tables(NamedTuple):
+    """What one pass over N rows leaves.
+
+    Attributes:
+        linear: The linear block, with a prior variance of about 1, and then a constant.
+        columns: What the kernel reads.
+        raw: Columns that owe nothing to the network, if those do and no rows were held out. Else there are none.
+        trained: The network's outputs, ``(N, L)``.
+        known: The known mean, ``(N, L)``.
+        y: The packed targets.
+    """
+
+    linear: Tensor
+    columns: Tensor
+    raw: Tensor
+    trained: Tensor
+    known: Tensor
+    y: Tensor
+
+
+class Refinement(NamedTuple):
+    """f = known + factor·(trained - known) + constant + Φa, where Φ is a rotation of the linear and kernel blocks."""
+
+    kernel_block: KernelFeatures
+    rotation: Tensor
+    weights: Gaussian
+    factor: Tensor
+    constant: Tensor
+
+
+def infer(
+    tables: Tables,
+    is_held_out: Tensor,
+    response: Response,
+    generator: torch.Generator,
+    *,
+    has_network: bool,
+    saw_held_out: bool,
+    keep_mean: bool,
+) -> Refinement:
+    """Return the calibrated posterior, and leave its parameters in the likelihood.
+
+    Args:
+        tables: The rows.
+        is_held_out: Which of them calibrate, ``(N,)``. They shape no feature here, but do join the posterior.
+        response: Of a float64 likelihood.
+        generator: The source of all draws.
+        has_network: Whether there are trained outputs, and not only features.
+        saw_held_out: Whether the network may have learned from the held-out rows too.
+        keep_mean: Whether the mean stays the network's.
+    """
+    trained, known, y = (part.to(is_held_out.device, torch.float64) for part in tables[3:])
+    order, ones = permutation(len(y), y.device, generator), torch.ones_like(y[:, :1])
+    is_held_out, num_linear = is_held_out[order], tables.linear.size(-1)
+    held_out, fitted = order[is_held_out][:CHUNK_SIZE], order[~is_held_out][: 4 * CHUNK_SIZE]
+    fitted = fitted if len(fitted) else held_out
+    sample = Sample.of(order, is_held_out)
+    center, unit = response.units(y, known, ones)
+    likelihood = LikelihoodParameters(response, unit)
+
+    def on_kernel_block(columns: Tensor) -> tuple[KernelFeatures, Posterior]:
+        return fit_kernel_block(Design(columns, ones, known + center, y, ones), likelihood, sample, fitted, generator)
+
+    block, alone = on_kernel_block(tables.columns)
+    reference = on_kernel_block(tables.raw)[1] if tables.raw.size(-1) else alone  # It owes nothing to the network.
+    linear_share = _UNCHECKED_SHARE if saw_held_out and has_network else 1
+    both = _with_linear_block(
+        tables.linear, alone, linear_share, reference.prior.parameters, None if saw_held_out else sample
+    )
+
+    rows = _left_out(both, held_out)
+    means = torch.cat([_left_out(alone, held_out).means, rows.means, trained[None, held_out] - rows.offset])
+    # Each candidate is a combination of those three means.
+    candidates = torch.eye(3).to(y)[: 2 + has_network]
+    if keep_mean:
+        candidates = candidates[2:]
+    elif saw_held_out:  # Such rows can only show that the network is bad. It gets half of the share that they ask for.
+        asked = calibrate(rows._replace(means=means[1 : 2 + has_network]), likelihood, both.prior.parameters).shares
+        candidates = (candidates[1] + asked.mean(-1).mT @ candidates[1:]) / 2
+    rows = rows._replace(means=torch.tensordot(candidates, means, dims=1))
+    if saw_held_out and len(held_out):
+        rows = _with_drawn_targets(rows, reference, held_out)
+    calibration = calibrate(rows, likelihood, both.prior.parameters, keep_mean=keep_mean)
+
+    of_alone, of_both, factor = candidates.mT @ (calibration.sharpness * calibration.shares)[:, 0]  # (L,) each
+    # The weights will be scaled as a whole by the root of c, so the mean is divided by that first.
+    widening, by_latent = calibration.factor.sqrt(), (*both.shape, 1)
+    mode = of_alone.view(by_latent) * pad(alone.mode, (num_linear, 0)) + of_both.view(by_latent) * both.mode
+    mode = mode / widening.view(by_latent)
+    rotation, weights = both.as_gaussian(mode, block.spread.out_features, is_scaled=True)
+    scale = widening * unit
+    constant = (1 - factor) * center + calibration.bias
+    return Refinement(block, scale.max() * rotation, weights.times(scale / scale.max()), factor, constant)
+
+
+def _with_linear_block(
+    linear: Tensor, alone: Posterior, share: float, parameters: Tensor, sample: Sample | None
+) -> Posterior:
+    """Add the block. Its variance starts at a share of the kernel block's, and moves if a sample can judge it."""
+    design, prior, device = alone.design, alone.prior, parameters.device
+    by_chunk = zip(linear.split(CHUNK_SIZE), design.features.split(CHUNK_SIZE), strict=True)
+    [features] = store([torch.cat([part.to(device) for part in parts], dim=-1)] for parts in by_chunk)
+    design, sizes = design._replace(features=features), [linear.size(-1), design.features.size(-1)]
+
+    # A smooth kernel may have far more variance than the targets do, which a linear block has no use for.
+    of_linear = prior.variances.clamp_max(1) if alone.response.is_real else prior.variances
+    first = Prior.of(prior.likelihood, sizes, torch.cat([share * of_linear, prior.variances], dim=-1), parameters)
+    first, start = first._replace(missed_share=prior.missed_share), pad(alone.mode, (sizes[0], 0))
+    if sample is None:
+        return Posterior(design, first, start)
+    # Rows near the data cannot ask for what a gap needs, so the kernel block keeps the variance that it has alone.
+    return fit_posterior(design, first, sample, least=pad(prior.variances, (1, 0)), start=start)
+
+
+def _left_out(posterior: Posterior, numbers: Tensor) -> HeldOut:
+    """Predict some of its rows without them. One Newton step is too rough under a shared covariance."""
+    mean, variance = posterior.leave_one_out(numbers) if posterior.is_exact else posterior.leave_out(numbers)
+    return HeldOut(mean[None], variance, *(part[numbers] for part in posterior.design[2:]))
+
+
+def _with_drawn_targets(rows: HeldOut, reference: Posterior, numbers: Tensor) -> HeldOut:
+    """Put draws from the calibrated reference in place of targets that the network has seen. It is then no surer."""
+    own = _left_out(reference, numbers)
+    mean, variance = calibrate(own, reference.prior.likelihood, reference.prior.parameters).moments(own)
+    repeats = -(-_NUM_DRAWS // len(numbers))
+    again = torch.arange(len(numbers), device=numbers.device).repeat(repeats)
+    with seeded(0, mean.device):
+        y = reference.response.sample(rows.y[again], torch.normal(mean[again], variance[again].sqrt()))
+    return HeldOut(rows.means[:, again], rows.variance[again], rows.offset[again], y, rows.weight[again] * _DRAW_WEIGHT)

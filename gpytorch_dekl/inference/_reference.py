@@ -1,0 +1,97 @@
+"""The models that join a cross-fit's members: a linear one, and one on the kernel block, which knows distance."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from .._utils.random import fill_normal, permutation
+from .._weights import Gaussian
+from ..learners import Affine
+from ..likelihoods import LikelihoodParameters
+from ..training import Folds
+from ._design import Design
+from ._hyperparameters import Sample, fit_posterior
+from ._kernel_block import fit_kernel_block
+from ._members import Problem
+from ._posterior import Posterior, Prior
+
+# More columns than this are blended at random, as the weights' covariance grows with their square.
+_MAX_LINEAR_FEATURES = 128
+# A prior needs about this many rows, however few the groups are.
+_MIN_ROWS = 50
+
+
+class LinearModel(NamedTuple):
+    """Fixed features, and their weights ``(T, F)``."""
+
+    network: nn.Module
+    weights: Gaussian
+
+
+class Reference(NamedTuple):
+    """In standard units: a model, and its latent means and variances ``(M, L)`` at the folds that it left out."""
+
+    model: LinearModel
+    mean: Tensor
+    variance: Tensor
+
+
+def linear_features(x: Tensor, generator: torch.Generator) -> Affine:
+    """Return a map from standardised columns ``(N, D)`` to features of total variance 1, and a constant."""
+    width = x.size(-1)
+    blend = torch.eye(width).to(x)
+    if width > _MAX_LINEAR_FEATURES:
+        blend = torch.linalg.qr(fill_normal(x.new_empty(width, _MAX_LINEAR_FEATURES), generator)).Q
+    return Affine.of(pad(blend / blend.size(-1) ** 0.5, (0, 1)), pad(x.new_ones(1), (blend.size(-1), 0)))
+
+
+@torch.no_grad()
+def fit_reference(
+    problem: Problem, folds: Folds, likelihood: LikelihoodParameters, y: Tensor, center: Tensor, weight: Tensor
+) -> list[Reference]:
+    """Fit the packed targets of the folds' rows, of weights ``(N,)``. Inputs without columns give no model.
+
+    The likelihood is left with the θ of the kernel block's.
+    """
+    if problem.columns is None:
+        return []
+    x, generator, weight = problem.columns_at(folds.origin), problem.generator, (weight / weight.mean())[:, None]
+    design = Design(x, torch.zeros_like(weight), center.expand(len(y), -1), y, weight)
+    rows = _few_of_each_group(folds, generator)
+    sample = Sample.of(rows, torch.isin(rows, folds.parts()[0]))
+    # Beside the members, more landmarks would double the cost of predicting classes for little gain.
+    block, on_kernel = fit_kernel_block(
+        design, likelihood, sample, rows, generator, is_small=likelihood.response.has_temperature
+    )
+
+    linear = linear_features(x, generator)
+    first = Prior.of(likelihood, [linear.out_features], x.new_ones(1), likelihood.start(x.new_full((1,), 0.5)))
+    on_linear = fit_posterior(design._replace(features=linear(x)), first, sample)
+    of_linear, of_kernel = (
+        _reference(linear, on_linear, folds, 0),
+        _reference(block, on_kernel, folds, block.spread.out_features),
+    )
+    if likelihood.response.is_gaussian:  # Akaike's correction of the residuals, as the length scales have seen them.
+        optimism = 1 + 2 * x.size(-1) / max(folds.effective_rows(), min(len(x), _MIN_ROWS))
+        residuals = (likelihood.response.targets(y)[folds.held_out] - center) / likelihood.unit - of_kernel.mean
+        of_kernel = of_kernel._replace(mean=of_kernel.mean - (optimism**0.5 - 1) * residuals.nan_to_num())
+    return [of_linear, of_kernel]
+
+
+def _reference(network: nn.Module, posterior: Posterior, folds: Folds, num_spread: int) -> Reference:
+    mean, variance = map(torch.cat, zip(*map(posterior.leave_out, folds.parts()), strict=True))
+    rotation, weights = posterior.as_gaussian(posterior.mode, num_spread, is_scaled=False)
+    network = nn.Sequential(network, Affine.of(rotation)) if rotation.dim() == 2 else network
+    return Reference(LinearModel(network, weights), mean / posterior.unit, variance / posterior.unit.square())
+
+
+def _few_of_each_group(folds: Folds, generator: torch.Generator) -> Tensor:
+    """Return as few rows of each group as will do, in random order. From all, a prior would tell the groups apart."""
+    rows = permutation(len(folds.origin), folds.origin.device, generator)
+    if folds.groups is None:
+        return rows
+    ordered, by_group = folds.groups[rows].sort(stable=True)
+    rank = torch.arange(len(rows), device=rows.device) - torch.searchsorted(ordered, ordered)
+    return rows[by_group[rank < _MIN_ROWS / folds.num_units].sort().values]

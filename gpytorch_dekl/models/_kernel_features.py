@@ -1,0 +1,139 @@
+"""The kernel block: finitely many features that stand for a GPyTorch kernel.
+
+For landmarks Z with k(Z, Z) = LLᵀ, the Nyström features are φ(x) = L⁻¹k(Z, x) (Williams and Seeger, 2001). They miss
+the variance k(x, x) - |φ(x)|², which is all of it far from the landmarks. A few random features carry that part, so
+that the features' variance is the kernel's everywhere.
+"""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from gpytorch.constraints import GreaterThan
+from gpytorch.kernels import Kernel, MaternKernel
+from linear_operator import to_dense
+from torch import Tensor, nn
+
+from .._utils.privacy import GRID_STEP, MIN_CELL
+from .._utils.random import fill_normal, permutation
+from ..learners import FourierFeatures, cluster_means
+
+# Added to the diagonal of k(Z, Z). Saved features depend on it, so it never changes.
+_JITTER = 1e-6
+# A posterior costs the cube of the landmarks, and a prediction their square. The other features cost little.
+_MAX_LANDMARKS, _NUM_SPREAD = 384, 96
+# The second half of the landmarks must cut the unexplained variance by this factor.
+_MIN_GAIN = 1.05
+# That many landmarks cannot follow a kernel that is finer than this part of a column's deviation.
+_LEAST_LENGTHSCALE = 0.02
+
+
+class Matern(MaternKernel):
+    """The Matérn 5/2 kernel with a length scale for each of D standardised columns. They start at √D, as distances do.
+
+    It is rough enough not to be sure of what a gap holds. Unlike its parent, it never reads a value from the device or
+    looks at the other rows of a batch, so it exports.
+    """
+
+    def __init__(self, in_features: int) -> None:
+        super().__init__(nu=2.5, ard_num_dims=in_features, lengthscale_constraint=GreaterThan(_LEAST_LENGTHSCALE))
+        self.lengthscale = in_features**0.5
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
+        """Return k(x1, x2). Its diagonal is only given for x1 = x2."""
+        if diag:
+            return torch.ones_like(x1[..., 0])
+        rate = 5**0.5 / self.lengthscale
+        x1, x2 = rate * x1, rate * x2
+        squares = (x1 * x1).sum(-1, keepdim=True) + (x2 * x2).sum(-1).unsqueeze(-2) - (2 * x1) @ x2.mT
+        squares = squares.clamp(1e-30, 1e4)  # The root has no slope at 0, and the kernel has vanished long before 100.
+        distance = squares.sqrt()
+        return (1 + distance + squares / 3) * (-distance).exp()
+
+
+class KernelFeatures(nn.Module):
+    """Maps ``(..., N, D)`` to M Nyström features, followed by R that carry the variance which those miss.
+
+    It stays in float64 whatever the model round it, because that variance is a small difference.
+
+    Args:
+        kernel: A fitted kernel, which this module takes over.
+        landmarks: Z, ``(M, D)``.
+        spread: Features with a variance of 1, over which the missed variance is spread.
+    """
+
+    landmarks: Tensor
+    whitening: Tensor
+
+    def __init__(self, kernel: Kernel, landmarks: Tensor, spread: FourierFeatures) -> None:
+        super().__init__()
+        self.kernel, self.spread = kernel.double(), spread.double()
+        for owner in kernel.modules():  # As buffers they stay fixed, whatever trains the model round them.
+            for name, parameter in list(owner.named_parameters(recurse=False)):
+                delattr(owner, name)
+                owner.register_buffer(name, parameter.detach())
+        self.in_features, self.num_landmarks = landmarks.size(-1), len(landmarks)
+        self.out_features = len(landmarks) + spread.out_features
+        self.register_buffer("landmarks", landmarks.double())
+        self.register_load_state_dict_post_hook(KernelFeatures._factorize)
+        self._factorize()
+
+    @classmethod
+    def around(cls, kernel: Kernel, x: Tensor, noise: Tensor | float, generator: torch.Generator) -> Self:
+        """Return features that are most exact near a sample of float64 rows ``(N, D)``.
+
+        They need not be much more exact than the targets are, whose ``noise`` is in units of the kernel's variance.
+        """
+        lengthscale = kernel.lengthscale.detach()[0]
+        landmarks = lengthscale * _landmarks(x / lengthscale, min(_MAX_LANDMARKS, 2 * len(x)), generator)
+        spread = fourier_features(kernel, _NUM_SPREAD, generator)
+        spread.frequency *= 2  # What the landmarks miss varies faster than the kernel does.
+        fewer, more = (cls(kernel, each, spread) for each in (landmarks[: _MAX_LANDMARKS // 2], landmarks))
+        with_fewer, with_more = (noise + each.nystrom(x)[1].mean() for each in (fewer, more))
+        return more if with_fewer > _MIN_GAIN * with_more else fewer
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Compute the features, in the dtype of x."""
+        rows = x.double()
+        features, missed = self.nystrom(rows)
+        return torch.cat([features, missed.sqrt() * self.spread(rows)], dim=-1).to(x.dtype)
+
+    def nystrom(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Return φ(x) ``(..., N, M)`` and the variance that it misses ``(..., N, 1)``, for float64 rows."""
+        features = to_dense(self.kernel.forward(x, self.landmarks)) @ self.whitening
+        missed = self.kernel.forward(x, x, diag=True) - (features * features).sum(-1)
+        return features, missed.unsqueeze(-1).clamp_min(_JITTER**2)
+
+    def _factorize(self, *_: object) -> None:
+        """L⁻ᵀ would be most of a state, so it is computed again from that."""
+        identity = torch.eye(self.num_landmarks).to(self.landmarks)
+        root = torch.linalg.cholesky(to_dense(self.kernel.forward(self.landmarks, self.landmarks)) + _JITTER * identity)
+        whitening = torch.linalg.solve_triangular(root.mT, identity, upper=True)
+        self.register_buffer("whitening", whitening, persistent=False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follow a move to another device, but not to another dtype."""
+        return super()._apply(lambda tensor: tensor.to(fn(tensor).device), recurse)
+
+
+def fourier_features(kernel: Kernel, num_features: int, generator: torch.Generator | None) -> FourierFeatures:
+    """Return the random features of an RBF kernel of variance 1 that has this kernel's length scales."""
+    lengthscale = kernel.lengthscale.detach()[0]
+    options: dict[str, Any] = {"device": lengthscale.device, "dtype": lengthscale.dtype, "generator": generator}
+    return FourierFeatures(len(lengthscale), num_features, lengthscale=lengthscale, **options)
+
+
+def _landmarks(x: Tensor, count: int, generator: torch.Generator) -> Tensor:
+    """Return points that follow the rows but are none of them: draws round the means of small clusters.
+
+    The rows are in units of the length scales, so the clusters follow the columns that matter.
+    """
+    rows = x.unique(dim=0)
+    rows = rows[permutation(len(rows), x.device, generator)]
+    centers, cluster = cluster_means(rows, rows[: min(count, max(1, len(rows) // MIN_CELL))])
+    covariance_root = torch.linalg.qr(rows - centers[cluster], mode="r").R / len(rows) ** 0.5
+    offsets = fill_normal(x.new_empty(count, len(covariance_root)), generator) @ covariance_root
+    offsets[: len(centers)] = 0
+    # The rows of a cluster may be one person's, whose traits its mean would give exactly.
+    blur = GRID_STEP * rows.std(0, correction=0).clamp_max(1) * fill_normal(torch.empty_like(offsets), generator)
+    return centers[torch.arange(count, device=x.device) % len(centers)] + offsets + blur
