@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import gpytorch_dekl as dekl
 from gpytorch_dekl.botorch import fit_surrogate
+from gpytorch_dekl.models import KernelFeatures
 from gpytorch_dekl.sklearn import DEKLClassifier, DEKLRegressor
 
 
@@ -91,6 +92,9 @@ def shrink(model):
     for tensor in (*model.parameters(), *model.buffers()):
         if tensor.is_floating_point():
             tensor.copy_(tensor.bfloat16())
+    for block in model.modules():
+        if isinstance(block, KernelFeatures):
+            block.load_state_dict(block.state_dict())  # It factorises its landmarks again.
 
 
 def write(folder):

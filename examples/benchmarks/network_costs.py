@@ -84,6 +84,13 @@ def of_head(shrink: int) -> Callable[[], None]:
     return lambda: refine(head(), CategoricalLikelihood(num_classes), (x, labels)) and None
 
 
+def of_rows(shrink: int) -> Callable[[], None]:
+    x = torch.randn(1_000_000 // shrink**2, 8)
+    y = x[:, 0].sin() + x[:, 1] * x[:, 2] + 0.3 * torch.randn(len(x))
+    network, end = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 1)), len(x) * 9 // 10
+    return lambda: refine(network, GaussianLikelihood(), (x[:end], y[:end]), validation=(x[end:], y[end:])) and None
+
+
 # Each work's function of the factor by which it shrinks, and how its cost is told.
 WORKS = {
     "Predicting with an MLP of 100,000 weights": (partial(of_prediction, "MLP"), "{0.result}"),
@@ -95,6 +102,7 @@ WORKS = {
         of_images,
         "{0.seconds:.0f} s, {0.peak_megabytes:.0f} MB in all",
     ),
+    "Refining an MLP of 64 units on a million rows of 8 columns": (of_rows, "{0.seconds:.0f} s"),
     "A head of 2,048 features and 1,000 classes, on 3,000 rows": (
         of_head,
         "{0.seconds:.0f} s, {0.peak_megabytes:.0f} MB in all",

@@ -27,8 +27,8 @@ from ._inputs import as_dense, check_targets, check_weights, require_memory
 class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
     """Regression with a whole predictive distribution, for tables of numbers, categories and dates in any units.
 
-    Six small DEKL models train on overlapping folds, with input-dependent noise. They are merged with a block of
-    Fourier features, whose variance grows away from the data, and the noise is calibrated on held-out rows.
+    Six small DEKL models train on overlapping folds, with input-dependent noise. They are merged with the features
+    of a Matérn kernel, whose variance grows away from the data, and the noise is calibrated on held-out rows.
 
     Args:
         hidden_sizes: The widths of each learner's hidden layers. The default follows the number of rows.
