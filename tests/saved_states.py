@@ -124,7 +124,7 @@ def read(folder):
 
 
 @patch.object(_features, "_NUM_FEATURES", 6)
-@patch.multiple(_kernel_features, _MAX_LANDMARKS=8, _NUM_SPREAD=2)
+@patch.multiple(_kernel_features, _MAX_LANDMARKS=12)
 @patch.multiple(_tasks, _NUM_FEATURES=6)
 def write(folder):
     torch.manual_seed(0)

@@ -218,7 +218,9 @@ def test_more_targets_than_a_learner_has_features():
     X, y = table(60)
     Y = y[:, None] + X[:, 1:] * np.linspace(-1, 1, 9)
     model = regressor().fit(X, Y)
-    assert model.model_.num_features == 6 * 2 * 16 + 3 + 256 + 9 + 2  # Members, linear, Fourier, trends and departures.
+    assert (
+        model.model_.num_features == 6 * 2 * 16 + 3 + 120 + 64 + 9 + 2
+    )  # Members, linear, kernel, trends and departures.
     assert model.score(X, Y) > 0.95
 
 

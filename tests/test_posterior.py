@@ -51,13 +51,13 @@ def test_the_gaussian_posterior_is_the_dense_gp_with_and_without_some_rows(num_t
     y[5:9, 0] = torch.nan if has_gaps else y[5:9, 0]
     likelihood = likelihoods.MultitaskGaussianLikelihood(num_targets)
     torch.nn.init.normal_(likelihood.raw_task_noises)
-    prior = prior_of(likelihood, [4, 5], [0.3, 2.0], unit.tolist())._replace(missed_share=normal().sigmoid())
+    prior = prior_of(likelihood, [4, 5], [0.3, 2.0], unit.tolist())._replace(exponent=1 + normal().abs())
     posterior, fold = Posterior(Design(features, missed, offset, y, weight), prior), torch.tensor([1, 2, 12])
 
     def dense(left_out, target):
         seen = [row for row in range(20) if row not in left_out and not y[row, target].isnan()]
         own, variances = features[seen + left_out], unit[target] ** 2 * torch.tensor([0.3] * 4 + [2.0] * 5).double()
-        of_missed = variances[-1] * prior.missed_share * missed[:, 0]
+        of_missed = variances[-1] * missed[:, 0] ** prior.exponent
         noise = (likelihood.noise + likelihood.task_noises)[target] / weight[:, 0] + of_missed
         _, mean, covariance = dense_gp((own * variances) @ own.mT, (y - offset)[seen, target], noise[seen])
         return torch.stack([mean, covariance.diagonal() + of_missed[left_out]])

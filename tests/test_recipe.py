@@ -6,7 +6,7 @@ import torch
 from sklearn.datasets import make_friedman1, make_moons
 from sklearn.metrics import log_loss
 
-from gpytorch_dekl.inference import Folds, _members, _pooling
+from gpytorch_dekl.inference import Folds, _ensemble, _members
 from gpytorch_dekl.sklearn import DEKLClassifier, DEKLRegressor
 
 NUM_TEST = 2000
@@ -44,13 +44,13 @@ def test_the_best_step_is_kept_from_a_run_that_overfits(with_and_without):
 
 
 def as_one_member(mean, *_):
-    return mean, torch.zeros_like(mean), 1.0
+    return mean, torch.zeros_like(mean), torch.ones_like(mean[0])
 
 
 def test_the_members_disagreement_is_not_counted_twice(with_and_without):
     X = np.random.default_rng(1).normal(size=(300 + NUM_TEST, 6))
     f = np.abs(X).sum(1) + np.sign(X[:, 0])
-    default, twice = with_and_without((_pooling, "_as_average", as_one_member), X, f, 0.1, 200)
+    default, twice = with_and_without((_ensemble, "_as_average", as_one_member), X, f, 0.1, 200)
     assert abs(default["coverage"] - 0.8) < abs(twice["coverage"] - 0.8) - 0.02
 
 
@@ -80,5 +80,5 @@ def test_a_classifier_with_few_held_out_mistakes_is_not_too_sure(seed):
     X, y = make_moons(150 + NUM_TEST, noise=0.17, random_state=seed)
     probabilities = DEKLClassifier(num_steps=200, random_state=seed).fit(X[:150], y[:150]).predict_proba(X[150:])
     assert log_loss(y[150:], probabilities) < 0.13
-    is_sure = probabilities.max(1) > 0.99
+    is_sure = probabilities.max(1) > 0.98
     assert np.mean(probabilities.argmax(1)[is_sure] != y[150:][is_sure]) < 0.01

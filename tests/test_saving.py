@@ -57,9 +57,10 @@ def test_classifier_keeps_its_labels_columns_and_options(tmp_path, labels):
         loaded.predict(frame[["b", "a"]])
 
 
-def test_the_file_does_not_grow_with_the_rows(saved, tmp_path):
-    regressor(num_steps=2).fit(*table(2000)).save(tmp_path / "large.pt")
-    assert abs((tmp_path / "large.pt").stat().st_size - saved.stat().st_size) < 100
+def test_the_file_does_not_grow_with_the_rows(tmp_path):
+    for num_rows in (400, 4000):  # Fewer rows have fewer landmarks.
+        regressor(num_steps=2).fit(*table(num_rows)).save(tmp_path / f"{num_rows}.pt")
+    assert abs((tmp_path / "4000.pt").stat().st_size - (tmp_path / "400.pt").stat().st_size) < 100
 
 
 def test_many_classes_make_a_small_file(tmp_path):
@@ -138,7 +139,7 @@ class MakesFolder:
     ("write", "message"),
     [
         (lambda good, path: path.write_bytes(good.read_bytes()[:5000]), "truncated"),
-        (lambda good, path: path.write_bytes((data := good.read_bytes())[:99_999] + b"x" + data[100_000:]), "damaged"),
+        (lambda good, path: path.write_bytes((data := good.read_bytes())[:49_999] + b"x" + data[50_000:]), "damaged"),
         (lambda good, path: path.write_text("a,b\n1,2\n"), "not a file of gpytorch_dekl"),
         (lambda good, path: torch.save({"weight": torch.ones(1)}, path), "not a file of gpytorch_dekl"),
         (lambda good, path: torch.save(MakesFolder(path.with_name("ran")), path), "other objects"),

@@ -84,7 +84,7 @@ class StoredNetwork(nn.Module):
         dtype = at_least_float32(Placement.of(self).dtype) if self.given else torch.float64
         if "structure" in state:
             description = from_bytes(state["structure"])
-            network = parts.unpack(description["network"], self.given, dtype)
+            network = parts.unpack(description["network"], with_state=False, given=self.given, dtype=dtype)
             stored = StoredNetwork(network, description["in_features"], out_features, self.given)
             stored.load_state_dict({**state, "structure": stored.structure})
             return stored

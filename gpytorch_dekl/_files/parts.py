@@ -213,21 +213,27 @@ def pack(module: nn.Module, *, with_state: bool = True, given: Sequence[nn.Modul
     return part
 
 
-def unpack(part: Part, given: Sequence[nn.Module] = (), dtype: torch.dtype = torch.float64) -> nn.Module:
+def unpack(
+    part: Part, *, with_state: bool = True, given: Sequence[nn.Module] = (), dtype: torch.dtype = torch.float64
+) -> nn.Module:
     """Build the module that :func:`pack` described. It draws from no global generator."""
     if part["name"] == "given":
         return given[part["place"]]
     if part["name"] in _CONTAINERS:
-        return _CONTAINERS[part["name"]]([unpack(each, given, dtype) for each in part["parts"]])
+        return _CONTAINERS[part["name"]](
+            [unpack(each, with_state=with_state, given=given, dtype=dtype) for each in part["parts"]]
+        )
     kind = _look_up(_KINDS, part["name"])
     module = (kind.make or kind.module)(**version2.arguments(part["name"], part["arguments"])).to(dtype)
-    if "state" in part:
+    if with_state:
         state = dict(part["state"])
         for key in [key for key in state if key.startswith(_TRIANGULAR)]:
             square = torch.zeros_like(module.get_parameter(key))
             square[..., _lower_triangle(square)] = state[key].to(square)
             state[key] = square
-        module.load_state_dict(state)
+        module.load_state_dict(
+            {key: state[key] for key in module.state_dict()} | state
+        )  # GPyTorch lets a bound be absent.
     return module
 
 

@@ -8,15 +8,14 @@ from torch import Tensor, nn
 from .._tables import Calendar
 from .._utils.copies import label_copies
 from .._utils.scales import are_close, extremes, moments
-from .._weights import KNOWN, BlocksPlusLowRank, LowRankPlusDiagonal, Ridge
+from .._weights import KNOWN, BlocksPlusLowRank, LowRankPlusDiagonal, Ridge, mix
 from ..inference import (
     MEAN,
     NUM_FOLDS,
     Folds,
-    LinearModel,
     Members,
     Problem,
-    pool,
+    average,
     squared_error,
     train_on_real_targets,
 )
@@ -25,7 +24,7 @@ from ..models import DEKL, LEAST_NOISE
 from ._networks import Settings, member_network
 from ._regression import in_units
 from ._related import Related
-from ._search_prior import NoisyTargets, fit_search_prior
+from ._search_prior import LinearModel, NoisyTargets, fit_search_prior
 from ._space import Space
 
 # The noise of an outcome that was guessed, and of one that was not measured, in variances of the outcome. The second is
@@ -99,9 +98,9 @@ def fit_for_search(
             nugget = torch.where(is_better, unexplained.clamp_min(LEAST_NOISE), nugget)
             share = torch.full_like(scale, _WHOLE_SHARE).masked_fill(is_better, _EVEN_SHARE)
             # Whatever its share, the prior keeps its own covariance.
-            shares, widening = torch.stack([1 - share, share]), torch.stack([1 - share, torch.ones_like(share)])
-            of_mean = [each.unbind(1)[MEAN] for each in members.weights()]
-            network, weights = pool(problem, of_mean, [block], shares, widening)
+            of_members = average([each.unbind(1)[MEAN] for each in members.weights()])
+            weights = mix([of_members, weights.widened(1 / share)], torch.stack([1 - share, share]))
+            network = problem.joined_with([network])
 
     if prior.related is not None:
         known = torch.eye(y.size(-1)).to(y)

@@ -4,12 +4,11 @@ import math
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._tables import Bowl
 from .._utils.minimize import minimize
-from .._weights import LowRankPlusDiagonal
-from ..inference import LinearModel
+from .._weights import Gaussian, LowRankPlusDiagonal
 from ..learners import Concatenated, FourierFeatures
 from ..models import LEAST_NOISE, gp_evidence, rbf, sample_for_kernel
 from ._related import Related
@@ -28,6 +27,13 @@ _NOISE_SPREAD = 1.5
 _STARTS = ((0, 1), (-2, -1))
 # The variance of a bowl's terms for one uniform column of weight 1: 0.8 from the square and 4 from the slope.
 _COLUMN_VARIANCE = 4.8
+
+
+class LinearModel(NamedTuple):
+    """Fixed features, and their weights ``(T, F)``."""
+
+    network: nn.Module
+    weights: Gaussian
 
 
 class NoisyTargets(NamedTuple):

@@ -45,6 +45,12 @@ class Gaussian(ABC):
         """The distribution of the weights times a factor, which broadcasts to the leading dimensions."""
         return self.map(lambda part: part * factor.view(*factor.shape, *[1] * (part.dim() - self.mean.dim() + 1)))
 
+    def widened(self, factor: Tensor) -> Self:
+        """The same mean, with the covariance times a factor, which broadcasts likewise."""
+        other = self.times(factor.sqrt())
+        other.mean = self.mean
+        return other
+
     def unbind(self, dim: int) -> list[Self]:
         """Split along one of the leading dimensions, counted from the first."""
         parts = (tensor.unbind(dim) for tensor in self.tensors().values())

@@ -3,21 +3,12 @@
 from ..training import NUM_FOLDS, Folds, resample
 from ._calibration import HeldOut, calibrate
 from ._cross_fit import cross_fit
+from ._ensemble import MEAN, average, squared_error, train_on_real_targets
 from ._loading import load_refined
 from ._members import Members, Network, Problem, Schedule
-from ._pooling import (
-    MAX_CALIBRATED_ROWS,
-    MEAN,
-    LatentFit,
-    RealFit,
-    fit_latent,
-    fit_real,
-    pool,
-    squared_error,
-    train_on_real_targets,
-)
+from ._pooling import MAX_CALIBRATED_ROWS, LatentFit, RealFit, fit_latent, fit_real
 from ._prior import fit_prior
-from ._reference import LinearModel, linear_features
+from ._reference import linear_features
 from ._refine import refine
 from ._tasks import learn_prior
 

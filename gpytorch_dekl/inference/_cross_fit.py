@@ -15,18 +15,16 @@ from .._utils.copies import check_groups, label_copies
 from .._utils.inputs import Inputs, Placement, leaves, rows_shape, select_rows
 from .._utils.modes import without_autocast
 from .._utils.sources import Data
-from .._weights import Gaussian
 from ..learners import Concatenated, Remoteness, Scale
 from ..likelihoods import (
     Response,
-    WithLogNoise,
     adopt_base_rates,
     remote_weight,
 )
 from ..models import DEKL, KernelFeatures, constant_mean, from_weights, merge
 from ..training import Folds
 from ._members import Problem, Schedule
-from ._pooling import fit_latent
+from ._pooling import LatentFit, fit_latent
 from ._rows import check_likelihood, class_batch, open_rows, response_to_fit
 from ._users import check_own_model, columns_of, network_of
 
@@ -87,39 +85,41 @@ def cross_fit(
     schedule = Schedule.for_rows(len(y), num_steps, lr, progress)
     problem = Problem(networks, x, columns_of(x, models[0]), folds, schedule, generator)
 
-    num_outputs = response.num_outputs or (None if class_batch(likelihood) else models[0].num_outputs)
+    num_outputs = None if class_batch(likelihood) else response.num_outputs or models[0].num_outputs
+    adopt_base_rates(response.likelihood, y[:, 0])
     with without_autocast(placement.device):
-        network, weights, offset = _with_likelihood(
-            problem, response, y, num_outputs or math.prod(class_batch(likelihood))
-        )
-    if num_outputs is None and not class_batch(likelihood):
-        weights, offset = weights.unbind(0)[0], offset[0]
-
-    given = [network.module for network in networks]
-    for part in network.modules():  # The members stay as they are.
-        if problem.columns in list(part.children()) or isinstance(part, Scale | WithLogNoise):
-            part.to(problem.dtype)
-    given += [] if problem.columns is None else [problem.columns]
-    network = StoredNetwork(network, None, weights.mean.size(-1), given).to(placement.device).requires_grad_(False)
-    model = from_weights(network, weights, num_outputs=num_outputs, mean_module=constant_mean(offset.to(problem.dtype)))
+        found = fit_latent(problem, response, y, num_outputs or math.prod(class_batch(likelihood)))
+    if response.has_temperature and problem.columns is not None:
+        found = _with_remoteness(found, problem, y)
+    model = _model(found, problem, num_outputs, is_single=num_outputs is None and not class_batch(likelihood))
     likelihood.zero_grad()
     return model.eval(), likelihood.to(problem.dtype).eval()
 
 
-def _with_likelihood(
-    problem: Problem, response: Response, y: Tensor, num_latents: int
-) -> tuple[nn.Module, Gaussian, Tensor]:
-    """Return the network, the weights ``(L, F)`` and the offset ``(L,)``, in the latent functions' own units."""
-    adopt_base_rates(response.likelihood, y[:, 0])
-    network, weights, offset, unit = fit_latent(problem, response, y, num_latents)
-    if response.has_temperature and problem.columns is not None:
-        kernel = next(part.kernel for part in network.modules() if isinstance(part, KernelFeatures))
-        remoteness = Remoteness.of(problem.columns(problem.x), kernel.lengthscale[0])
-        network = Concatenated([network, nn.Sequential(problem.columns, remoteness)])
-        mean = remote_weight(y, num_latents)
-        weights = weights.followed_by(mean, torch.ones_like(mean))
-    # The outputs share the features, which carry the largest unit.
-    return nn.Sequential(network, Scale(unit.max())), weights.times(unit / unit.max()), offset
+def _with_remoteness(found: LatentFit, problem: Problem, labels: Tensor) -> LatentFit:
+    """Add the feature that takes a classifier back to its base rates outside the data's range."""
+    assert problem.columns is not None
+    kernel = next(part.kernel for part in found.network.modules() if isinstance(part, KernelFeatures))
+    remoteness = nn.Sequential(problem.columns, Remoteness.of(problem.columns(problem.x), kernel.lengthscale[0]))
+    mean = remote_weight(labels, len(found.unit))
+    weights = found.weights.followed_by(mean, torch.ones_like(mean))
+    return found._replace(network=Concatenated([found.network, remoteness]), weights=weights)
+
+
+def _model(found: LatentFit, problem: Problem, num_outputs: int | None, *, is_single: bool) -> DEKL:
+    """Return it in the targets' units. The latent functions share the features, which carry the largest unit."""
+    largest, given = found.unit.max(), [member.module for member in problem.networks]
+    network = nn.Sequential(found.network, Scale(largest).to(problem.dtype))
+    weights, offset = found.weights.times(found.unit / largest), found.offset.to(problem.dtype)
+    if problem.columns is not None:
+        given.append(problem.columns)
+        for part in network.modules():  # What reads the columns takes the members' precision. They stay as they are.
+            if problem.columns in part.children():
+                part.to(problem.dtype)
+    if is_single:
+        weights, offset = weights.unbind(0)[0], offset[0]
+    stored = StoredNetwork(network, None, weights.mean.size(-1), given).to(offset.device).requires_grad_(False)
+    return from_weights(stored, weights, num_outputs=num_outputs, mean_module=constant_mean(offset))
 
 
 def _check_members(models: DEKL | Sequence[DEKL]) -> list[DEKL]:

@@ -16,7 +16,7 @@ class Design(NamedTuple):
 
     Attributes:
         features: Φ, ``(N, F)``. They alone may be in float32, or in a mapped file.
-        missed: The variance of e, over the prior variance of the last block: ``(N, 1)``.
+        missed: The part of the last block's variance that its features miss, ``(N, 1)``. It sets that of e.
         offset: ``(N, L)``.
         y: The packed targets, ``(N, P)``.
         weight: The power of each row's density: ``(N, 1)``, or ``(N, K)``.

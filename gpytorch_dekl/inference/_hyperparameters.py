@@ -22,7 +22,7 @@ _NUM_ROUNDS = 4
 # The first variances count as this many determined weights of each latent function,
 # so that rows which show nothing leave them alone.
 _PRIOR_WEIGHTS = 1.0
-# This many rows set ρ and θ. The prior deviation of θ round its start is wide, and that of log ρ is 1.
+# This many rows set ρ and θ. The prior deviation of θ round its start is wide, and that of ρ round 1 is 1.
 _ROWS_FOR_PARAMETERS, _PARAMETER_STDDEV = 512, 3.0
 # The factors on v that are tried in turn, for as long as each gains this many nats.
 _WIDENINGS = (1, 4, 16, 64, 256)
@@ -80,7 +80,7 @@ def _best_noise(posterior: Posterior, first: Prior) -> Prior:
 
     def unpack(raw: Tensor) -> Prior:
         parameters = first.parameters + stddev * raw[1:]
-        return prior._replace(missed_share=raw[0].clamp_max(0).exp(), parameters=parameters)
+        return prior._replace(exponent=1 + raw[0].clamp_min(0), parameters=parameters)
 
     def loss(raw: Tensor) -> Tensor:
         trial = unpack(raw)
@@ -88,7 +88,7 @@ def _best_noise(posterior: Posterior, first: Prior) -> Prior:
             fit = (rows.weight * response.log_marginal(rows.y, mean, variance + trial.missed(rows))).sum()
             return 0.5 * raw.square().sum() - fit - prior.likelihood.log_prior()
 
-    start = torch.cat([prior.missed_share.log()[None], (prior.parameters - first.parameters) / stddev])
+    start = torch.cat([prior.exponent[None] - 1, (prior.parameters - first.parameters) / stddev])
     return unpack(minimize(loss, start, max_steps=6, reach=0.5))
 
 

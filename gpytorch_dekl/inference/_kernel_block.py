@@ -46,7 +46,9 @@ def fit_kernel_block(
     design = design._replace(features=features, missed=missed.to(design.y))
     variance = signal if response.is_real else torch.full_like(signal, _VARIANCE_BEHIND_A_LINK)
     first = Prior.of(likelihood, [block.num_landmarks], variance, likelihood.start(noise))
-    return block, fit_posterior(design, first, sample)
+    posterior = fit_posterior(design, first, sample)
+    block.exponent = posterior.prior.exponent
+    return block, posterior
 
 
 def _fit_matern(rows: Design, response: Response, generator: torch.Generator) -> tuple[Matern, KernelFit]:

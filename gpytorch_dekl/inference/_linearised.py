@@ -114,14 +114,13 @@ def infer(
     calibration = calibrate(rows, likelihood, both.prior.parameters, keep_mean=keep_mean)
 
     of_alone, of_both, factor = candidates.mT @ (calibration.sharpness * calibration.shares)[:, 0]  # (L,) each
-    # The weights will be scaled as a whole by the root of c, so the mean is divided by that first.
-    widening, by_latent = calibration.factor.sqrt(), (*both.shape, 1)
+    by_latent = *both.shape, 1
     mode = of_alone.view(by_latent) * pad(alone.mode, (num_linear, 0)) + of_both.view(by_latent) * both.mode
-    mode = mode / widening.view(by_latent)
+    block.exponent = both.prior.exponent
     rotation, weights = both.as_gaussian(mode, block.spread.out_features, is_scaled=True)
-    scale = widening * unit
-    constant = (1 - factor) * center + calibration.bias
-    return Refinement(block, scale.max() * rotation, weights.times(scale / scale.max()), factor, constant)
+    # The latent functions share the features, which carry the largest unit.
+    weights = weights.widened(calibration.factor).times(unit / unit.max())
+    return Refinement(block, unit.max() * rotation, weights, factor, (1 - factor) * center + calibration.bias)
 
 
 def _with_linear_block(
@@ -136,7 +135,7 @@ def _with_linear_block(
     # A smooth kernel may have far more variance than the targets do, which a linear block has no use for.
     of_linear = prior.variances.clamp_max(1) if alone.response.is_real else prior.variances
     first = Prior.of(prior.likelihood, sizes, torch.cat([share * of_linear, prior.variances], dim=-1), parameters)
-    first, start = first._replace(missed_share=prior.missed_share), pad(alone.mode, (sizes[0], 0))
+    first, start = first._replace(exponent=prior.exponent), pad(alone.mode, (sizes[0], 0))
     if sample is None:
         return Posterior(design, first, start)
     # Rows near the data cannot ask for what a gap needs, so the kernel block keeps the variance that it has alone.

@@ -18,7 +18,7 @@ from .._utils.inputs import Inputs, Placement, at_least_float32, select_rows
 from .._utils.memory import CHUNK_ROWS, join_rows
 from .._utils.random import fill_normal
 from .._weights import LowRankPlusDiagonal
-from ..learners import MLPEnsemble
+from ..learners import Concatenated, MLPEnsemble
 from ..likelihoods import response_of
 from ..models import DEKL, constant_mean, from_weights, weights_by_output
 from ..training import Folds, History, fit
@@ -89,6 +89,13 @@ class Problem(NamedTuple):
     def dtype(self) -> torch.dtype:
         """That of the members' algebra."""
         return self.networks[0].dtype
+
+    def joined_with(self, others: Sequence[nn.Module]) -> nn.Module:
+        """Return the members' features, followed by those of other networks, which read the columns."""
+        members = [network.module for network in self.networks]
+        return Concatenated(
+            [*members, nn.Sequential(cast(nn.Module, self.columns), Concatenated(others))] if others else members
+        )
 
     def columns_at(self, rows: Tensor) -> Tensor:
         """Return the standardised columns of some rows."""

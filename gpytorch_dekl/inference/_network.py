@@ -154,7 +154,7 @@ class RefinedFeatures(nn.Module):
             self.tangent = self._tangent(description, blank)
         self.rotation, self.projection = blank("rotation"), blank("projection")
         self.linear_units, self.input_units = units("linear_units"), units("input_units")
-        self.kernel_block = parts.unpack(description["kernel_block"]).to(like)
+        self.kernel_block = parts.unpack(description["kernel_block"], with_state=False).to(like)
         self.remoteness = Remoteness(len(saved["remoteness.rate"])).to(like) if "remoteness.rate" in saved else None
         self.description = as_bytes(description).to(like.device)
 

@@ -5,7 +5,7 @@ For each of L latent functions, the model is
     f(x) = offset(x) + unit·(Φ(x)ᵀa + e(x)),    a ~ N(0, diag(v)),    y ~ p(y | f, θ).
 
 The features come in blocks, and v has one value for each. The last block is the kernel's, and e, which is independent
-from row to row, has a share ρ of the variance that this block misses. The posterior is Laplace's, with the Fisher
+from row to row, has the variance that this block misses, to a power ρ ≥ 1. The posterior is Laplace's, with the Fisher
 information H as its curvature: N(mode, (diag(v)⁻¹ + ΦᵀHΦ)⁻¹). That is exact for Gaussian noise.
 
 Each latent function has its own covariance, unless they are classes or many. Then they share v and ΦᵀHΦ, up to a factor
@@ -35,14 +35,14 @@ class Prior(NamedTuple):
         likelihood: Its parameters, with its response and the latent functions' units.
         blocks: Which block each feature is in, as indicators ``(blocks, F)``.
         variances: v, ``(B, 1, blocks)``.
-        missed_share: ρ.
+        exponent: ρ.
         parameters: θ.
     """
 
     likelihood: LikelihoodParameters
     blocks: Tensor
     variances: Tensor
-    missed_share: Tensor
+    exponent: Tensor
     parameters: Tensor
 
     @classmethod
@@ -63,7 +63,7 @@ class Prior(NamedTuple):
 
     def missed(self, rows: Design) -> Tensor:
         """Return the variance of unit·e, ``(N, L)``."""
-        return self.likelihood.unit.square() * self.missed_share * self.variances[:, 0, -1] * rows.missed
+        return self.likelihood.unit.square() * self.variances[:, 0, -1] * rows.missed**self.exponent
 
 
 class Posterior:
@@ -162,7 +162,7 @@ class Posterior:
             num_spread: How many further features carry e.
             is_scaled: Whether those factors make the widest prior N(0, I), as a matrix does. Otherwise they are 1.
         """
-        of_spread = (self.prior.missed_share.sqrt() * self.stddev[:, 0, -1:]).expand(-1, num_spread)
+        of_spread = self.stddev[:, 0, -1:].expand(-1, num_spread)
         if self.shape[1] > 1:
             mean = pad((mode / self.stddev.square())[0] @ self.basis[0], (0, num_spread))
             stddev = pad(self.precision[0].rsqrt(), (0, num_spread), value=1)

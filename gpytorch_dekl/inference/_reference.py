@@ -23,17 +23,10 @@ _MAX_LINEAR_FEATURES = 128
 _MIN_ROWS = 50
 
 
-class LinearModel(NamedTuple):
-    """Fixed features, and their weights ``(T, F)``."""
+class Component(NamedTuple):
+    """One model of a pool, in standard units: its weights ``(L, F)``, and its moments ``(M, L)`` at held-out rows."""
 
-    network: nn.Module
     weights: Gaussian
-
-
-class Reference(NamedTuple):
-    """In standard units: a model, and its latent means and variances ``(M, L)`` at the folds that it left out."""
-
-    model: LinearModel
     mean: Tensor
     variance: Tensor
 
@@ -48,15 +41,15 @@ def linear_features(x: Tensor, generator: torch.Generator) -> Affine:
 
 
 @torch.no_grad()
-def fit_reference(
+def fit_references(
     problem: Problem, folds: Folds, likelihood: LikelihoodParameters, y: Tensor, center: Tensor, weight: Tensor
-) -> list[Reference]:
+) -> tuple[nn.Module, list[Component]]:
     """Fit the packed targets of the folds' rows, of weights ``(N,)``. Inputs without columns give no model.
 
-    The likelihood is left with the θ of the kernel block's.
+    Return the features of the members and of these, and leave the likelihood with the θ of the kernel block's model.
     """
     if problem.columns is None:
-        return []
+        return problem.joined_with([]), []
     x, generator, weight = problem.columns_at(folds.origin), problem.generator, (weight / weight.mean())[:, None]
     design = Design(x, torch.zeros_like(weight), center.expand(len(y), -1), y, weight)
     rows = _few_of_each_group(folds, generator)
@@ -69,22 +62,20 @@ def fit_reference(
     linear = linear_features(x, generator)
     first = Prior.of(likelihood, [linear.out_features], x.new_ones(1), likelihood.start(x.new_full((1,), 0.5)))
     on_linear = fit_posterior(design._replace(features=linear(x)), first, sample)
-    of_linear, of_kernel = (
-        _reference(linear, on_linear, folds, 0),
-        _reference(block, on_kernel, folds, block.spread.out_features),
-    )
+    linear_part, of_linear = _component(linear, on_linear, folds, 0)
+    kernel_part, of_kernel = _component(block, on_kernel, folds, block.spread.out_features)
     if likelihood.response.is_gaussian:  # Akaike's correction of the residuals, as the length scales have seen them.
         optimism = 1 + 2 * x.size(-1) / max(folds.effective_rows(), min(len(x), _MIN_ROWS))
         residuals = (likelihood.response.targets(y)[folds.held_out] - center) / likelihood.unit - of_kernel.mean
         of_kernel = of_kernel._replace(mean=of_kernel.mean - (optimism**0.5 - 1) * residuals.nan_to_num())
-    return [of_linear, of_kernel]
+    return problem.joined_with([linear_part, kernel_part]), [of_linear, of_kernel]
 
 
-def _reference(network: nn.Module, posterior: Posterior, folds: Folds, num_spread: int) -> Reference:
+def _component(network: nn.Module, posterior: Posterior, folds: Folds, num_spread: int) -> tuple[nn.Module, Component]:
     mean, variance = map(torch.cat, zip(*map(posterior.leave_out, folds.parts()), strict=True))
     rotation, weights = posterior.as_gaussian(posterior.mode, num_spread, is_scaled=False)
     network = nn.Sequential(network, Affine.of(rotation)) if rotation.dim() == 2 else network
-    return Reference(LinearModel(network, weights), mean / posterior.unit, variance / posterior.unit.square())
+    return network, Component(weights, mean / posterior.unit, variance / posterior.unit.square())
 
 
 def _few_of_each_group(folds: Folds, generator: torch.Generator) -> Tensor:

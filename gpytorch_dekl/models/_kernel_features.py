@@ -20,8 +20,8 @@ from ..learners import FourierFeatures, cluster_means
 
 # Added to the diagonal of k(Z, Z). Saved features depend on it, so it never changes.
 _JITTER = 1e-6
-# A posterior costs the cube of the landmarks, and a prediction their square. The other features cost little.
-_MAX_LANDMARKS, _NUM_SPREAD = 384, 96
+# A posterior costs the cube of the landmarks, and a prediction their square.
+_MAX_LANDMARKS = 384
 # The second half of the landmarks must cut the unexplained variance by this factor.
 _MIN_GAIN = 1.05
 # That many landmarks cannot follow a kernel that is finer than this part of a column's deviation.
@@ -60,9 +60,14 @@ class KernelFeatures(nn.Module):
         kernel: A fitted kernel, which this module takes over.
         landmarks: Z, ``(M, D)``.
         spread: Features with a variance of 1, over which the missed variance is spread.
+
+    Attributes:
+        exponent: The power to which the missed variance is taken. For a kernel of variance 1, one above 1 makes it
+            smaller near the landmarks, and leaves it whole far from them.
     """
 
     landmarks: Tensor
+    exponent: Tensor
     whitening: Tensor
 
     def __init__(self, kernel: Kernel, landmarks: Tensor, spread: FourierFeatures) -> None:
@@ -75,6 +80,7 @@ class KernelFeatures(nn.Module):
         self.in_features, self.num_landmarks = landmarks.size(-1), len(landmarks)
         self.out_features = len(landmarks) + spread.out_features
         self.register_buffer("landmarks", landmarks.double())
+        self.register_buffer("exponent", self.landmarks.new_ones(()))
         self.register_load_state_dict_post_hook(KernelFeatures._factorize)
         self._factorize()
 
@@ -86,9 +92,13 @@ class KernelFeatures(nn.Module):
         """
         lengthscale = kernel.lengthscale.detach()[0]
         landmarks = lengthscale * _landmarks(x / lengthscale, min(_MAX_LANDMARKS, 2 * len(x)), generator)
-        spread = fourier_features(kernel, _NUM_SPREAD, generator)
-        spread.frequency *= 2  # What the landmarks miss varies faster than the kernel does.
-        fewer, more = (cls(kernel, each, spread) for each in (landmarks[: _MAX_LANDMARKS // 2], landmarks))
+
+        def with_landmarks(count: int) -> Self:
+            spread = fourier_features(kernel, 2 * (count // 6), generator)
+            spread.frequency *= 2  # What the landmarks miss varies faster than the kernel does.
+            return cls(kernel, landmarks[:count], spread)
+
+        fewer, more = with_landmarks(_MAX_LANDMARKS // 2), with_landmarks(_MAX_LANDMARKS)
         with_fewer, with_more = (noise + each.nystrom(x)[1].mean() for each in (fewer, more))
         return more if with_fewer > _MIN_GAIN * with_more else fewer
 
@@ -96,7 +106,7 @@ class KernelFeatures(nn.Module):
         """Compute the features, in the dtype of x."""
         rows = x.double()
         features, missed = self.nystrom(rows)
-        return torch.cat([features, missed.sqrt() * self.spread(rows)], dim=-1).to(x.dtype)
+        return torch.cat([features, missed ** (self.exponent / 2) * self.spread(rows)], dim=-1).to(x.dtype)
 
     def nystrom(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return φ(x) ``(..., N, M)`` and the variance that it misses ``(..., N, 1)``, for float64 rows."""

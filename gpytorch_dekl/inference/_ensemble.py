@@ -1,0 +1,118 @@
+"""The members' average, as one of the models that a cross-fit pools: how they train, and what they predict."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from gpytorch.likelihoods import Likelihood
+from torch import Tensor
+from torch.distributions import Normal
+from torch.nn.functional import normalize
+
+from .._weights import KNOWN, BlocksPlusLowRank, Gaussian, mix
+from ..likelihoods import HeteroscedasticGaussianLikelihood, LikelihoodParameters, Response
+from ..training import Folds
+from ._members import Members, Problem, train_members
+from ._reference import Component
+
+# The inverse temperatures under which a check judges the members, in steps of about a third.
+_TRIAL_SHARPNESSES = (0.15, 0.2, 0.27, 0.36, 0.48, 0.62, 0.8, 1.0, 1.3)
+# The place of the mean among a member's two outputs for a real target. The other is the log noise.
+MEAN = 0
+# The power of the noise by which rows are weighted: in the members' loss, and inversely in the posterior.
+NOISE_POWER = 0.5
+# This part of a member's error stays in their average, however much they disagree, and their variance stands for
+# at most that part of the average's error.
+_MIN_SHARED_ERROR, _MAX_MODEL_PART = 0.5, 0.7
+
+
+def train_on_real_targets(problem: Problem, y: Tensor) -> Members:
+    """Train members with a noise of their own on standardised targets ``(N, T)``, to their lowest squared error."""
+    likelihood = HeteroscedasticGaussianLikelihood(beta=NOISE_POWER, allow_missing=bool(y.isnan().any()))
+    return train_members(problem, likelihood, y, y.new_zeros(2), squared_error)
+
+
+def squared_error(outputs: Tensor, y: Tensor, folds: Folds) -> Tensor:
+    """Estimate the error of the members' average, from their held-out outputs ``(M, T, 2)`` and targets ``(M, T)``."""
+    return folds.merged_loss(lambda mean, y: (mean - y).square(), outputs[..., MEAN], y)
+
+
+def average(members: Sequence[Gaussian]) -> BlocksPlusLowRank:
+    """Return the weights ``(T, F)`` of an even mixture."""
+    like = members[0].mean
+    return mix(members, like.new_full((len(members), len(like)), 1 / len(members)))
+
+
+def fit_real_members(problem: Problem, folds: Folds, y: Tensor) -> tuple[Component, Tensor, Tensor]:
+    """Take standardised targets. Also return the members' held-out log noise, and the weights of its average."""
+    members = train_on_real_targets(problem, y)
+    mean, log_noise = members.held_out(folds).unbind(-1)  # (M, T) each
+    variance = members.held_out_variances(folds)[..., MEAN]
+    of_mean, of_log_noise = zip(*(weights.unbind(1) for weights in members.weights()), strict=True)
+    mean, variance, kept = _as_average(mean, variance, log_noise.exp(), y[folds.origin[folds.held_out]], folds)
+    return Component(average(of_mean).widened(kept), mean, variance), log_noise, average(of_log_noise).mean
+
+
+def fit_latent_members(
+    problem: Problem, folds: Folds, likelihood: LikelihoodParameters, y: Tensor, center: Tensor
+) -> Component:
+    """Train the members under the likelihood's present parameters. They add to the centre."""
+    response, unit = likelihood.response, likelihood.unit
+
+    def misfit(f: Tensor, y: Tensor) -> Tensor:
+        return -response.log_density(y, f)
+
+    def loss(outputs: Tensor, targets: Tensor, folds: Folds) -> Tensor:
+        """Members grow too sure long before they stop learning, and calibration will mend that."""
+        own = y[folds.origin[folds.held_out]]
+        trials = (
+            center + by * unit * outputs[:, 0] for by in (_TRIAL_SHARPNESSES if response.has_temperature else [1])
+        )
+        return torch.stack([folds.merged_loss(misfit, f, own, is_positive=response.is_discrete) for f in trials]).min()
+
+    if response.is_discrete and response.has_stock_units:  # These have a quicker objective of their own.
+        members = train_members(problem, response.likelihood, y, center, loss)
+    else:
+        numbers = torch.arange(len(y), device=y.device)[:, None]
+        members = train_members(problem, _OfNumberedRows(response, y, center, unit), numbers, 0 * center, loss)
+    mean, weights = members.held_out(folds)[:, 0], [own.unbind(0)[0] for own in members.weights()]
+    # The softmax ignores a shift of all logits, so members that differ by one do not disagree.
+    if response.has_temperature and len(center) > 1:
+        mean = mean - mean.mean(-1, keepdim=True)
+        for own in weights:
+            own.mean = own.mean - own.mean.mean(0)
+    return Component(average(weights), mean, folds.scatter(mean).expand_as(mean))
+
+
+def _as_average(mean: Tensor, variance: Tensor, unit: Tensor, y: Tensor, folds: Folds) -> tuple[Tensor, Tensor, Tensor]:
+    """Return stand-ins for the held-out means and variances of the members' average, and the part of Σ that it keeps.
+
+    The average has no held-out rows. It errs less than one member, by the members' scatter (Krogh and Vedelsby, 1995),
+    so the residuals are shrunk by that. All is ``(M, T)``, and is measured in the variances ``unit``.
+    """
+    weight, y = normalize(folds.weight[:, None] * ~y.isnan(), p=1, dim=0), y.where(~y.isnan(), mean)
+    scatter, error = folds.scatter(mean, unit), (weight * (y - mean).square() / unit).sum(0)
+    shared = (1 - scatter / error).nan_to_num(1).clamp_min(_MIN_SHARED_ERROR)
+    # Merged, the members' variance holds their scatter too. The error near the data bears out only so much of that.
+    variance = variance + scatter * unit
+    kept = (_MAX_MODEL_PART * shared * error / (weight * variance / unit).sum(0)).nan_to_num(1).clamp(KNOWN, 1)
+    return y.lerp(mean, shared.sqrt()), kept * variance, kept
+
+
+class _OfNumberedRows(Likelihood):
+    """Lets a variational objective train in standard units under any response. Its targets are row numbers in y."""
+
+    def __init__(self, response: Response, y: Tensor, center: Tensor, unit: Tensor) -> None:
+        super().__init__()
+        self.response, self.y, self.center, self.unit = response, y, center, unit
+
+    def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> Normal:
+        """Return a distribution that shows only the shape: one density for all of a row's latent values."""
+        return Normal(function_samples[..., 0], 1)
+
+    def expected_log_prob(self, observations: Tensor, function_dist: Any, *args: Any, **kwargs: Any) -> Tensor:
+        """Average the log density over the latent values."""
+        mean, variance = (part.reshape(-1, len(self.unit)) for part in (function_dist.mean, function_dist.variance))
+        y = self.y[observations.long().flatten()]
+        densities = self.response.log_densities(y, self.center + self.unit * mean, self.unit.square() * variance)
+        return densities.mean(0).sum(-1).view(observations.shape)
