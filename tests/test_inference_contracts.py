@@ -245,11 +245,17 @@ def test_columns_that_do_not_matter_cost_little_however_many_they_are(width, met
     assert scores("Gaussian", *method(stock.GaussianLikelihood(), (x, y)), width).excess < 0.35
 
 
+class OwnCounts(stock._OneDimensionalLikelihood):
+    def forward(self, f, *args, **kwargs):
+        return dist.Poisson(f.exp())
+
+
 @ENTRY_POINTS
+@pytest.mark.parametrize("kind", [CountLikelihood, OwnCounts])
 @pytest.mark.parametrize("num_events", [0, 1, 9])
-def test_a_few_events_give_a_small_rate(num_events, method):
+def test_a_few_events_give_a_small_rate(num_events, kind, method):
     x, y = torch.randn(600, 3), (torch.arange(600) < num_events).float()
-    model, likelihood = method(CountLikelihood(), (x, y))
+    model, likelihood = method(kind(), (x, y))
     assert num_events / 2000 < likelihood(model(torch.randn(500, 3))).mean.mean() < (1 + num_events) / 200
 
 
@@ -274,7 +280,9 @@ def test_the_likelihood_is_the_users_own(method):
     floored = stock.GaussianLikelihood(noise_constraint=GreaterThan(0.1))
     unenforced = stock.GaussianLikelihood(noise_constraint=GreaterThan(0.1, transform=None, initial_value=1.0))
     believed = stock.GaussianLikelihood(noise_prior=gpytorch.priors.LogNormalPrior(0, 0.01))
+    limited = stock.GaussianLikelihood(noise_prior=gpytorch.priors.UniformPrior(0.1, 2.0))
     bounds = {
+        limited: (0.1, 0.2),
         frozen: (0.5, 0.5),
         bounded: (0.2, 0.25),
         floored: (0.1, 0.13),
@@ -335,6 +343,34 @@ def test_many_targets_with_gaps_each_get_their_own_noise():
         stock.MultitaskGaussianLikelihood(12), (x, y.masked_fill(torch.rand_like(y) < 0.2, torch.nan)), num_outputs=12
     )
     assert_close((found.noise + found.task_noises).sqrt(), noise, rtol=0.35, atol=0)
+
+
+def test_one_of_many_outputs_is_unsure_where_it_has_no_rows():
+    x = 4 * torch.rand(NUM_ROWS, 2) - 2
+    y = (2 * x[:, :1] + torch.arange(9)).sin() + 0.1 * torch.randn(NUM_ROWS, 9)
+    y[x[:, 0] > 0, 0] = torch.nan
+    model, _ = by_head(stock.MultitaskGaussianLikelihood(9), (x, y), num_outputs=9)
+    unseen, seen = model(torch.tensor([[1.5, 0]])).stddev[0, :2]
+    assert unseen > 10 * seen
+
+
+def test_one_measurement_is_not_taken_for_a_constant():
+    model, _ = by_head(stock.GaussianLikelihood(), (torch.zeros(1, 2), torch.tensor([50.0])))
+    assert model(torch.ones(1, 2)).stddev > 5
+
+
+@QUICK_ENTRY_POINTS
+def test_large_counts_under_a_softplus_may_reach_zero(method):
+    x = 4 * torch.rand(NUM_ROWS, 2) - 2
+    rate = 1000 * (2 * x[:, 0]).sin().clamp_min(0)
+    model, _ = method(stock.PoissonLikelihood(), (x, torch.poisson(rate)))
+    assert (model(x).mean.relu() - rate).abs().mean() < 30
+
+
+def test_a_returned_likelihood_serves_again_in_other_units():
+    x, _, y = draw("Gaussian", 100)
+    _, returned = by_head(stock.GaussianLikelihood(), (x, 1e6 * y))
+    assert by_head(returned, (x, y))[1].noise.sqrt().item() == pytest.approx(40, rel=0.3)
 
 
 def test_rows_without_a_target_change_nothing():

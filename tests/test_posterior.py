@@ -29,7 +29,9 @@ def parameters_of(likelihood, unit=(1.0,)):
 
 def prior_of(likelihood, sizes, variances, unit=(1.0,)):
     parameters = parameters_of(likelihood, unit)
-    return Prior.of(parameters, sizes, torch.tensor(variances, dtype=torch.float64), parameters.read(like=normal()))
+    return Prior.of(
+        parameters, normal(1), sizes, torch.tensor(variances, dtype=torch.float64), parameters.read(like=normal())
+    )
 
 
 def design_of(features, y, num_latents=1):

@@ -59,6 +59,11 @@ def test_a_closed_form_serves_a_subclass_only_while_its_density_is_the_stock_one
         def forward(self, f, *args, **kwargs):
             return super().forward(f + 1)
 
+    class Noisier(likelihoods.GaussianLikelihood):
+        def _shaped_noise_covar(self, *args, **kwargs):
+            return 100 * super()._shaped_noise_covar(*args, **kwargs)
+
+    assert type(response_of(Noisier())) is Response
     assert response_of(Renamed()).is_gaussian
     assert type(response_of(Shifted())) is Response
 

@@ -16,10 +16,12 @@ class FreeParameters:
 
     Attributes:
         entries: In the order of the vector, each parameter's own name, the parameter, and its lower bound's constraint.
+        margins: By name, how far some of them stay above their lower bounds.
     """
 
     def __init__(self, module: nn.Module) -> None:
         self.entries: list[tuple[str, Tensor, GreaterThan | None]] = []
+        self.margins: dict[str, Tensor] = {}
         self._owners: list[nn.Module] = []
         for owner in module.modules():
             for name, parameter in owner.named_parameters(recurse=False):
@@ -55,10 +57,12 @@ class FreeParameters:
 
     def _raw(self, vector: Tensor) -> list[Tensor]:
         values = []
-        for _, parameter, floor in self.entries:
+        for name, parameter, floor in self.entries:
             value, vector = vector[: parameter.numel()].view_as(parameter), vector[parameter.numel() :]
-            if floor is not None:  # On the bound itself, the raw value would be infinite.
-                value = floor.inverse_transform(floor.lower_bound + 1e-6 * floor.lower_bound.abs() + value.exp())
+            if floor is not None:
+                # On the bound itself, the raw value would be infinite.
+                least = floor.lower_bound + 1e-6 * floor.lower_bound.abs() + self.margins.get(name, 0)
+                value = floor.inverse_transform(least + value.exp())
             values.append(value)
         return values
 

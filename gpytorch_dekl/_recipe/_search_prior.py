@@ -10,7 +10,7 @@ from .._tables import Bowl
 from .._utils.minimize import minimize
 from .._weights import Gaussian, LowRankPlusDiagonal
 from ..learners import Concatenated, FourierFeatures
-from ..models import LEAST_NOISE, gp_evidence, rbf, sample_for_kernel
+from ..models import LEAST_NOISE, gp_evidence, sample_for_kernel
 from ._related import Related
 from ._space import Space
 
@@ -69,7 +69,7 @@ class SearchPrior(NamedTuple):
     def covariance(self, space: Space, inputs: Tensor) -> Tensor:
         """Return that of the noise-free outcomes, ``(T, N, N)``."""
         terms = self._bowl(space)(inputs)
-        smooth = rbf(inputs / self.lengthscale[space.column], self.rbf_variance[:, None, None])
+        smooth = _rbf(inputs / self.lengthscale[space.column], self.rbf_variance[:, None, None])
         if self.related is not None:
             root = self.related.spread(inputs) * self.related.stddev[:, None]
             smooth = smooth + root @ root.mT
@@ -150,3 +150,12 @@ def fit_search_prior(
     # On many rows the kernel may prefer more detail than the block's finitely many features can hold.
     best = min(optima, key=lambda raw: loss(raw, as_features=True).item())
     return scales(best), loss(best).item() / len(inputs)
+
+
+def _rbf(x: Tensor, outputscale: Tensor) -> Tensor:
+    """Return the RBF kernel's matrix, for rows ``(N, D)`` that are divided by their length scales."""
+    half_norms = 0.5 * x.square().sum(-1, keepdim=True)
+    correlation = (x @ x.mT - half_norms - half_norms.mT).clamp(-100, 0).exp()
+    # A very short length scale makes that difference inexact. This bound on a row's errors keeps the matrix definite.
+    rounding = len(x) * torch.finfo(x.dtype).eps * half_norms.detach().squeeze(-1)
+    return outputscale * correlation.diagonal_scatter(correlation.diagonal() + rounding)

@@ -23,7 +23,7 @@ def minimize(loss: Callable[[Tensor], Tensor], start: Tensor, *, max_steps: int 
     """Return the minimiser of a function of a float64 tensor.
 
     Args:
-        loss: A negative log density, summed over the rows. A step to where it is not finite is rejected.
+        loss: A negative log density, summed over the rows. A step to where it is not finite or defined is rejected.
         start: Where to begin.
         max_steps: The most evaluations.
         reach: How far the first step may move any entry. It grows while steps succeed.
@@ -45,7 +45,10 @@ def minimize(loss: Callable[[Tensor], Tensor], start: Tensor, *, max_steps: int 
             break
         length = move.abs().max()
         move = move * (radius / length).clamp_max(1)
-        new_value, new_gradient = evaluate(point + move)
+        try:
+            new_value, new_gradient = evaluate(point + move)
+        except ValueError:  # That is how torch's distributions refuse a value outside their support.
+            new_value, new_gradient = value, gradient
         is_better = (new_value < value) & new_gradient.isfinite().all()
 
         # A step across a concave stretch, or up a cliff, says nothing of the curvature at the minimum.

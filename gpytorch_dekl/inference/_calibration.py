@@ -26,6 +26,8 @@ _PARAMETER_STDDEV = 0.4
 # Held-out rows lie near the data, so however many they are, they cannot show what a gap needs. Against the prior of c,
 # they count as this many at most.
 _MAX_ROWS_FOR_FACTOR = 300
+# The values over which c is averaged, in prior deviations from the most probable one.
+_TRIALS = torch.linspace(-3, 4, 15)
 
 
 class HeldOut(NamedTuple):
@@ -107,14 +109,28 @@ def calibrate(
 
     best = minimize(loss, start.new_zeros(sum(sizes)))
     factor, others = best.split([num_factors, len(best) - num_factors])
-    trials = factor + torch.linspace(-3, 4, 15).to(factor)[:, None]
-    by_trial = torch.stack([log_densities(torch.cat([trial, others]))[1] for trial in trials]) - 0.5 * trials.square()
-    # The rows show less of c than their number says. They count half, as they also chose the epoch and the shares,
-    # and less still where a few large errors make their log densities vary more than a Gaussian's ½.
-    by_row, _ = log_densities(best)
-    doubt = 2 * (2 * (by_row - by_row.mean(0)).square().mean(0)).nan_to_num().clamp(1, 4)
-    log_chances = (by_trial / doubt).log_softmax(0)
-    average = (log_chances + factor_stddev * trials).logsumexp(0) / factor_stddev
+
+    def log_posterior(trial: Tensor) -> Tensor:
+        try:
+            return log_densities(torch.cat([trial, others]))[1] - 0.5 * trial.square()
+        except ValueError:  # It has left the support of a prior.
+            return torch.full_like(trial, -torch.inf)
+
+    trials = factor + _TRIALS.to(factor)[:, None]
+    log_chances = (torch.stack(list(map(log_posterior, trials))) / _doubt(log_densities(best)[0])).log_softmax(0)
+    average = (log_chances + factor_stddev * trials).logsumexp(
+        0
+    ) / factor_stddev  # The mean of c, not of its logarithm.
     calibration = unpack(torch.cat([average, others]))
     likelihood.write(calibration.parameters)
     return calibration._replace(loss=loss(best))
+
+
+def _doubt(log_densities: Tensor) -> Tensor:
+    """Return by what factor ``(K,)`` the rows show less of c than their number says.
+
+    They count half, as they also chose the epoch and the shares. They count less still where a few large errors make
+    their log densities ``(N, K)`` vary more than a Gaussian's do, whose variance is ½.
+    """
+    variance = (log_densities - log_densities.mean(0)).square().mean(0).nan_to_num()
+    return 2 * (2 * variance).clamp(1, 4)

@@ -45,7 +45,7 @@ def fit_kernel_block(
     features, missed = store([part.to(design.features.dtype) for part in parts] for parts in by_chunk)
     design = design._replace(features=features, missed=missed.to(design.y))
     variance = signal if response.is_real else torch.full_like(signal, _VARIANCE_BEHIND_A_LINK)
-    first = Prior.of(likelihood, [block.num_landmarks], variance, likelihood.start(noise))
+    first = Prior.of(likelihood, design.y, [block.num_landmarks], variance, likelihood.start(noise))
     posterior = fit_posterior(design, first, sample)
     block.exponent = posterior.prior.exponent
     return block, posterior

@@ -80,7 +80,9 @@ def infer(
         saw_held_out: Whether the network may have learned from the held-out rows too.
         keep_mean: Whether the mean stays the network's.
     """
-    trained, known, y = (part.to(is_held_out.device, torch.float64) for part in tables[3:])
+    trained, known, y = (
+        part.to(is_held_out.device, torch.float64) for part in (tables.trained, tables.known, tables.y)
+    )
     order, ones = permutation(len(y), y.device, generator), torch.ones_like(y[:, :1])
     is_held_out, num_linear = is_held_out[order], tables.linear.size(-1)
     held_out, fitted = order[is_held_out][:CHUNK_SIZE], order[~is_held_out][: 4 * CHUNK_SIZE]
@@ -102,12 +104,13 @@ def infer(
     rows = _left_out(both, held_out)
     means = torch.cat([_left_out(alone, held_out).means, rows.means, trained[None, held_out] - rows.offset])
     # Each candidate is a combination of those three means.
-    candidates = torch.eye(3).to(y)[: 2 + has_network]
+    is_alone, is_both, is_network = torch.eye(3).to(y)
+    candidates = torch.stack([is_alone, is_both, is_network] if has_network else [is_alone, is_both])
     if keep_mean:
-        candidates = candidates[2:]
+        candidates = is_network[None]
     elif saw_held_out:  # Such rows can only show that the network is bad. It gets half of the share that they ask for.
-        asked = calibrate(rows._replace(means=means[1 : 2 + has_network]), likelihood, both.prior.parameters).shares
-        candidates = (candidates[1] + asked.mean(-1).mT @ candidates[1:]) / 2
+        asked = calibrate(rows._replace(means=means[1 : len(candidates)]), likelihood, both.prior.parameters)
+        candidates = (is_both + asked.shares.mean(-1).mT @ candidates[1:]) / 2
     rows = rows._replace(means=torch.tensordot(candidates, means, dims=1))
     if saw_held_out and len(held_out):
         rows = _with_drawn_targets(rows, reference, held_out)
@@ -134,7 +137,9 @@ def _with_linear_block(
 
     # A smooth kernel may have far more variance than the targets do, which a linear block has no use for.
     of_linear = prior.variances.clamp_max(1) if alone.response.is_real else prior.variances
-    first = Prior.of(prior.likelihood, sizes, torch.cat([share * of_linear, prior.variances], dim=-1), parameters)
+    first = Prior.of(
+        prior.likelihood, design.y, sizes, torch.cat([share * of_linear, prior.variances], dim=-1), parameters
+    )
     first, start = first._replace(exponent=prior.exponent), pad(alone.mode, (sizes[0], 0))
     if sample is None:
         return Posterior(design, first, start)
@@ -145,7 +150,8 @@ def _with_linear_block(
 def _left_out(posterior: Posterior, numbers: Tensor) -> HeldOut:
     """Predict some of its rows without them. One Newton step is too rough under a shared covariance."""
     mean, variance = posterior.leave_one_out(numbers) if posterior.is_exact else posterior.leave_out(numbers)
-    return HeldOut(mean[None], variance, *(part[numbers] for part in posterior.design[2:]))
+    _, _, offset, y, weight = posterior.design
+    return HeldOut(mean[None], variance, offset[numbers], y[numbers], weight[numbers])
 
 
 def _with_drawn_targets(rows: HeldOut, reference: Posterior, numbers: Tensor) -> HeldOut:

@@ -25,7 +25,8 @@ from ..likelihoods import LikelihoodParameters
 from ._design import Design
 
 # A covariance of its own costs a latent function the cube of the features, and their square in every prediction.
-MAX_OWN_COVARIANCES = 8
+# So more than a few share one, which is exact if they are seen on the same rows. Otherwise only very many do.
+MAX_OWN_COVARIANCES, _MAX_OWN_WITH_GAPS = 8, 128
 
 
 class Prior(NamedTuple):
@@ -47,11 +48,12 @@ class Prior(NamedTuple):
 
     @classmethod
     def of(
-        cls, likelihood: LikelihoodParameters, sizes: Sequence[int], variances: Tensor, parameters: Tensor
+        cls, likelihood: LikelihoodParameters, y: Tensor, sizes: Sequence[int], variances: Tensor, parameters: Tensor
     ) -> "Prior":
-        """Take the number of features in each block, and a v that broadcasts."""
+        """Take the packed targets, the number of features in each block, and a v that broadcasts."""
         unit = likelihood.unit
-        is_shared = likelihood.response.has_temperature or len(unit) > MAX_OWN_COVARIANCES
+        most = _MAX_OWN_WITH_GAPS if y.isnan().any() else MAX_OWN_COVARIANCES
+        is_shared = likelihood.response.has_temperature or len(unit) > most
         blocks = torch.block_diag(*(unit.new_ones(1, size) for size in sizes))
         return cls(
             likelihood,
@@ -93,27 +95,14 @@ class Posterior:
         self.shape = len(self.stddev), len(self.unit) // len(self.stddev)
         start = torch.zeros_like(self.stddev).expand(*self.shape, -1) if start is None else start
 
-        gram, self._powers, curvatures = start.new_zeros(()), [], []
-        for rows in design.chunks():
-            curvature = self.response.curvature(rows.y, rows.offset + self._mean(rows, start))
-            # To a row, e is further noise. For a Gaussian, that is the same as taking its density to a power below 1.
-            blur = curvature * prior.missed(rows)
-            power = rows.weight / (
-                1 + rows.weight * (blur if self.response.is_gaussian else blur.mean(-1, keepdim=True))
-            )
-            curvature = (power * curvature * self.unit.square()).mT.unflatten(0, self.shape)  # (B, M, n)
-            gram = gram + (rows.features.mT * curvature.mean(-2, keepdim=True)) @ rows.features
-            self._powers.append(power)
-            curvatures.append(curvature)
-        self._curvature = torch.cat(curvatures, dim=-1)
-
+        gram, self._powers, self._curvature = self._expand(start)
         # In units of the prior's deviations, the precision is the identity plus this.
         gram = self.stddev.mT * gram * self.stddev
         if self.shape[1] == 1 or (is_rough and self.response.has_temperature):
             basis, self.precision = _inverse_root(gram), torch.ones_like(start)
         else:
             eigenvalues, basis = torch.linalg.eigh(gram)
-            totals = self._curvature.sum(-1, keepdim=True)
+            totals = self._curvature.sum(0).view(1, -1, 1)
             self.precision = 1 + eigenvalues.clamp_min(0) * (totals / totals.mean()).nan_to_num()
         self.basis = self.stddev.mT * basis
 
@@ -143,7 +132,7 @@ class Posterior:
         self.prior.likelihood.write(self.prior.parameters)
         rows = self.design.take(numbers)
         mean, variance = self._mean(rows, self.mode), self._variance(rows)
-        leverage = self._curvature.flatten(0, 1).mT[numbers] * variance / self.unit.square()
+        leverage = self._curvature[numbers] * variance / self.unit.square()
         variance = variance / (1 - leverage).clamp_min(torch.finfo(torch.float32).eps)
         slope = torch.cat(self._powers)[numbers] * self.response.slope(rows.y, rows.offset + mean)
         return mean - variance * slope, variance + self.prior.missed(rows)
@@ -170,6 +159,20 @@ class Posterior:
         scales = [part.amax(0) if is_scaled else torch.ones_like(part[0]) for part in (self.stddev[:, 0], of_spread)]
         weights = BlocksPlusLowRank.of(FullRank(mode[:, 0] / scales[0], self.basis / scales[0][:, None]))
         return torch.cat(scales), weights.followed_by(torch.zeros_like(of_spread), of_spread / scales[1])
+
+    def _expand(self, weights: Tensor) -> tuple[Tensor, list[Tensor], Tensor]:
+        """Return ΦᵀHΦ ``(B, F, F)`` at these weights, the powers of each chunk's densities, and H ``(N, L)``."""
+        gram, powers, curvatures = weights.new_zeros(()), [], []
+        for rows in self.design.chunks():
+            information = self.response.curvature(rows.y, rows.offset + self._mean(rows, weights))
+            # To a row, e is further noise. For a Gaussian, that is the same as taking its density to a power below 1.
+            blur = information * self.prior.missed(rows)
+            blur = blur if self.response.is_gaussian else blur.mean(-1, keepdim=True)
+            powers.append(rows.weight / (1 + rows.weight * blur))
+            curvatures.append(powers[-1] * information * self.unit.square())
+            by_basis = curvatures[-1].mT.unflatten(0, self.shape).mean(-2)  # (B, n)
+            gram = gram + torch.stack([(rows.features.mT * own) @ rows.features for own in by_basis])
+        return gram, powers, torch.cat(curvatures)
 
     def _mean(self, rows: Design, weights: Tensor) -> Tensor:
         return self.unit * (rows.features @ weights.flatten(0, 1).mT)

@@ -60,7 +60,9 @@ def fit_references(
     )
 
     linear = linear_features(x, generator)
-    first = Prior.of(likelihood, [linear.out_features], x.new_ones(1), likelihood.start(x.new_full((1,), 0.5)))
+    first = Prior.of(
+        likelihood, design.y, [linear.out_features], x.new_ones(1), likelihood.start(x.new_full((1,), 0.5))
+    )
     on_linear = fit_posterior(design._replace(features=linear(x)), first, sample)
     linear_part, of_linear = _component(linear, on_linear, folds, 0)
     kernel_part, of_kernel = _component(block, on_kernel, folds, block.spread.out_features)

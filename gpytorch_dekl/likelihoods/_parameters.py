@@ -15,20 +15,24 @@ _LEAST_NOISE = 1e-8
 class LikelihoodParameters(FreeParameters):
     """Those of a float64 likelihood, whose latent functions have the spread ``unit`` ``(L,)``.
 
-    GPyTorch's floor on the noise is meant for standardised targets, so it is put in these units. Any other stays.
+    GPyTorch's floor on the noise is meant for standardised targets, so one in these units takes its place.
+    Any other stays.
     """
 
     def __init__(self, response: Response, unit: Tensor) -> None:
         super().__init__(response.likelihood)
         self.response, self.unit = response, unit
+        self.margins = dict.fromkeys(NOISE_PARAMETERS, _LEAST_NOISE * unit.min().square())
         for _, _, constraint in self.entries:
             if constraint is not None:
                 is_stock = constraint.lower_bound.float() == STOCK_FLOOR
-                constraint.lower_bound = constraint.lower_bound.where(~is_stock, _LEAST_NOISE * unit.min().square())
+                constraint.lower_bound = constraint.lower_bound.masked_fill(is_stock, 0)
 
     def start(self, noise_share: Tensor) -> Tensor:
         """Return a first θ, in which each noise variance is this share ``(L,)`` of its targets' variance."""
         values = self.read(like=self.unit)
+        if any(self.response.likelihood.named_priors()):  # Another start might lie outside their support.
+            return values
         if self.response.first_parameters is not None:
             return torch.full_like(values, self.response.first_parameters)
         is_noise = self.of_noise(torch.ones_like(self.unit)) > 0

@@ -102,13 +102,17 @@ class Response:
         The centre is the best constant. Round it, a Newton step would take each row to f + slope / curvature, and the
         spread is that of those values. For Gaussian noise they are the targets themselves.
         """
-        parameters, center = FreeParameters(self.likelihood), offset.new_zeros(offset.size(-1))
+        parameters, center, targets = (
+            FreeParameters(self.likelihood),
+            offset.new_zeros(offset.size(-1)),
+            self.targets(y),
+        )
         values = parameters.read(like=offset)
+        widest = _WIDEST_LATENT if self.has_stock_units else _WIDEST_LATENT * targets.abs().max().clamp_min(1)
 
         def loss(center: Tensor, values: Tensor) -> Tensor:
             with parameters.replaced_by(values):
-                misfit = -(weight * self.log_density(y, offset + center)).sum()
-            return misfit + 0.5 * (center / _WIDEST_LATENT).square().sum() if self.has_stock_units else misfit
+                return 0.5 * (center / widest).square().sum() - (weight * self.log_density(y, offset + center)).sum()
 
         center = minimize(partial(loss, values=values), center)
         if self.has_stock_units:
@@ -117,9 +121,9 @@ class Response:
             values = minimize(partial(loss, center), values)
             center = minimize(partial(loss, values=values), center)
         with parameters.replaced_by(values):
-            return center, moments(
-                center + self.slope(y, offset + center) / self.curvature(y, offset + center).mean(0)
-            )[1]
+            _, spread = moments(center + self.slope(y, offset + center) / self.curvature(y, offset + center).mean(0))
+        # For rare events that spread is all noise. No usual link stretches the latent values beyond 1 and the targets.
+        return center, spread.minimum(moments(targets)[1].max().clamp_min(1))
 
     def log_density(self, y: Tensor, f: Tensor) -> Tensor:
         """Return log p(y | f)."""
@@ -140,7 +144,13 @@ class Response:
 
     def sample(self, y: Tensor, f: Tensor) -> Tensor:
         """Draw targets in place of these."""
-        drawn = self._given(y, f).sample().to(y).view(*f.shape[:-1], -1)
+        try:
+            drawn = self._given(y, f).sample().to(y).view(*f.shape[:-1], -1)
+        except NotImplementedError:
+            raise TypeError(
+                f"The distribution that {type(self.likelihood).__name__}.forward returns must have a sample method, "
+                "from which its Fisher information is found."
+            ) from None
         return torch.cat([drawn, y[:, drawn.size(-1) :].expand(*f.shape[:-1], -1)], dim=-1)
 
     @torch.enable_grad()
@@ -180,7 +190,10 @@ class _Real(Response):
     is_real = True
 
     def units(self, y: Tensor, offset: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        return moments(self.as_numbers(y, offset), weight[:, 0])
+        numbers = self.as_numbers(y, offset)
+        center, spread = moments(numbers, weight[:, 0])
+        # One value does not show a constant. Its size is the only guess at a spread.
+        return center, spread.where((~numbers.isnan()).sum(0) > 1, center.abs().masked_fill(center == 0, 1))
 
     def as_numbers(self, y: Tensor, offset: Tensor) -> Tensor:
         return self.targets(y) - offset[:, : self.targets(y).size(-1)]
@@ -287,6 +300,9 @@ class _SoftplusCounts(_Counts):
         center, scale = moments(y - offset)
         return center, scale.clamp_min(1)
 
+    def _given(self, y: Tensor, f: Tensor) -> Distribution:
+        return super()._given(y, f.clamp_min(-50))  # Far below that, the rate would round to 0.
+
 
 class _LogLinkCounts(_Counts):
     has_stock_units = True
@@ -387,11 +403,14 @@ _RESPONSES: dict[type[likelihoods.Likelihood], type[Response]] = {
     likelihoods.StudentTLikelihood: _HeavyTailed,
     likelihoods.BetaLikelihood: _Proportions,
 }
+# A subclass that overrides one of these has a density of its own.
+_DENSITY_METHODS = ("forward", "_shaped_noise_covar")
 
 
 def response_of(likelihood: likelihoods.Likelihood) -> Response:
     """Return a likelihood's response, which reads its present parameters. One with its own density has no short cut."""
     for kind, response in _RESPONSES.items():
-        if isinstance(likelihood, kind) and type(likelihood).forward is kind.forward:
+        is_stock = all(getattr(type(likelihood), name, None) is getattr(kind, name, None) for name in _DENSITY_METHODS)
+        if isinstance(likelihood, kind) and is_stock:
             return response(likelihood)
     return Response(likelihood)

@@ -105,21 +105,13 @@ def gp_evidence(covariance: Tensor, y: Tensor, noise: Tensor) -> Tensor:
         root, failure = torch.linalg.cholesky_ex(noisy)
         solved = torch.cholesky_solve(columns, root)
         logdet = 2 * root.diagonal(dim1=-2, dim2=-1).log().sum(-1) + num_rows * math.log(2 * math.pi)
+    # The first term is yᵀK⁻¹y, with the gradient 2K⁻¹y in y.
     evidence = -0.5 * ((solved * (2 * columns - columns.detach())).sum((-2, -1)) + num_targets * logdet)
     if noisy.requires_grad:  # Rasmussen and Williams' Eq. 5.9 takes half the time of autograd through the factor.
         inverse = torch.cholesky_solve(torch.eye(num_rows).to(root), root)
         slope = 0.5 * (solved @ solved.mT - num_targets * inverse)
         evidence = evidence + (slope * (noisy - noisy.detach())).sum((-2, -1))
     return evidence.where(failure == 0, -torch.inf)
-
-
-def rbf(x: Tensor, outputscale: Tensor) -> Tensor:
-    """Return the RBF kernel's matrix, for rows ``(N, D)`` that are divided by their length scales."""
-    half_norms = 0.5 * x.square().sum(-1, keepdim=True)
-    correlation = (x @ x.mT - half_norms - half_norms.mT).clamp(-100, 0).exp()
-    # A very short length scale makes that difference inexact. This bound on a row's errors keeps the matrix definite.
-    rounding = len(x) * torch.finfo(x.dtype).eps * half_norms.detach().squeeze(-1)
-    return outputscale * correlation.diagonal_scatter(correlation.diagonal() + rounding)
 
 
 def sample_for_kernel(x: Tensor, *others: Tensor, size: int, generator: torch.Generator | None) -> list[Tensor]:
