@@ -22,7 +22,7 @@ from ..likelihoods import LikelihoodParameters
 # share, and each one's own.
 _SHARE_STDDEV, _FACTOR_STDDEV, _SHARPNESS_STDDEV = 2.0, 0.7, 0.7
 # That of θ, round its value before.
-_PARAMETER_STDDEV = 0.4
+_PARAMETER_STDDEV = 0.3
 # Held-out rows lie near the data, so however many they are, they cannot show what a gap needs. Against the prior of c,
 # they count as this many at most.
 _MAX_ROWS_FOR_FACTOR = 300

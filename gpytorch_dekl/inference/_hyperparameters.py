@@ -26,7 +26,7 @@ _PRIOR_WEIGHTS = 1.0
 _ROWS_FOR_PARAMETERS, _PARAMETER_STDDEV = 512, 3.0
 # The factors on v that are tried in turn, for as long as each gains this many nats.
 _WIDENINGS = (1, 4, 16, 64, 256)
-_MIN_GAIN = 0.5
+_MIN_GAIN = 1.0
 
 
 class Sample(NamedTuple):
