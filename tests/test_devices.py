@@ -43,6 +43,15 @@ def merged(device, x, y):
     return model.sample_functions(2, generator=torch.Generator())(x)
 
 
+def refined(likelihood, make_targets, **options):
+    def work(device, x, y):
+        head = DEKL(torch.nn.Identity(), num_features=x.size(-1), **options).double().to(device)
+        model, _ = dekl.refine(head, likelihood, (x[:25], make_targets(y[:25])))
+        return model(x).variance
+
+    return work
+
+
 def indexed(device, x, y):
     return dekl.DEKLKernel(network(batch_shape=[2])).to(device)(x)[torch.tensor([1, 0]).to(device)].to_dense()
 
@@ -56,6 +65,8 @@ WORK = {
     "arrays": from_the_cpu(lambda x, y: (x.numpy(), y.numpy())),
     "merged": merged,
     "indexed": indexed,
+    "refined": refined(GaussianLikelihood(), lambda y: y),
+    "refined classes": refined(dekl.CategoricalLikelihood(3), lambda y: y.sign().long() + 1, num_outputs=3),
 }
 
 
