@@ -181,6 +181,15 @@ def test_botorchs_transforms_are_honoured():
     assert (refined(x[100:]).mean - y[100:]).std() < 22
 
 
+def test_a_handful_of_new_rows_leaves_a_trained_model_as_it_is():
+    model, likelihood = trained(DEKL(MLPEnsemble(6, (8,))), GaussianLikelihood(), rows(100), epochs=20)
+    few, new = rows(5), rows(20)[0]
+    model = model.condition(*few, noise=likelihood.noise, from_prior=True)
+    refined = refine(model, likelihood, few)
+    assert_close(moments(refined, new), moments((model, likelihood), new))
+    assert set(refined[0].parameters()).isdisjoint(model.parameters())
+
+
 def test_a_second_refinement_is_refused():
     model, likelihood = refine(head(6), GaussianLikelihood(), rows(40))
     with pytest.raises(ValueError, match="refined already"):

@@ -26,6 +26,8 @@ _PARAMETER_STDDEV = 0.3
 # Held-out rows lie near the data, so however many they are, they cannot show what a gap needs. Against the prior of c,
 # they count as this many at most.
 _MAX_ROWS_FOR_FACTOR = 300
+# For the same reason, a c below 1 is this many times as many deviations away. Under a temperature it need not narrow.
+_NARROWING = 1.5
 # The values over which c is averaged, in prior deviations from the most probable one.
 _TRIALS = torch.linspace(-3, 4, 15)
 
@@ -104,15 +106,19 @@ def calibrate(
             by_row = response.log_marginal(held_out.y, *calibration.moments(held_out))
             return by_row, (held_out.weight * by_row).sum(0) + likelihood.log_prior() / by_row.size(-1)
 
+    def penalty(factor: Tensor) -> Tensor:
+        return 0.5 * factor.where((factor > 0) | response.has_temperature, _NARROWING * factor).square()
+
     def loss(raw: Tensor) -> Tensor:
-        return 0.5 * raw.square().sum() - log_densities(raw)[1].sum()
+        factor, others = raw.split([num_factors, len(raw) - num_factors])
+        return penalty(factor).sum() - log_densities(raw)[1].sum() + 0.5 * others.square().sum()
 
     best = minimize(loss, start.new_zeros(sum(sizes)))
     factor, others = best.split([num_factors, len(best) - num_factors])
 
     def log_posterior(trial: Tensor) -> Tensor:
         try:
-            return log_densities(torch.cat([trial, others]))[1] - 0.5 * trial.square()
+            return log_densities(torch.cat([trial, others]))[1] - penalty(trial)
         except ValueError:  # It has left the support of a prior.
             return torch.full_like(trial, -torch.inf)
 

@@ -17,7 +17,7 @@ from ._posterior import Posterior, Prior
 
 # More rows would hardly move a prior.
 _SAMPLE_SIZE = 2048
-# The variances move little after this many updates.
+# The variances move little after this many updates. Half do for classes, whose prior is widened afterwards.
 _NUM_ROUNDS = 4
 # The first variances count as this many determined weights of each latent function,
 # so that rows which show nothing leave them alone.
@@ -55,7 +55,8 @@ def fit_posterior(
         start: A guess at the mode.
     """
     rows, prior, mode = design.take(sample.rows), first, start
-    for _ in range(_NUM_ROUNDS):
+    is_widened = first.likelihood.response.has_temperature and len(first.likelihood.unit) > 2
+    for _ in range(_NUM_ROUNDS // 2 if is_widened else _NUM_ROUNDS):
         posterior = Posterior(rows, prior, mode, is_rough=True)
         mode, variances = posterior.mode, _most_probable_variances(posterior, first).clamp_min(least)
         prior = _best_noise(posterior, first)._replace(variances=variances)

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from gpytorch.likelihoods import GaussianLikelihood, Likelihood, SoftmaxLikelihood
+from gpytorch.variational import CholeskyVariationalDistribution
 from torch import Tensor, nn
 from tqdm import tqdm
 
@@ -20,8 +21,9 @@ from .._utils.sources import Data, first_inputs, open_source, sample_rows
 from .._weights import BlocksPlusLowRank
 from ..learners import Remoteness
 from ..likelihoods import CategoricalLikelihood, Response, adopt_base_rates, remote_weight, response_of
-from ..models import DEKL, is_stock
+from ..models import DEKL, is_stock, parameter_groups
 from ..training import FitRecord, hold_out
+from ..variational import family_of
 from ._design import store
 from ._distinct import DistinctRows
 from ._features import choose_features, may_have_learned, raw_columns
@@ -29,6 +31,9 @@ from ._functions import Trained, check_model, freeze, is_network
 from ._linearised import Refinement, Tables, infer
 from ._network import RefinedFeatures, assemble
 from ._rows import check_likelihood, class_batch, open_rows, response_to_fit
+
+# Fewer rows than this cannot improve on the error bars of a network that has learned from other rows.
+_HANDFUL = 30
 
 
 @torch.inference_mode(False)
@@ -71,7 +76,8 @@ def refine(
 
     Returns:
         A :class:`DEKL` with frozen features, which is called as the model was, and its likelihood. Both are in eval
-        mode. A ``SoftmaxLikelihood`` becomes a :class:`CategoricalLikelihood`.
+        mode. A ``SoftmaxLikelihood`` becomes a :class:`CategoricalLikelihood`. A model that has learned from other
+        rows, and is given fewer than 30, is copied.
 
     Example:
         >>> x = torch.randn(200, 3)
@@ -87,7 +93,7 @@ def refine(
     unchanged = model.variational_parameters() if is_stock(model) else ()  # type: ignore[operator]
     model, likelihood = independent_copy(model, unchanged).eval(), independent_copy(likelihood).eval()
     generator = torch.Generator().manual_seed(0) if generator is None else generator
-    placement, unseen, mixing = Placement.of(model), FitRecord.of(model).unseen, None
+    placement, record, mixing = Placement.of(model), FitRecord.of(model), None
     is_softmax = isinstance(likelihood, SoftmaxLikelihood) and response_of(likelihood).has_temperature
     if is_softmax:
         mixing = likelihood.mixing_weights
@@ -101,6 +107,8 @@ def refine(
             rows = DistinctRows(open_rows(latents, likelihood, data, validation, placement))
         else:
             rows = DistinctRows(open_rows(model, likelihood, data, validation, placement))
+            if validation is None and rows.count < _HANDFUL and _has_learned_elsewhere(model, record, rows.count):
+                return cast(DEKL, independent_copy(model)), likelihood
             trained = freeze(model, likelihood, mixing=mixing, layers=layers, is_head=is_head)
         if is_softmax:  # The trained function gives logits.
             likelihood = CategoricalLikelihood(likelihood.num_classes)
@@ -114,7 +122,7 @@ def refine(
         sample = [piece.x for piece in sample_rows(rows.passes()[0], size, generator)]
         features, has_learned = choose_features(trained, sample, generator), may_have_learned(trained, sample[0])
         raw = None
-        if has_learned and validation is None and unseen is None and features.input_units is None:
+        if has_learned and validation is None and record.unseen is None and features.input_units is None:
             raw = raw_columns(sample, features.linear_units.scale, generator)
 
         notes: list[tuple[Tensor, Tensor]] = []
@@ -122,8 +130,8 @@ def refine(
         if (is_absent := response.targets(tables.y).isnan().all(0)).any():
             raise ValueError(f"Every value of target {int(is_absent.nonzero()[0])} is NaN. Leave that output out.")
         sketches, is_held_out = map(torch.cat, zip(*notes, strict=True))
-        if unseen is not None:
-            is_held_out |= torch.isin(row_keys(sketches), unseen)
+        if record.unseen is not None:
+            is_held_out |= torch.isin(row_keys(sketches), record.unseen)
         saw_held_out = has_learned and not is_held_out.any()
         if not is_held_out.any():
             is_held_out = hold_out(sketches, response, generator)
@@ -149,6 +157,14 @@ def _latents(trained: Trained, likelihood: Likelihood, data: Data, placement: Pl
     if len(outputs) == 1 and likelihood.num_classes == 2:
         function.mixing = outputs.new_tensor([[0], [1]])
     return function
+
+
+def _has_learned_elsewhere(model: Any, record: FitRecord, num_rows: int) -> bool:
+    """Whether this is a :class:`DEKL` that was trained on other rows and then conditioned, as in meta-learning."""
+    if not is_stock(model) or not parameter_groups(model)["learners"]:
+        return False
+    is_conditioned = hasattr(family_of(model), "is_given") and type(family_of(model)) is CholeskyVariationalDistribution
+    return is_conditioned and not 0 < record.num_rows <= num_rows
 
 
 def _tables(

@@ -22,11 +22,13 @@ class FitRecord(NamedTuple):
 
     Attributes:
         trained: The names of the parameters that they have trained.
+        num_rows: The rows of the last one, if its objective counts them, and else 0.
         unseen: The keys of rows that none has trained on.
         weights: The fingerprint of the learners, without which ``unseen`` no longer holds.
     """
 
     trained: tuple[str, ...] = ()
+    num_rows: int = 0
     unseen: Tensor | None = None
     weights: str = ""
 
@@ -69,8 +71,10 @@ def recording(objective: Objective, held_out_keys: Tensor | None) -> Iterator[No
         yield
     finally:
         trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+        num_data = getattr(objective.mll, "num_data", None)
+        num_rows = 0 if num_data is None else int(torch.as_tensor(num_data).max())
         weights = "" if unseen is None else _weights(model)
-        model._fit_record = FitRecord(tuple(sorted(trained.union(before.trained))), unseen, weights)
+        model._fit_record = FitRecord(tuple(sorted(trained.union(before.trained))), num_rows, unseen, weights)
 
 
 @contextmanager
