@@ -85,7 +85,7 @@ class KernelFeatures(nn.Module):
         self._factorize()
 
     @classmethod
-    def around(cls, kernel: Kernel, x: Tensor, noise: Tensor | float, generator: torch.Generator) -> Self:
+    def around(cls, kernel: Kernel, x: Tensor, noise: Tensor | float, generator: torch.Generator) -> "KernelFeatures":
         """Return features that are most exact near a sample of float64 rows ``(N, D)``.
 
         They need not be much more exact than the targets are, whose ``noise`` is in units of the kernel's variance.
@@ -93,7 +93,7 @@ class KernelFeatures(nn.Module):
         lengthscale = kernel.lengthscale.detach()[0]
         landmarks = lengthscale * _landmarks(x / lengthscale, min(_MAX_LANDMARKS, 2 * len(x)), generator)
 
-        def with_landmarks(count: int) -> Self:
+        def with_landmarks(count: int) -> "KernelFeatures":
             spread = fourier_features(kernel, 2 * (count // 6), generator)
             spread.frequency *= 2  # What the landmarks miss varies faster than the kernel does.
             return cls(kernel, landmarks[:count], spread)
