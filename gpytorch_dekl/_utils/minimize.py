@@ -1,4 +1,4 @@
-"""Minimisation by L-BFGS (Nocedal and Wright, Numerical Optimization, algorithm 7.4), on the variables' own device.
+"""Minimisation by L-BFGS (Nocedal, 1980), on the variables' own device.
 
 A trust region takes the place of the line search. Every step is then one evaluation, which ``torch.where`` accepts or
 rejects, so no step waits for the device.

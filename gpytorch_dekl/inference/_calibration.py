@@ -124,9 +124,8 @@ def calibrate(
 
     trials = factor + _TRIALS.to(factor)[:, None]
     log_chances = (torch.stack(list(map(log_posterior, trials))) / _doubt(log_densities(best)[0])).log_softmax(0)
-    average = (log_chances + factor_stddev * trials).logsumexp(
-        0
-    ) / factor_stddev  # The mean of c, not of its logarithm.
+    # The mean of c itself, not that of its logarithm.
+    average = (log_chances + factor_stddev * trials).logsumexp(0) / factor_stddev
     calibration = unpack(torch.cat([average, others]))
     likelihood.write(calibration.parameters)
     return calibration._replace(loss=loss(best))

@@ -19,10 +19,10 @@ from ._posterior import Posterior, Prior
 _SAMPLE_SIZE = 2048
 # The variances move little after this many updates. Half do for classes, whose prior is widened afterwards.
 _NUM_ROUNDS = 4
-# The first variances count as this many determined weights of each latent function,
-# so that rows which show nothing leave them alone.
+# The first variances count as this many determined weights of each latent function, so that rows which show
+# nothing leave them alone.
 _PRIOR_WEIGHTS = 1.0
-# This many rows set ρ and θ. The prior deviation of θ round its start is wide, and that of ρ round 1 is 1.
+# This many rows set ρ and θ. The prior deviation of θ round its start is wide. That of ρ - 1 is 1.
 _ROWS_FOR_PARAMETERS, _PARAMETER_STDDEV = 512, 3.0
 # The factors on v that are tried in turn, for as long as each gains this many nats.
 _WIDENINGS = (1, 4, 16, 64, 256)
@@ -55,8 +55,8 @@ def fit_posterior(
         start: A guess at the mode.
     """
     rows, prior, mode = design.take(sample.rows), first, start
-    is_widened = first.likelihood.response.has_temperature and len(first.likelihood.unit) > 2
-    for _ in range(_NUM_ROUNDS // 2 if is_widened else _NUM_ROUNDS):
+    has_many_classes = first.likelihood.response.has_temperature and len(first.likelihood.unit) > 2
+    for _ in range(_NUM_ROUNDS // 2 if has_many_classes else _NUM_ROUNDS):
         posterior = Posterior(rows, prior, mode, is_rough=True)
         mode, variances = posterior.mode, _most_probable_variances(posterior, first).clamp_min(least)
         prior = _best_noise(posterior, first)._replace(variances=variances)

@@ -6,7 +6,7 @@ from torch import Tensor
 from .._utils.memory import CHUNK_ROWS
 from .._utils.scales import moments
 from ..likelihoods import LikelihoodParameters, Response
-from ..models import KernelFeatures, KernelFit, Matern, fit_kernel
+from ..models import USUAL_NOISE, KernelFeatures, KernelFit, Matern, fit_kernel
 from ._design import Design, store
 from ._hyperparameters import Sample, fit_posterior
 from ._posterior import MAX_OWN_COVARIANCES, Posterior, Prior
@@ -63,9 +63,8 @@ def _fit_matern(rows: Design, response: Response, generator: torch.Generator) ->
         precision = precision.mean(-1, keepdim=True)
     targets, kernel = ((numbers - center) / scale).nan_to_num(), Matern(x.size(-1)).to(x)
     kernel.lengthscale = kernel.lengthscale / _relevance(x[:CHUNK_ROWS], targets[:CHUNK_ROWS])
-    return kernel, fit_kernel(
-        kernel, x, targets, precision, generator, usual_noise=0.02 if response.is_real else _NOISE_BEHIND_A_LINK
-    )
+    usual_noise = USUAL_NOISE if response.is_real else _NOISE_BEHIND_A_LINK
+    return kernel, fit_kernel(kernel, x, targets, precision, generator, usual_noise=usual_noise)
 
 
 def _relevance(x: Tensor, targets: Tensor) -> Tensor:

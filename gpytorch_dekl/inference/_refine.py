@@ -134,11 +134,7 @@ def refine(
             is_held_out |= torch.isin(row_keys(sketches), record.unseen)
         saw_held_out = has_learned and not is_held_out.any()
         if not is_held_out.any():
-            is_held_out = hold_out(sketches, response, generator)
-            if (
-                response.has_temperature
-            ):  # The only rows of a class cannot be predicted, so they say nothing of a prior.
-                is_held_out &= torch.isin(sketches[:, -1], sketches[~is_held_out, -1])
+            is_held_out = _draw_held_out(sketches, response, generator)
 
         bar.set_postfix_str("fitting the posterior")
         adopt_base_rates(response.likelihood, tables.y[:, 0].to(placement.device))
@@ -188,6 +184,12 @@ def _tables(
                 yield Tables(check_computed(linear), columns, of_x, outputs, known, response.pack(chunk).to(linear))
                 notes.append((sketch(chunk), torch.full((chunk.num_rows,), place > 0, device="cpu")))
                 bar.update(chunk.num_rows)
+
+
+def _draw_held_out(sketches: Tensor, response: Response, generator: torch.Generator) -> Tensor:
+    """Choose about a fifth of the rows. The only rows of a class cannot be predicted, and would veto any wide prior."""
+    is_held_out, targets = hold_out(sketches, response, generator), sketches[:, -1]
+    return is_held_out & torch.isin(targets, targets[~is_held_out]) if response.has_temperature else is_held_out
 
 
 def _model(

@@ -1,7 +1,7 @@
 """Ready-made DEKL models, and functions of them."""
 
 from ._dekl import DEKL, constant_mean, from_weights
-from ._evidence import LEAST_NOISE, KernelFit, fit_kernel, gp_evidence, sample_for_kernel
+from ._evidence import LEAST_NOISE, USUAL_NOISE, KernelFit, fit_kernel, gp_evidence, sample_for_kernel
 from ._exact import ExactLogEvidence, log_evidence
 from ._fourier import fit_fourier, rbf_kernel
 from ._groups import parameter_groups

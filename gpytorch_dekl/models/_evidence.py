@@ -1,7 +1,7 @@
 """A kernel's hyperparameters, by the evidence of an exact GP on a sample of rows.
 
 The model is y = f(x) + ε, with f ~ GP(0, s·k) and ε ~ N(0, σ²/w) for a row of precision w. The fit maximises
-log p(y) under weak log-normal priors (Rasmussen and Williams, 2006, section 5.4).
+log p(y) under weak log-normal priors (Rasmussen and Williams, 2006).
 """
 
 import math
@@ -19,6 +19,8 @@ from .._utils.random import permutation
 
 # Of the signal's variance. It keeps the Cholesky factor of a smooth kernel in reach.
 LEAST_NOISE = 1e-6
+# Of the variance of measurements, where few of them cannot show it.
+USUAL_NOISE = 0.02
 # The prior deviation of the logarithms of the two variances, and of a factor that all length scales share. Each also
 # has a factor of its own, with a deviation of 1, so a few columns can stand out from any number of others.
 _STDDEV = 1.5
@@ -41,7 +43,7 @@ def fit_kernel(
     precision: Tensor,
     generator: torch.Generator | None,
     *,
-    usual_noise: float = 0.02,
+    usual_noise: float = USUAL_NOISE,
     tasks: Tensor | None = None,
 ) -> KernelFit:
     """Fit a float64 kernel of variance 1 in place. Its present parameters are the median of their prior.
@@ -107,7 +109,7 @@ def gp_evidence(covariance: Tensor, y: Tensor, noise: Tensor) -> Tensor:
         logdet = 2 * root.diagonal(dim1=-2, dim2=-1).log().sum(-1) + num_rows * math.log(2 * math.pi)
     # The first term is yᵀK⁻¹y, with the gradient 2K⁻¹y in y.
     evidence = -0.5 * ((solved * (2 * columns - columns.detach())).sum((-2, -1)) + num_targets * logdet)
-    if noisy.requires_grad:  # Rasmussen and Williams' Eq. 5.9 takes half the time of autograd through the factor.
+    if noisy.requires_grad:  # The closed-form gradient takes half the time of autograd through the factor.
         inverse = torch.cholesky_solve(torch.eye(num_rows).to(root), root)
         slope = 0.5 * (solved @ solved.mT - num_targets * inverse)
         evidence = evidence + (slope * (noisy - noisy.detach())).sum((-2, -1))
