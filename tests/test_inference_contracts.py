@@ -259,6 +259,14 @@ def test_a_few_events_give_a_small_rate(num_events, kind, method):
     assert num_events / 2000 < likelihood(model(torch.randn(500, 3))).mean.mean() < (2 + num_events) / 200
 
 
+@pytest.mark.parametrize("kind", [CountLikelihood, OwnCounts, stock.PoissonLikelihood])
+@pytest.mark.parametrize("num_events", [3, 9, 30])
+def test_a_refined_heads_expected_counts_add_up_to_the_events(num_events, kind):
+    x, y = torch.randn(600, 3), (torch.arange(600) < num_events).float()
+    model, likelihood = by_head(kind(), (x, y))
+    assert likelihood(model(x)).mean.mean().item() * len(y) == pytest.approx(num_events, abs=num_events**0.5)
+
+
 @ENTRY_POINTS
 def test_tiny_known_noise_is_not_taken_for_a_certain_function(method):
     x = torch.rand(1060, 2)

@@ -131,8 +131,7 @@ class Response:
 
     def log_densities(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         """Return log p(y | f) at equally probable values of independent Gaussian f, in a new first dimension."""
-        nodes = _normal_nodes(mean.size(-1)).to(mean).view(_NUM_NODES, *[1] * (mean.dim() - 1), -1)
-        return self.log_density(y, mean + variance.sqrt() * nodes)
+        return self.log_density(y, _equally_probable(mean, variance))
 
     def log_marginal(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         """Return log p(y), for independent Gaussian f."""
@@ -169,6 +168,28 @@ class Response:
             drawn = self.sample(y, f)
         return self.slope(drawn, f).square().unflatten(0, (_NUM_DRAWS, -1)).mean(0)
 
+    @torch.enable_grad()
+    def mean_less_mode(self, y: Tensor, f: Tensor, variance: Tensor) -> Tensor:
+        """Return the constant ``(L,)`` that takes a posterior's mode f to its mean, where rare events skew it.
+
+        It makes the expected counts add up to those at the mode. For a log link, this one Newton step is exact.
+        """
+        f, no_shift = f.detach().requires_grad_(), f.new_zeros(f.size(-1))
+        if self.is_real or self.has_temperature or not len(f):  # Labels have a bias from their calibration.
+            return no_shift
+        try:
+            if not getattr(self._given(y, f).support, "is_discrete", False):
+                return no_shift
+            at_mode = self._given(y, f).mean.sum()
+        except NotImplementedError:  # A user's distribution need not state its support or its mean.
+            return no_shift
+        expected = self._given(y, _equally_probable(f, variance)).mean.sum() / _NUM_NODES
+        (slopes,) = torch.autograd.grad(at_mode.log(), f)
+        direction = slopes.sum(0)
+        # Under a link flatter than exp, other rows are skewed than hold the counts, so the step is kept short.
+        step = (at_mode / expected).log() * direction / direction.square().sum().clamp_min(1)
+        return step.detach().nan_to_num(0, 0, 0)
+
     def _given(self, y: Tensor, f: Tensor) -> Distribution:
         known = {"noise": y[:, -1].expand(f.shape[:-1])} if self.has_known_noise else {}
         return self.likelihood.forward(f.squeeze(-1), **known)
@@ -177,6 +198,12 @@ class Response:
         if not (valid := valid | y.isnan()).all():
             value, row = y[~valid][0].item(), (~valid).nonzero()[0, -1].item()
             raise ValueError(f"{type(self.likelihood).__name__} takes {wanted}, but y holds {value:g} at row {row}.")
+
+
+def _equally_probable(mean: Tensor, variance: Tensor) -> Tensor:
+    """Return values of independent Gaussian latent functions, in a new first dimension."""
+    nodes = _normal_nodes(mean.size(-1)).to(mean).view(_NUM_NODES, *[1] * (mean.dim() - 1), -1)
+    return mean + variance.sqrt() * nodes
 
 
 @cache
