@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from examples.datasets import load_uci
 from gpytorch_dekl import DEKL, DEKLKernel, MLPEnsemble
 from gpytorch_dekl.botorch import DEKLSurrogate, fit_surrogate
-from gpytorch_dekl.models import rbf
+from gpytorch_dekl.models import Matern
 
 SQUARE = torch.tensor([[0.0, 0], [1, 1]], dtype=torch.float64)
 LEVEL_EFFECTS = torch.tensor([0.0, 2, -1, 3, -2, 1], dtype=torch.float64)
@@ -362,5 +362,6 @@ def test_detail_that_the_features_cannot_hold_counts_as_noise():
 
 
 def test_the_kernel_stays_definite_at_the_shortest_length_scales_that_a_fit_tries():
-    inputs = torch.cat([(3 * points(200, 1)).floor() * 1.3e5, points(200, 1)], dim=-1)
-    assert torch.linalg.eigvalsh(rbf(inputs, torch.tensor(400.0))).min() > -1e-9
+    inputs = torch.cat([(3 * points(200, 1)).floor() * 1.3, points(200, 1)], dim=-1)
+    kernel = Matern(2).double().initialize(raw_lengthscale=torch.full((1, 2), -1e3))
+    assert torch.linalg.eigvalsh(kernel(inputs).to_dense()).min() > -1e-9

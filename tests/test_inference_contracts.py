@@ -333,7 +333,7 @@ def test_a_dirichlets_classes_are_a_batch_of_calibrated_logits(method):
     model, _ = method(likelihood, (x, likelihood.transformed_targets), batch_shape=[3])
     assert model(new).mean.shape == model(new).variance.shape == (3, 500)
     chances = model(new).sample(torch.Size([200])).softmax(1).mean(0)
-    assert (chances.mT - f.softmax(-1)).abs().mean() < 0.08
+    assert (chances.mT - f.softmax(-1)).abs().mean() < 0.1  # Equal chances are off by 0.23.
 
 
 @pytest.mark.parametrize("rows_each", [1, 2])

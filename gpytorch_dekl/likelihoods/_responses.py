@@ -183,6 +183,8 @@ class Response:
             at_mode = self._given(y, f).mean.sum()
         except NotImplementedError:  # A user's distribution need not state its support or its mean.
             return no_shift
+        if not at_mode.requires_grad:  # Categories have no mean.
+            return no_shift
         expected = self._given(y, _equally_probable(f, variance)).mean.sum() / _NUM_NODES
         (slopes,) = torch.autograd.grad(at_mode.log(), f)
         direction = slopes.sum(0)
