@@ -123,7 +123,7 @@ def infer(
     rotation, weights = both.as_gaussian(mode, block.spread.out_features, is_scaled=True)
     # The latent functions share the features, which carry the largest unit.
     weights = weights.widened(calibration.factor).times(unit / unit.max())
-    center = center + response.mean_less_mode(y[held_out], *calibration.moments(rows))
+    center = center + response.mean_less_mode(rows.y, *calibration.moments(rows))
     return Refinement(block, unit.max() * rotation, weights, factor, (1 - factor) * center + calibration.bias)
 
 

@@ -178,9 +178,10 @@ class Response:
         if self.is_real or self.has_temperature or not len(f):  # Labels have a bias from their calibration.
             return no_shift
         try:
-            if not getattr(self._given(y, f).support, "is_discrete", False):
+            given = self._given(y, f)
+            if not getattr(given.support, "is_discrete", False):
                 return no_shift
-            at_mode = self._given(y, f).mean.sum()
+            at_mode = given.mean.sum()
         except NotImplementedError:  # A user's distribution need not state its support or its mean.
             return no_shift
         if not at_mode.requires_grad:  # Categories have no mean.
