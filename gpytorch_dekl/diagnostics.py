@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+from ._data.rows import check_inputs
 from ._utils.inputs import Inputs, rows_shape
 from ._utils.modes import evaluating
-from ._utils.rows import check_inputs
 from .baselines import DeepEnsemble
 from .models import DEKL
 

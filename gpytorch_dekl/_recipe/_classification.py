@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
+from .._data.folds import NUM_FOLDS, Folds
 from .._files import FittedFunction, stored_model
 from .._tables import BaseRateSoftmax, Softmax
-from ..inference import NUM_FOLDS, Folds, HeldOut, LatentFit, calibrate, fit_latent
+from ..inference import HeldOut, LatentFit, calibrate, fit_latent
 from ..learners import Concatenated
 from ..likelihoods import CategoricalLikelihood, LikelihoodParameters, adopt_base_rates, response_of
 from ._departures import fit_departures

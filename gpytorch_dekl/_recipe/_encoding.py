@@ -5,12 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._data.folds import Folds
 from .._tables import CALENDAR_LEVELS, Calendar, Column, InputScaler, Lookup, Select
 from .._utils.memory import by_columns, by_rows
 from .._utils.privacy import GRID_STEP, MIN_CELL
 from .._utils.random import fill_normal
 from .._utils.scales import are_close, extremes
-from ..inference import Folds
 from ..learners import Concatenated
 from ._scales import scaler_of
 

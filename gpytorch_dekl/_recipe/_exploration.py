@@ -5,14 +5,13 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
+from .._data.copies import label_copies
+from .._data.folds import NUM_FOLDS, Folds
 from .._tables import Calendar
-from .._utils.copies import label_copies
 from .._utils.scales import are_close, extremes, moments
 from .._weights import KNOWN, BlocksPlusLowRank, LowRankPlusDiagonal, Ridge, mix
 from ..inference import (
     MEAN,
-    NUM_FOLDS,
-    Folds,
     Members,
     Problem,
     average,

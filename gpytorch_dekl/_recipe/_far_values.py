@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot, pad
 from torch.nn.utils.rnn import pad_sequence
 
+from .._data.folds import Folds
 from .._tables import FarMasses
 from .._utils.memory import by_rows
 from .._utils.privacy import MIN_CELL, cell_means, roughly
-from ..inference import Folds
 from ..learners import Affine
 from ._classification import fit_labels
 from ._encoding import Encoding, Table

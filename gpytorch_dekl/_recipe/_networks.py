@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._data.folds import NUM_FOLDS, Folds
 from .._tables import Clamp
 from .._utils.checks import check_shape
-from ..inference import NUM_FOLDS, Folds, Network, Problem, Schedule
+from ..inference import Network, Problem, Schedule
 from ..learners import MixedFeatures, MLPEnsemble
 from ._encoding import Encoding
 

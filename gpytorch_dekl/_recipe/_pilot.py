@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from .._utils.memory import CHUNK_SIZE
 from .._utils.random import permutation
-from .._utils.sources import CHUNK_SIZE
 from ..inference import linear_features
 from ..learners import Concatenated, FourierFeatures
 

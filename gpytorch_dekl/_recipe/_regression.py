@@ -4,11 +4,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from .._data.folds import NUM_FOLDS, Folds, resample
 from .._files import FittedFunction, stored_model
 from .._tables import Calendar, Departures, Excess, ObservationModel, Outcome
 from .._utils.scales import normal_scores
 from .._weights import KNOWN, Gaussian
-from ..inference import NUM_FOLDS, Folds, RealFit, fit_real, resample
+from ..inference import RealFit, fit_real
 from ..learners import Affine, Concatenated, Scale
 from ..likelihoods import PowerNoise
 from ..models import DEKL

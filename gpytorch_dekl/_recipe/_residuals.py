@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from .._data.folds import Folds
 from .._tables import Outcome
-from ..inference import Folds
 from ._warps import EM_ROUNDS, curve_of_ranks
 
 # Gaussian residuals have an Anderson-Darling statistic above this less than once in 20 times, if nothing was fitted.

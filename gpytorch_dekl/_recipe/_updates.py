@@ -9,9 +9,8 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from .._tables import Departures, FarMasses, Moments, ObservationModel, RegressionMoments
-from .._utils.memory import join_rows
+from .._utils.memory import CHUNK_SIZE, join_rows
 from .._utils.privacy import MIN_CELL
-from .._utils.sources import CHUNK_SIZE
 from .._weights import BlocksPlusLowRank
 from ..learners import Scale
 from ..likelihoods import ENDLESS_NOISE

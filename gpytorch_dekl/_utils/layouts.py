@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._utils.checksums import fingerprint
 from .inputs import Inputs, Opaque, Placement, from_array, leaves, map_inputs, select_rows
-from .rows import fingerprint
 
 
 class RowsFirst(NamedTuple):

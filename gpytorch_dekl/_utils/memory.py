@@ -8,6 +8,8 @@ from torch import Tensor
 
 # Rows whose features stay in the processor's cache, and that are still enough to outweigh the cost of a call.
 CHUNK_ROWS = 1024
+# The most rows that a network sees at once, where there are no minibatches.
+CHUNK_SIZE = 4096
 # The numbers in a temporary that grows with the data: 64 MB in float64.
 CHUNK_NUMEL = 2**23
 

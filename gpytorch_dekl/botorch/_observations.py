@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._utils.rows import as_variances, check_inputs, check_rows, check_same_dtype
+from .._data.rows import as_variances, check_inputs, check_rows, check_same_dtype
 
 
 def check_points(X: Tensor) -> Tensor:

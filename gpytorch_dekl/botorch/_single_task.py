@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._tables import is_code
 from .._utils.checks import broadcast_batch_shapes
-from .._utils.rows import fingerprint
+from .._utils.checksums import fingerprint
 from ._batches import as_batch
 from ._fit import fit_surrogate
 from ._likelihoods import likelihood_of

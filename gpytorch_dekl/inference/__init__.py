@@ -1,6 +1,5 @@
 """From networks to honest error bars, in three stages: hold rows out, infer the weights, and calibrate."""
 
-from ..training import NUM_FOLDS, Folds, resample
 from ._calibration import HeldOut, calibrate
 from ._cross_fit import cross_fit
 from ._ensemble import MEAN, average, squared_error, train_on_real_targets

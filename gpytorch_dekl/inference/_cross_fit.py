@@ -10,11 +10,12 @@ from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
+from .._data.copies import check_groups, label_copies
+from .._data.folds import Folds
+from .._data.sources import Data
 from .._files import StoredNetwork
-from .._utils.copies import check_groups, label_copies
 from .._utils.inputs import Inputs, Placement, leaves, rows_shape, select_rows
 from .._utils.modes import without_autocast
-from .._utils.sources import Data
 from ..learners import Concatenated, Remoteness, Scale
 from ..likelihoods import (
     Response,
@@ -22,7 +23,6 @@ from ..likelihoods import (
     remote_weight,
 )
 from ..models import DEKL, KernelFeatures, constant_mean, from_weights, merge
-from ..training import Folds
 from ._members import Problem, Schedule
 from ._pooling import LatentFit, fit_latent
 from ._rows import check_likelihood, class_batch, open_rows, response_to_fit

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._utils.sources import CHUNK_SIZE
+from .._utils.memory import CHUNK_SIZE
 
 
 class Design(NamedTuple):

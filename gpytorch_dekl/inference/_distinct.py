@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from .._utils.copies import agree_by_chance
+from .._data.copies import agree_by_chance
+from .._data.rows import Rows
+from .._data.sketches import row_keys, sketch, units_of
+from .._data.sources import Source
 from .._utils.inputs import leaves
 from .._utils.memory import CHUNK_ROWS
-from .._utils.rows import Rows
-from .._utils.sketches import row_keys, sketch, units_of
-from .._utils.sources import Source
 
 
 class DistinctRows:

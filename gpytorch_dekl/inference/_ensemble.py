@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.distributions import Normal
 from torch.nn.functional import normalize
 
+from .._data.folds import Folds
 from .._weights import KNOWN, BlocksPlusLowRank, Gaussian, mix
 from ..likelihoods import HeteroscedasticGaussianLikelihood, LikelihoodParameters, Response
-from ..training import Folds
 from ._members import Members, Problem, train_members
 from ._reference import Component
 

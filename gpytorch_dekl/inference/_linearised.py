@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .._utils.memory import CHUNK_SIZE
 from .._utils.random import permutation, seeded
-from .._utils.sources import CHUNK_SIZE
 from .._weights import Gaussian
 from ..likelihoods import LikelihoodParameters, Response
 from ..models import KernelFeatures

@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 from torch.optim import Adam, Optimizer, swa_utils
 from torch.optim.lr_scheduler import OneCycleLR
 
+from .._data.folds import Folds
 from .._utils.checks import check_count, check_positive
 from .._utils.inputs import Inputs, Placement, at_least_float32, select_rows
 from .._utils.memory import CHUNK_ROWS, join_rows
@@ -21,7 +22,7 @@ from .._weights import LowRankPlusDiagonal
 from ..learners import Concatenated, MLPEnsemble
 from ..likelihoods import response_of
 from ..models import DEKL, constant_mean, from_weights, weights_by_output
-from ..training import Folds, History, fit
+from ..training import History, fit
 from ._muon import StackedMuon
 
 # A fit is too short for Σ to shrink far, so it starts narrow. A wider one keeps logits from growing.

@@ -12,10 +12,10 @@ from gpytorch.likelihoods import MultitaskGaussianLikelihood
 from torch import Tensor, nn
 from torch.nn.functional import normalize, pad
 
+from .._data.folds import Folds
 from .._utils.scales import moments
 from .._weights import BlocksPlusLowRank, mix
 from ..likelihoods import CurveResponse, LikelihoodParameters, NoiseCurve, Response, response_of
-from ..training import Folds
 from ._calibration import Calibration, HeldOut, calibrate
 from ._ensemble import NOISE_POWER, fit_latent_members, fit_real_members
 from ._members import Problem

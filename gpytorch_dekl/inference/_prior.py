@@ -8,11 +8,11 @@ from gpytorch.constraints import Positive
 from gpytorch.likelihoods import GaussianLikelihood, Likelihood
 from torch import Tensor, nn
 
+from .._data.sources import open_source
 from .._files import StoredNetwork
 from .._utils.inputs import Placement
 from .._utils.modes import without_autocast
 from .._utils.scales import moments
-from .._utils.sources import open_source
 from ..learners import Affine, Concatenated, Scale
 from ..models import DEKL, constant_mean, from_weights
 from ._rows import rules_for

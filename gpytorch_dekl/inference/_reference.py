@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from .._data.folds import Folds
 from .._utils.random import fill_normal, permutation
 from .._weights import Gaussian
 from ..learners import Affine
 from ..likelihoods import LikelihoodParameters
-from ..training import Folds
 from ._design import Design
 from ._hyperparameters import Sample, fit_posterior
 from ._kernel_block import fit_kernel_block

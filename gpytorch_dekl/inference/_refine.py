@@ -10,14 +10,14 @@ from gpytorch.variational import CholeskyVariationalDistribution
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from .._data.sketches import row_keys, sketch
+from .._data.sources import Data, first_inputs, open_source, sample_rows
 from .._utils.checks import check_computed
 from .._utils.inputs import Inputs, Placement
 from .._utils.layouts import layout_for
 from .._utils.memory import CHUNK_NUMEL, CHUNK_ROWS
 from .._utils.modes import independent_copy, without_autocast
 from .._utils.progress import progress_bar
-from .._utils.sketches import row_keys, sketch
-from .._utils.sources import Data, first_inputs, open_source, sample_rows
 from .._weights import BlocksPlusLowRank
 from ..learners import Remoteness
 from ..likelihoods import CategoricalLikelihood, Response, adopt_base_rates, remote_weight, response_of

@@ -10,8 +10,8 @@ from gpytorch.models import GP
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from .._data.sources import Data, Source, open_source, open_validation
 from .._utils.inputs import Inputs, Placement
-from .._utils.sources import Data, Source, open_source, open_validation
 from .._weights import LowRankPlusDiagonal
 from ..likelihoods import CategoricalLikelihood, DirichletLabels, Response, constant_noise, response_of
 from ..models import DEKL, from_weights

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.optim.lr_scheduler import OneCycleLR
 
+from .._data.folds import Folds
 from .._utils.minimize import minimize
 from .._utils.modes import resting_parts
 from .._utils.progress import progress_bar
@@ -19,7 +20,6 @@ from .._utils.random import fill_normal, permutation
 from .._weights import BlocksPlusLowRank, FullRank, lower_root, mix
 from ..learners import Concatenated, FourierFeatures
 from ..models import LEAST_NOISE, fit_kernel, fourier_features, gp_evidence, rbf_kernel
-from ..training import Folds
 from ._members import Network
 
 # Each holds out a quarter of the tasks, and costs a whole training.

@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .._utils import collectives
+from .._utils.checksums import fingerprint
 from .._utils.collectives import Group
 from .._utils.random import seeded, share_random_state
-from .._utils.rows import fingerprint
 from ._ensemble import Ensemble
 from ._exchanges import GatherFeatures, SumGradients, require_close
 from ._mlp import MLPEnsemble

@@ -16,10 +16,10 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.nn.functional import one_hot, pad
 
+from .._data.rows import Rows
 from .._gpytorch.parameters import FreeParameters
 from .._utils.minimize import minimize
 from .._utils.random import seeded
-from .._utils.rows import Rows
 from .._utils.scales import moments, normal_scores
 from ._categorical import CategoricalLikelihood, expected_log_softmax, moderated_logits
 from ._count import CountLikelihood, count_derivatives, expected_log_count, log_count_density

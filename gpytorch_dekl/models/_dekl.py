@@ -12,15 +12,15 @@ from gpytorch.variational import CholeskyVariationalDistribution, MeanFieldVaria
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from .._data.rows import check_layout
 from .._gpytorch.distributions import FeatureNormal, normal_from_root
 from .._gpytorch.operators import FeatureCovariance, evaluate
 from .._utils.checks import check_count
 from .._utils.collectives import Group
 from .._utils.inputs import Inputs, Placement, as_columns, first_float, layout_of_inputs, leaves
 from .._utils.layouts import as_called
+from .._utils.memory import CHUNK_SIZE
 from .._utils.modes import evaluating, frozen_copy, independent_copy
-from .._utils.rows import check_layout
-from .._utils.sources import CHUNK_SIZE
 from .._weights import Gaussian
 from ..kernels import DEKLKernel
 from ..learners import Concatenated, RowTraced

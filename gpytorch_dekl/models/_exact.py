@@ -9,11 +9,12 @@ from gpytorch.models import ApproximateGP
 from gpytorch.variational import CholeskyVariationalDistribution
 from torch import Tensor
 
+from .._data.sources import Data
 from .._gpytorch.priors import log_priors
 from .._utils import collectives
 from .._utils.collectives import Group
+from .._utils.memory import CHUNK_SIZE
 from .._utils.modes import evaluating
-from .._utils.sources import CHUNK_SIZE, Data
 from ..likelihoods import constant_noise
 from ..variational import (
     BlockVariationalDistribution,

@@ -4,8 +4,8 @@ import torch
 from gpytorch.kernels import RBFKernel
 from torch import Tensor
 
+from .._data.rows import check_inputs, check_rows, check_same_dtype
 from .._utils.checks import check_positive
-from .._utils.rows import check_inputs, check_rows, check_same_dtype
 from .._weights import FullRank
 from ._dekl import DEKL, from_weights
 from ._evidence import fit_kernel

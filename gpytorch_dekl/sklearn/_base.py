@@ -16,10 +16,10 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
+from .._data.copies import check_groups, first_copies, label_copies
 from .._files import FittedEstimator, FittedFunction, archive, load_estimator, save_estimator
 from .._recipe import Settings, Table
 from .._tables import Column
-from .._utils.copies import check_groups, first_copies, label_copies
 from .._utils.memory import CHUNK_NUMEL, CHUNK_ROWS, join_rows
 from ..models import DEKL, Predictor
 from ..variational import family_of

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from .._files import FittedFunction
 from .._recipe import fit_classifier, recalibrated_link
 from .._tables import ClassProbabilities
+from .._utils.memory import CHUNK_SIZE
 from .._utils.modes import frozen_copy
-from .._utils.sources import CHUNK_SIZE
 from ._base import Estimator, RandomState, Training
 from ._inputs import check_labels, check_weights
 

@@ -9,14 +9,14 @@ from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
+from .._data.copies import first_copies, label_copies
 from .._files import FittedFunction, model_of_the_mean
 from .._recipe import LaterRows, best_spread, fit_regressor, update_regressor, usual_targets, with_levels, with_spread
 from .._tables import Moments, RegressionMoments, TargetDistribution, is_code, targets_last
 from .._utils.checks import check_count
-from .._utils.copies import first_copies, label_copies
+from .._utils.checksums import fingerprint
 from .._utils.modes import frozen_copy
 from .._utils.random import fill_normal
-from .._utils.rows import fingerprint
 from ..models import weights_by_output
 from ._base import Estimator, RandomState, Training, make_seed
 from ._cells import split_table

@@ -1,7 +1,6 @@
 """A training loop for GPyTorch's objectives."""
 
 from ._fit import fit
-from ._folds import NUM_FOLDS, Folds, resample
 from ._history import History
 from ._holdout import FitRecord, hold_out
 from ._targets import TargetRules

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._data.rows import Rows
+from .._data.sources import Minibatch, Source
 from .._utils.inputs import leaves
-from .._utils.rows import Rows
-from .._utils.sources import Minibatch, Source
 from ._objective import Objective
 from ._purity import constants
 from ._ranks import Ranks

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from .._utils.rows import Rows
-from .._utils.sources import Data, Source, open_source, open_validation
+from .._data.rows import Rows
+from .._data.sources import Data, Source, open_source, open_validation
 from ._objective import Objective
 from ._targets import TargetRules
 

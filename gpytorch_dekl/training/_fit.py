@@ -9,14 +9,14 @@ from gpytorch.mlls import MarginalLogLikelihood
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from .._data.rows import Rows
+from .._data.sources import Data
 from .._files.archive import FilePath, plain
 from .._utils import collectives
 from .._utils.checks import check_count
 from .._utils.collectives import Group
 from .._utils.memory import keep_freed_memory
 from .._utils.progress import progress_bar
-from .._utils.rows import Rows
-from .._utils.sources import Data
 from ._checkpoints import Checkpoint, has_fixed_epochs
 from ._data import open_data
 from ._history import History

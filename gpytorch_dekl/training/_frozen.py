@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .._files import archive
 from .._utils import collectives
-from .._utils.rows import fingerprint
+from .._utils.checksums import fingerprint
 from ..learners import whole_state
 from ._run import Run
 

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._utils.rows import Rows, fingerprint
-from .._utils.sketches import row_keys, sketch, units_of
-from .._utils.sources import CHUNK_SIZE, Source
+from .._data.folds import NUM_FOLDS, Folds
+from .._data.rows import Rows
+from .._data.sketches import row_keys, sketch, units_of
+from .._data.sources import Source
+from .._utils.checksums import fingerprint
+from .._utils.memory import CHUNK_SIZE
 from ..likelihoods import Response, response_of
 from ..models import parameter_groups
 from ..variational import is_untrained
-from ._folds import NUM_FOLDS, Folds
 from ._objective import Objective
 
 

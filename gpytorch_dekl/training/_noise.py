@@ -6,7 +6,7 @@ import torch
 from gpytorch.models.deep_gps import DeepGP
 from torch import Tensor
 
-from .._utils.rows import Rows
+from .._data.rows import Rows
 from ..baselines import DeepEnsemble
 from ..likelihoods import least_to_shape, response_of, tail_margin
 from ._objective import Objective

@@ -12,10 +12,10 @@ from gpytorch.models import ExactGP
 from gpytorch.models.deep_gps import DeepGP
 from torch import Tensor
 
+from .._data.rows import Rows
+from .._data.sources import Source
 from .._utils.collectives import Group
 from .._utils.inputs import Inputs, Placement
-from .._utils.rows import Rows
-from .._utils.sources import Source
 from ..baselines import DeepEnsemble
 from ..models import ExactLogEvidence
 from ._free_energy import free_energy, has_free_energy

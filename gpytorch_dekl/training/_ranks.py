@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from .._data.rows import Rows
 from .._utils import collectives
 from .._utils.collectives import Group
 from .._utils.random import share_random_state
-from .._utils.rows import Rows
 from ..learners import sharded_ensembles
 from ._objective import AllRows, Objective
 

@@ -9,11 +9,11 @@ import gpytorch
 import torch
 from torch import Tensor
 
+from .._data.rows import Rows
+from .._data.sources import Minibatch, Source
 from .._utils import collectives
 from .._utils.memory import CHUNK_ROWS
 from .._utils.modes import resting_parts
-from .._utils.rows import Rows
-from .._utils.sources import Minibatch, Source
 from ._compiled import compiled_step
 from ._history import History
 from ._noise import best_nll, error_moments, has_free_noise, set_noise, upper_mean_square

@@ -4,9 +4,9 @@ import warnings
 
 from torch import Tensor, nn
 
+from .._data.rows import Rows
+from .._data.sources import Source
 from .._utils.memory import CHUNK_ROWS
-from .._utils.rows import Rows
-from .._utils.sources import Source
 from ..learners import MixedFeatures
 from ..likelihoods import response_of
 from ..models import is_stock

@@ -8,8 +8,8 @@ import gpytorch
 import torch
 from torch import Tensor, nn
 
+from .._data.rows import Rows
 from .._utils.modes import batch_norms, evaluating
-from .._utils.rows import Rows
 from ._objective import Objective
 
 

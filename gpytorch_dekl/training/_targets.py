@@ -9,10 +9,10 @@ from gpytorch.models import ExactGP
 from gpytorch.models.deep_gps import DeepGP
 from torch import Tensor
 
+from .._data.rows import Rows, check_inputs, check_rows, with_noise
 from .._utils.checks import check_mean
 from .._utils.inputs import Inputs, Placement, leaves, select_rows
 from .._utils.modes import evaluating
-from .._utils.rows import Rows, check_inputs, check_rows, with_noise
 from ..baselines import DeepEnsemble
 from ..likelihoods import HeteroscedasticGaussianLikelihood, Response, response_of
 

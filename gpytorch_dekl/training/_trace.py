@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.optim import Optimizer
 
+from .._data.sources import Minibatch, Source
 from .._utils.inputs import leaves, map_inputs
 from .._utils.random import RandomState
-from .._utils.sources import Minibatch, Source
 from ._objective import Objective
 from ._steps import Stepper
 

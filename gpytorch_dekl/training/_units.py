@@ -10,12 +10,12 @@ from gpytorch.means import ConstantMean, LinearMean
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from .._data.rows import Rows
+from .._data.sources import Source, sample_rows
 from .._utils.inputs import leaves
-from .._utils.memory import CHUNK_NUMEL
+from .._utils.memory import CHUNK_NUMEL, CHUNK_SIZE
 from .._utils.modes import evaluating
-from .._utils.rows import Rows
 from .._utils.scales import moments
-from .._utils.sources import CHUNK_SIZE, Source, sample_rows
 from ..learners import MixedFeatures, MLPEnsemble, PeriodicFeatures, Standardized, Units
 from ..likelihoods import (
     NOISE_PARAMETERS,

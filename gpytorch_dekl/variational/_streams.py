@@ -8,13 +8,15 @@ from gpytorch.models import ApproximateGP
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .._data.rows import Rows, check_inputs, check_rows
+from .._data.sources import Data, Source, open_source
 from .._utils import collectives
 from .._utils.checks import broadcast_batch_shapes, check_computed, check_count
+from .._utils.checksums import fingerprint
 from .._utils.collectives import Group
 from .._utils.inputs import Inputs, Placement
+from .._utils.memory import CHUNK_SIZE
 from .._utils.modes import batch_norms, evaluating
-from .._utils.rows import Rows, check_inputs, check_rows, fingerprint
-from .._utils.sources import CHUNK_SIZE, Data, Source, open_source
 from .._weights import FullRank, WhitenedRows, unwhiten
 from ..learners import sharded_ensembles
 from ._interface import layout_of, offset_and_features

@@ -15,7 +15,7 @@ from scipy.stats import entropy
 from sklearn.model_selection import GroupKFold, TimeSeriesSplit, cross_val_score
 
 from gpytorch_dekl import NoveltyScorer
-from gpytorch_dekl.inference import Folds
+from gpytorch_dekl._data.folds import Folds
 
 
 def coverage(model, X, y, level=0.9):

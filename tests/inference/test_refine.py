@@ -296,7 +296,7 @@ def test_a_state_dict_loads_into_another_refinement_of_the_same_architecture():
 
 @pytest.mark.parametrize("kind", saved_refinements.BUILDERS)
 def test_released_states_load_whatever_the_sizes_of_the_blocks(kind):
-    file = gzip.decompress(Path(__file__).with_name("saved").joinpath("v2", "refinements.pt.gz").read_bytes())
+    file = gzip.decompress(Path(__file__).parents[1].joinpath("saved").joinpath("v2", "refinements.pt.gz").read_bytes())
     saved, model = torch.load(io.BytesIO(file), weights_only=True)[kind], saved_refinements.BUILDERS[kind]()
     other = copy.deepcopy(model)
     model.load_state_dict(saved["state"])
@@ -317,7 +317,7 @@ def test_a_state_loads_from_the_bare_model(kind):
 
 
 def test_a_released_state_loads_from_the_bare_model():
-    file = gzip.decompress(Path(__file__).with_name("saved").joinpath("v2", "refinements.pt.gz").read_bytes())
+    file = gzip.decompress(Path(__file__).parents[1].joinpath("saved").joinpath("v2", "refinements.pt.gz").read_bytes())
     saved = torch.load(io.BytesIO(file), weights_only=True)["stock"]
     bare = DEKL(saved_refinements.mlp(), mean_module=gpytorch.means.ConstantMean()).double()
     assert_close(saved_refinements.predict(load_refined(bare, saved["state"])), saved["predictions"])

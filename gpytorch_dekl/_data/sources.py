@@ -20,17 +20,16 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from . import collectives
-from .collectives import Group
-from .inputs import Inputs, Placement, from_array, leaves, map_inputs, select_rows
-from .layouts import with_layout
+from .._utils import collectives
+from .._utils.checksums import fingerprint
+from .._utils.collectives import Group
+from .._utils.inputs import Inputs, Placement, from_array, leaves, map_inputs, select_rows
+from .._utils.layouts import with_layout
+from .._utils.random import fill_uniform, permutation
 from .loaders import Without, distinct_batches, has_row_numbers, with_batches
-from .random import fill_uniform, permutation
-from .rows import Rows, as_variances, check_layout, check_same_dtype, fingerprint, with_noise
+from .rows import Rows, as_variances, check_layout, check_same_dtype, with_noise
 from .sketches import row_keys, sketch
 
-# The most rows that a network sees at once, where there are no minibatches.
-CHUNK_SIZE = 4096
 # Rows, or their numbers in a source that has them all at hand.
 Minibatch = Rows | Tensor
 _EMPTY_LOADER = "The DataLoader gave 0 rows; at least 1 is needed. A stream that runs out serves only one pass."

@@ -6,7 +6,7 @@ import torch
 from estimators import regressor
 from sklearn.model_selection import GroupKFold, RepeatedKFold, TimeSeriesSplit
 
-from gpytorch_dekl._utils.copies import label_copies
+from gpytorch_dekl._data.copies import label_copies
 
 
 def rows(num_rows, seed):

@@ -22,7 +22,7 @@ from gpytorch_dekl._recipe import _search_prior
 from gpytorch_dekl.botorch import DEKLSurrogate
 from gpytorch_dekl.sklearn import DEKLClassifier, DEKLRegressor
 
-VERSIONS = sorted(Path(__file__).with_name("saved").iterdir())
+VERSIONS = sorted(Path(__file__).parents[1].joinpath("saved").iterdir())
 
 
 def unpack(version, folder):

@@ -6,7 +6,8 @@ import torch
 from sklearn.datasets import make_friedman1, make_moons
 from sklearn.metrics import log_loss
 
-from gpytorch_dekl.inference import Folds, _ensemble, _members
+from gpytorch_dekl._data.folds import Folds
+from gpytorch_dekl.inference import _ensemble, _members
 from gpytorch_dekl.sklearn import DEKLClassifier, DEKLRegressor
 
 NUM_TEST = 2000

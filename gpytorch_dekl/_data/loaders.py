@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, WeightedRandomSampler
 
-from .random import seeded
+from .._utils.random import seeded
 
 
 def has_row_numbers(loader: DataLoader) -> bool:

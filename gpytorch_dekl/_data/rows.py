@@ -1,14 +1,13 @@
 """Rows of data: their checks, and slicing that respects batch and output dimensions."""
 
-import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .checks import IMAGE_HINT, broadcast_batch_shapes
-from .inputs import (
+from .._utils.checks import IMAGE_HINT, broadcast_batch_shapes
+from .._utils.inputs import (
     Inputs,
     Placement,
     as_columns,
@@ -63,16 +62,6 @@ class Rows(NamedTuple):
     def _select(self, method: Callable[..., Tensor], *where: object) -> "Rows":
         noise = method(self.noise, self.row_dim, *where) if self.noise_varies else self.noise
         return Rows(select_rows(self.x, method, *where), method(self.y, self.row_dim, *where), noise, self.row_dim)
-
-
-def fingerprint(*tensors: Tensor) -> str:
-    """Return the tensors' number of entries and their checksum."""
-    checksum = 0
-    for tensor in tensors:
-        for block in torch.atleast_1d(tensor.detach()).split(4096):  # A table on disk must not be copied whole.
-            block = block.float() if block.dtype == torch.bfloat16 else block
-            checksum = zlib.crc32(block.cpu().numpy().tobytes(), checksum)
-    return f"{sum(tensor.numel() for tensor in tensors)}:{checksum:08x}"
 
 
 def check_layout(x: Any) -> Any:

@@ -18,7 +18,7 @@ from gpytorch_dekl import (
     fit_fourier,
     merge,
 )
-from gpytorch_dekl.inference import Folds
+from gpytorch_dekl._data.folds import Folds
 from gpytorch_dekl.inference._muon import orthogonalize
 from gpytorch_dekl.training._free_energy import free_energy, has_free_energy
 

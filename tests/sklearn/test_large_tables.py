@@ -9,10 +9,11 @@ from estimators import regressor, table
 from scipy import sparse
 from torch.testing import assert_close
 
+from gpytorch_dekl._data.folds import Folds
 from gpytorch_dekl._recipe import _novelty
 from gpytorch_dekl._utils import memory
 from gpytorch_dekl._weights import FullRank
-from gpytorch_dekl.inference import Folds, _pooling, _posterior
+from gpytorch_dekl.inference import _pooling, _posterior
 from gpytorch_dekl.sklearn import _base
 
 

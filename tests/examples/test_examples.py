@@ -13,7 +13,7 @@ from matplotlib import pyplot
 
 from examples import quickstart
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 NOTEBOOK_DATA = {
     "01": ["uci_concrete.txt", "uci_power.txt"],
     "02": ["uci_concrete.txt"],

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .checks import is_missing
+from .._utils.checks import is_missing
 
 # A row that independent columns would repeat this often among the distinct rows is a cell of a grid. New rows
 # will fall on that too.

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .._utils.inputs import leaves
 from .copies import label_copies
-from .inputs import leaves
 from .rows import Rows
 
 # Enough columns to tell a copy of a row from a chance repeat.

@@ -77,7 +77,7 @@ def test_real_tables(name):
 
 
 def test_every_table_is_tested_and_credited():
-    manual = (Path(__file__).parents[1] / "docs" / "data.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs" / "data.md").read_text(encoding="utf-8")
     assert set(SHAPES) == set(tables.TABLES) >= {*tables.REGRESSION_TABLES, *tables.CLASSIFICATION_TABLES}
     for name, (num_rows, num_inputs) in SHAPES.items():
         assert f"| `{name}` | {num_rows:,} \N{MULTIPLICATION SIGN} {num_inputs} |" in manual
