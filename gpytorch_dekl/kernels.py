@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,14 +10,15 @@ from gpytorch.kernels import Kernel
 from linear_operator.operators import LinearOperator
 from torch import Tensor, nn
 
+from ._data.units import Units
 from ._gpytorch.operators import FeatureCovariance, FeatureCrossCovariance
 from ._gpytorch.strategy import prediction_strategy
 from ._gpytorch.wrappers import keep_low_rank
 from ._utils.checks import IMAGE_HINT, broadcast_batch_shapes, check_shape, run_network
-from ._utils.inputs import Inputs, as_columns, at_least_float32, first_float, leaves, rows_shape
+from ._utils.inputs import Inputs, as_columns, at_least_float32, first_float, layout_of_inputs, leaves, rows_shape
+from ._utils.layouts import RowsFirst, as_called, maps_rows
 from ._utils.modes import batch_norms, resting_parts, without_autocast
 from ._weights import lower_root
-from .learners import Units
 
 __all__ = ["DEKLKernel"]
 
@@ -78,6 +80,7 @@ class DEKLKernel(Kernel):
         self._whole_batch_shape = batch_shape
         self._members: Tensor | None = None
         self._resting: list[nn.Module] = []
+        self._maps_rows: dict[int, bool] = {}  # By the number of dimensions of x.
         self._like = torch.empty(0)  # Follows `to`, for a network that holds no tensor.
 
     @property
@@ -156,6 +159,22 @@ class DEKLKernel(Kernel):
         """Broadcast to a larger batch shape. The result shares this kernel's parameters."""
         return self._view(self._member_indices().expand(*sizes))
 
+    def _reads_rows(self, x: Any) -> bool:
+        """Whether x is ``(N, ...)`` for this network, as images are, where GPyTorch would see batch dimensions."""
+        is_plain = (
+            not self.batch_shape and self.active_dims is None and layout_of_inputs(self.feature_network) == "columns"
+        )
+        if getattr(x, "ndim", 0) <= 2 or not is_plain:
+            return False
+        if x.ndim not in self._maps_rows:
+            with suppress(RuntimeError, ValueError, TypeError, IndexError):  # The call itself will say what is wrong.
+                self._maps_rows[x.ndim] = maps_rows(self.feature_network, x)
+        return self._maps_rows.get(x.ndim, False)
+
+    def _as_called(self, x: Any) -> Any:
+        """Wrap inputs that are not in GPyTorch's layout."""
+        return as_called(x, "rows" if self._reads_rows(x) else layout_of_inputs(self.feature_network))
+
     def _root(self, x: Inputs) -> Tensor:
         """Return the whitened features ΦL, whose weights have the prior N(0, I)."""
         return self._evaluate(self._active_columns(x), self.weight_root)
@@ -224,6 +243,8 @@ class DEKLKernel(Kernel):
         if isinstance(x, Tensor) and x.dim() > 2 and not getattr(network, "batch_shape", ()) and batch_norms(network):
             # BatchNorm would take the second dimension for its channels.
             features = run_network(network, x.flatten(0, -2)).unflatten(0, rows)
+        elif isinstance(x, RowsFirst) and layout_of_inputs(network) == "columns":
+            features = run_network(network, x.inputs)
         else:
             features = run_network(network, x)
         if features.dim() <= len(rows) or features.size(-2) != rows[-1]:

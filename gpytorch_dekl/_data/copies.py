@@ -6,8 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._utils.checks import is_missing
-
 # A row that independent columns would repeat this often among the distinct rows is a cell of a grid. New rows
 # will fall on that too.
 _CHANCE_REPEATS = 0.1
@@ -17,15 +15,14 @@ _MAX_REPLICATES = 10
 
 def label_copies(x: Tensor, y: Tensor) -> Tensor:
     """Number rows ``(N, D)`` with targets ``(N, T)`` from 0. Those with the same inputs share a number."""
-    own = torch.arange(len(x), device=x.device)
-    same_inputs, chance = _cells(x, torch.zeros_like(own), torch.ones_like(own, dtype=torch.float64))
+    same_inputs, chance = _cells(x)
     same_rows, chance_of_row = _cells(y, same_inputs, chance)
     size = same_inputs.bincount()[same_inputs]
     num_cells = same_inputs.max() + 1
     are_replicates = (num_cells * chance < _CHANCE_REPEATS) & (size <= _MAX_REPLICATES)
     are_copies = (num_cells * chance_of_row < _CHANCE_REPEATS) & (size == same_rows.bincount()[same_rows])
-    first = torch.full_like(own, len(x)).scatter_reduce(0, same_inputs, own, "amin")[same_inputs]
-    return torch.where(are_replicates | are_copies, first, _first_repeat(same_rows)).unique(return_inverse=True)[1]
+    first = first_of_each(same_inputs).where(are_replicates | are_copies, _first_repeat(same_rows))
+    return first.unique(return_inverse=True)[1]
 
 
 def agree_by_chance(x: Tensor, y: Tensor) -> Tensor:
@@ -33,30 +30,23 @@ def agree_by_chance(x: Tensor, y: Tensor) -> Tensor:
 
     They are trials if rows with the same inputs ``(N, D)`` differ in their targets a fair part as often as any two do.
     """
-    own = torch.arange(len(x), device=x.device)
-    same_inputs, _ = _cells(x, torch.zeros_like(own), torch.ones_like(own, dtype=torch.float64))
-    first = torch.full_like(own, len(x)).scatter_reduce(0, same_inputs, own, "amin")[same_inputs]
+    same_inputs, _ = _cells(x)
+    first, num_repeats = first_of_each(same_inputs), len(x) - 1 - same_inputs.max()
     _, value, counts = y.unique(return_inverse=True, return_counts=True)
     frequency = counts[value] / len(y)
-    are_trials = (y != y[first]).sum() > _CHANCE_REPEATS * (1 - frequency.mean()) * (first != own).sum()
+    are_trials = (y != y[first]).sum() > _CHANCE_REPEATS * (1 - frequency.mean()) * num_repeats
     return are_trials & (frequency > _CHANCE_REPEATS)
 
 
-def check_groups(groups: Any, num_rows: int) -> np.ndarray:
-    """Return each row's group as a number."""
-    labels = np.asarray(groups.cpu() if isinstance(groups, Tensor) else groups)
-    if labels.shape != (num_rows,):
-        raise ValueError(f"groups must have shape ({num_rows},), one label per row; got {labels.shape}.")
-    is_absent = [is_missing(label) for label in labels]
-    if any(is_absent):
-        raise ValueError(f"groups has no label at row {is_absent.index(True)}. Give such a row a label of its own.")
-    return np.unique(labels.astype(str) if labels.dtype.kind == "O" else labels, return_inverse=True)[1]
+def first_of_each(labels: Tensor) -> Tensor:
+    """Return the place of the first row that has each row's label. Labels are below the number of rows."""
+    own = torch.arange(len(labels), device=labels.device)
+    return own.scatter_reduce(0, labels, own, "amin", include_self=False)[labels]
 
 
 def first_copies(labels: Tensor) -> Tensor:
     """Return which rows are the first with their label."""
-    own = torch.arange(len(labels), device=labels.device)
-    return own == torch.full_like(own, len(own)).scatter_reduce(0, labels, own, "amin")[labels]
+    return first_of_each(labels) == torch.arange(len(labels), device=labels.device)
 
 
 def _first_repeat(same_rows: Tensor) -> Tensor:
@@ -69,12 +59,13 @@ def _first_repeat(same_rows: Tensor) -> Tensor:
     return order[::repeats].repeat_interleave(repeats)[order.argsort()]
 
 
-def _cells(columns: Tensor, cell: Tensor, chance: Tensor) -> tuple[Tensor, Tensor]:
+def _cells(columns: Tensor, cell: Tensor | None = None, chance: Tensor | float = 1.0) -> tuple[Tensor, Any]:
     """Split cells of equal rows by further columns, and multiply each row's chance by its values' frequencies."""
+    cell = columns.new_zeros(len(columns), dtype=torch.long) if cell is None else cell
     for column in columns.mT:
         if cell.max() + 1 == len(cell):
             break
         _, value, counts = column.double().nan_to_num(torch.inf).unique(return_inverse=True, return_counts=True)
         cell = (cell * len(counts) + value).unique(return_inverse=True)[1]
-        chance = chance * counts[value] / len(column)
+        chance = chance * counts[value].double() / len(column)
     return cell, chance

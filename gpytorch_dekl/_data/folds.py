@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from .._utils.memory import CHUNK_SIZE
 from .._utils.privacy import MIN_CELL
 from .._utils.random import permutation
 
@@ -77,15 +78,11 @@ class Folds(NamedTuple):
         rows = torch.arange(len(weight), device=weight.device)
         groups = rows if groups is None else groups.unique(return_inverse=True)[1]
         blocks = groups if blocks is None else blocks.unique(return_inverse=True)[1]
-        num_units = int(blocks.max()) + 1
-        order = permutation(num_units, weight.device, generator)
-        if strata is not None:
-            order = _interleave(order, strata.new_zeros(num_units).scatter_reduce(0, blocks, strata, "amax"))
-        place, by_place = order.argsort()[blocks].sort(stable=True)
+        num_blocks = int(blocks.max()) + 1
+        place, by_place = _circle(blocks, strata, generator).argsort()[blocks].sort(stable=True)
 
-        arc = max(round((1 + _OVERLAP) * num_units / num_members), -(-num_units // num_members))
-        starts = [member * num_units // num_members for member in range(num_members)]
-        in_arcs = [(place - start) % num_units < arc for start in starts]
+        starts = [member * num_blocks // num_members for member in range(num_members)]
+        in_arcs = [(place - start) % num_blocks < _arc(num_blocks, num_members) for start in starts]
         size = max(int((~in_arc).sum()) for in_arc in in_arcs)
         train = torch.stack([resample(by_place[~in_arc], weight, size) for in_arc in in_arcs])
         # A few rows cannot show an error, whatever their weight.
@@ -167,6 +164,30 @@ class Folds(NamedTuple):
         return places[:-1][repeats], places[1:][repeats]
 
 
+def hold_out(groups: Tensor, strata: Tensor, generator: torch.Generator, was_seen: Tensor | None = None) -> Tensor:
+    """Return the mask of one fold: a fifth of the groups, or at most 4,096. One group alone gives none.
+
+    Args:
+        groups: Each row's, numbered from 0.
+        strata: Each row's class. The fold gets its part of each.
+        generator: The source of the order.
+        was_seen: The rows that a model has trained on. Their groups are passed over.
+    """
+    order = _circle(groups, strata, generator)
+    size = min(_arc(len(order), NUM_FOLDS), len(order) - 1, CHUNK_SIZE)
+    if was_seen is not None:
+        order = order[~torch.isin(order, groups[was_seen])]
+    return torch.isin(groups, order[:size])
+
+
+def strata_of(y: Tensor, *, are_labels: bool) -> Tensor:
+    """Return the classes of targets ``(N,)``: their labels, or else whether each is above the median.
+
+    Where events are rare, those are the events.
+    """
+    return y.unique(return_inverse=True)[1] if are_labels else (y > y.nanmedian()).long()
+
+
 def resample(rows: Tensor, weight: Tensor, size: int) -> Tensor:
     """Pick rows in proportion to their weights, at even steps. With equal weights, ``len(rows)`` picks are all rows."""
     cumulative = weight[rows].cumsum(0)
@@ -178,9 +199,17 @@ def _padded(parts: list[Tensor]) -> tuple[Tensor, Tensor]:
     return padded.clamp_min(0), padded >= 0
 
 
-def _interleave(order: Tensor, strata: Tensor) -> Tensor:
-    """Reorder units so that those of each stratum are evenly spread."""
-    classes, by_class = strata[order].sort(stable=True)
+def _arc(num_blocks: int, num_folds: int) -> int:
+    """Return the number of blocks in a fold."""
+    return max(round((1 + _OVERLAP) * num_blocks / num_folds), -(-num_blocks // num_folds))
+
+
+def _circle(blocks: Tensor, strata: Tensor | None, generator: torch.Generator) -> Tensor:
+    """Return the blocks in random order, but that those of each stratum are evenly spread."""
+    order = permutation(int(blocks.max()) + 1, blocks.device, generator)
+    if strata is None:
+        return order
+    classes, by_class = torch.zeros_like(order).scatter_reduce(0, blocks, strata, "amax")[order].sort(stable=True)
     counts = classes.bincount()
     rank = torch.arange(len(order), device=order.device) - (counts.cumsum(0) - counts)[classes]
     # Each class starts at its own point, or all classes of one row would meet in the same arc.

@@ -10,8 +10,8 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSa
 from .._utils.random import seeded
 
 
-def has_row_numbers(loader: DataLoader) -> bool:
-    """Whether the loader fetches rows by number, and joins them itself."""
+def has_places(loader: DataLoader) -> bool:
+    """Whether the loader fetches rows by their places in the data set, and joins them itself."""
     return loader.batch_sampler is not None and not isinstance(loader.dataset, IterableDataset)
 
 

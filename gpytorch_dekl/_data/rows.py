@@ -24,13 +24,16 @@ class Rows(NamedTuple):
     """Inputs, targets ``(..., N)`` or ``(..., N, T)``, and noise variances laid out like the targets.
 
     ``row_dim`` is the dimension of the targets that counts rows. A noise that all rows share has size 1 there, because
-    each slice of N copies would have a gradient of size N.
+    each slice of N copies would have a gradient of size N. A reader may attach each row's ``group``, ``(N,)``, and say
+    that all these rows are held out.
     """
 
     x: Inputs
     y: Tensor
     noise: Tensor | None
     row_dim: int
+    group: Tensor | None = None
+    is_held_out: bool = False
 
     @property
     def num_rows(self) -> int:
@@ -41,6 +44,15 @@ class Rows(NamedTuple):
     def noise_varies(self) -> bool:
         """Whether each row has a noise of its own."""
         return self.noise is not None and self.noise.size(self.row_dim) > 1
+
+    @property
+    def has_target(self) -> Tensor:
+        """Which rows have a target that is not NaN."""
+        return ~self.y.isnan().movedim(self.row_dim, 0).reshape(self.num_rows, -1).all(-1)
+
+    def where(self, is_kept: Tensor) -> "Rows":
+        """Gather the rows of a mask."""
+        return self if is_kept.all() else self.take(is_kept.nonzero().squeeze(-1).to(self.y.device))
 
     def take(self, index: Tensor) -> "Rows":
         """Gather the given rows."""
@@ -56,12 +68,14 @@ class Rows(NamedTuple):
 
     def to(self, placement: Placement) -> "Rows":
         """Move to where a model takes its data."""
-        noise = None if self.noise is None else self.noise.to(placement.device)
-        return Rows(placement.inputs(self.x), placement.targets(self.y), noise, self.row_dim)
+        noise, group = (None if part is None else part.to(placement.device) for part in (self.noise, self.group))
+        return self._replace(x=placement.inputs(self.x), y=placement.targets(self.y), noise=noise, group=group)
 
     def _select(self, method: Callable[..., Tensor], *where: object) -> "Rows":
         noise = method(self.noise, self.row_dim, *where) if self.noise_varies else self.noise
-        return Rows(select_rows(self.x, method, *where), method(self.y, self.row_dim, *where), noise, self.row_dim)
+        group = None if self.group is None else method(self.group, 0, *where)
+        x, y = select_rows(self.x, method, *where), method(self.y, self.row_dim, *where)
+        return Rows(x, y, noise, self.row_dim, group, self.is_held_out)
 
 
 def check_layout(x: Any) -> Any:

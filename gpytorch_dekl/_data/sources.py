@@ -4,7 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from functools import cached_property
-from itertools import chain
+from itertools import chain, compress
 from typing import Any, cast
 
 import numpy as np
@@ -18,17 +18,19 @@ from torch.utils.data import (
     RandomSampler,
     SequentialSampler,
     WeightedRandomSampler,
+    default_collate,
 )
 
 from .._utils import collectives
 from .._utils.checksums import fingerprint
 from .._utils.collectives import Group
-from .._utils.inputs import Inputs, Placement, from_array, leaves, map_inputs, select_rows
+from .._utils.inputs import Inputs, Placement, at_least_float32, from_array, leaves, map_inputs, select_rows
 from .._utils.layouts import with_layout
-from .._utils.random import fill_uniform, permutation
-from .loaders import Without, distinct_batches, has_row_numbers, with_batches
+from .._utils.memory import CHUNK_NUMEL, CHUNK_ROWS
+from .._utils.random import permutation
+from .loaders import Without, distinct_batches, has_places, with_batches
 from .rows import Rows, as_variances, check_layout, check_same_dtype, with_noise
-from .sketches import row_keys, sketch
+from .standardization import first_rounded
 
 # Rows, or their numbers in a source that has them all at hand.
 Minibatch = Rows | Tensor
@@ -39,20 +41,30 @@ class Source(ABC):
     """Rows that can be read again and again.
 
     Attributes:
+        placement: Where the model takes its rows. It may be changed until they are checked.
+        num_places: The number of rows, if each has a place in a data set. A stream's have none.
         whole: All the rows, unless they come from a DataLoader.
-        in_memory: Whether they are already where the model is. Otherwise they move there in pieces.
+        is_placed: Whether they are tensors that the user has put where the model is.
+        is_collated: Whether a DataLoader joins them.
+        in_memory: Whether all of them are there once they are checked. Otherwise they move there in pieces.
         generators: What orders the minibatches, beside torch's default generators.
         weight: This rank's number of rows, relative to the mean of the ranks that split them.
     """
 
+    placement: Placement
     whole: Rows | None = None
-    in_memory = False
+    is_placed = is_collated = in_memory = False
     generators: Sequence[torch.Generator] = ()
     weight = 1.0
 
+    @property
     @abstractmethod
-    def example(self) -> Inputs:
-        """Return one row of inputs, where the model will meet it. No pass loses that row."""
+    def num_places(self) -> int | None:
+        """See above."""
+
+    @abstractmethod
+    def head(self) -> Sequence[Any]:
+        """Return x and y as they were given, or their first batch. No pass loses it."""
 
     @abstractmethod
     def sample(self, size: int) -> Rows:
@@ -64,18 +76,32 @@ class Source(ABC):
 
     @abstractmethod
     def chunks(self, size: int | None) -> Iterator[Rows]:
-        """Make one pass in order, with at most ``size`` rows at a time."""
+        """Make one pass, with at most ``size`` rows at a time."""
 
-    def once(self) -> "Source":
-        """Return a source whose passes give each row once, whatever a sampler would repeat or leave out."""
-        return self
+    def example(self) -> Inputs:
+        """Return one row of inputs, where the model will meet it."""
+        x = check_layout(map_inputs(from_array, self._laid_out(self.head())[0]))
+        x = select_rows(x, Tensor.narrow, 0, 1)
+        return x if self.is_placed else self.placement.inputs(x)
+
+    def rounded_part(self) -> str | None:
+        """Name any part of the data that varies too little, for its size, to be held in the model's dtype."""
+        return None if self.is_placed else first_rounded(self.head(), at_least_float32(self.placement.dtype))
+
+    def once(self, size: int | None = CHUNK_ROWS) -> Iterator[Rows]:
+        """Make one pass that gives each row once, whatever a sampler would repeat or leave out."""
+        return self.chunks(size)
+
+    def by_place(self) -> Iterator[Rows]:
+        """As :meth:`once`, and surely in the order of the rows' places."""
+        return self.once()
 
     @abstractmethod
-    def split(self, is_held_out: Tensor, keys: Tensor) -> tuple["Source", "Source"]:
-        """Return the other rows and the held-out ones. Both arguments follow the rows of :meth:`once`."""
+    def select(self, is_kept: Tensor) -> "Source":
+        """Return the source of some rows, from a mask in the order of :meth:`by_place`."""
 
     @abstractmethod
-    def plan_steps(self, size: int, generator: torch.Generator | None, group: Group) -> int | None:
+    def plan_steps(self, size: int | None, generator: torch.Generator | None, group: Group) -> int | None:
         """Agree on the minibatches with the ranks, and return the number of rows on all of them if it is known."""
 
     @abstractmethod
@@ -102,6 +128,9 @@ class Source(ABC):
     def describe(self) -> str:
         """Return a summary that differs for other data. Checkpoints hold it."""
 
+    def _laid_out(self, data: Sequence[Any]) -> Sequence[Any]:
+        return with_layout(data[0], data[1], self.placement), *data[1:]
+
     def _replace(self, **attributes: Any) -> "Source":
         other = copy.copy(self)
         vars(other).update(attributes)
@@ -118,41 +147,24 @@ def open_source(data: Data, placement: Placement) -> Source:
     return _LoaderSource(data, placement) if isinstance(data, DataLoader) else _TensorSource(data, placement)
 
 
-def open_validation(data: Data, placement: Placement, check: Callable[..., Rows]) -> Source:
-    """Return held-out data as a checked source. An error says that it is about this data."""
-    try:
-        source = open_source(data, placement)
-        source.check_with(check)
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"In the validation data: {error}") from None
-    return source
+def sample_rows(
+    chunks: Iterable[Rows], num_rows: int, example: Inputs, generator: torch.Generator, size: int
+) -> list[Rows]:
+    """Return ``size`` random rows from a pass over this many, or fewer if they are as large as images.
+
+    They stay in pieces, as batches of text differ in length.
+    """
+    size = min(size, 2 + CHUNK_NUMEL // sum(part.numel() for part in leaves(example)))
+    is_chosen = permutation(num_rows, torch.device("cpu"), generator) < size
+    return [rows.where(own) for rows, own in with_values(chunks, is_chosen) if own.any()]
 
 
-def sample_rows(chunks: Iterable[Rows], size: int, generator: torch.Generator) -> list[Rows]:
-    """Return ``size`` random rows from one pass. They stay in pieces, as batches of text differ in length."""
-    kept: list[tuple[Rows, Tensor]] = []
-    highest, count = 1.0, 0
+def with_values(chunks: Iterable[Rows], values: Tensor) -> Iterator[tuple[Rows, Tensor]]:
+    """Pair each chunk of a pass with its part of some values ``(N,)``."""
+    start = 0
     for rows in chunks:
-        kept += _below([(rows, _random_keys(rows, generator))], highest)
-        if (count := count + rows.num_rows) > size:
-            highest, count = _highest_key(kept, size), 0
-            kept = _below(kept, highest)
-    return [rows for rows, _ in _below(kept, _highest_key(kept, size))]
-
-
-def _random_keys(rows: Rows, generator: torch.Generator) -> Tensor:
-    """Return a uniform number for each row."""
-    return fill_uniform(rows.y.new_empty(rows.num_rows, dtype=torch.float64), 0, 1, generator)
-
-
-def _highest_key(pieces: list[tuple[Rows, Tensor]], size: int) -> float:
-    keys = torch.cat([keys for _, keys in pieces])
-    return keys.kthvalue(min(size, len(keys))).values.item()
-
-
-def _below(pieces: list[tuple[Rows, Tensor]], highest: float) -> list[tuple[Rows, Tensor]]:
-    chosen = ((rows, keys, (keys <= highest).nonzero().squeeze(-1)) for rows, keys in pieces)
-    return [(rows.take(index), keys[index]) for rows, keys, index in chosen if len(index)]
+        yield rows, values[start : start + rows.num_rows]
+        start += rows.num_rows
 
 
 class _TensorSource(Source):
@@ -162,45 +174,45 @@ class _TensorSource(Source):
     _numbers: Tensor | None = None  # The part of rows on disk that counts. A copy of it might not fit in memory.
 
     def __init__(self, data: Any, placement: Placement) -> None:
-        x, y, *noise = data = _split(data, placement)
-        self._placement = placement
+        self._given, self.placement = _parts(data), placement
         self.in_memory = not any(isinstance(part, np.memmap) for part in leaves(data))
-        self._given = leaves(map_inputs(from_array, data))
-        if self.in_memory and any(isinstance(part, np.ndarray) for part in leaves(data)):
-            x, y = placement.inputs(x), placement.targets(y)
-        elif self.in_memory:
-            check_same_dtype(x, y)
-        self._parts = map_inputs(from_array, (x, y, *noise))
+        self.is_placed = not any(isinstance(part, np.ndarray) for part in leaves(data))
 
-    def example(self) -> Inputs:
-        x = select_rows(check_layout(self._parts[0]), Tensor.narrow, 0, 1)
-        return x if self.in_memory else self._placement.inputs(x)
+    @property
+    def num_places(self) -> int:
+        return self.whole.num_rows if self._numbers is None else len(self._numbers)
+
+    def head(self) -> Sequence[Any]:
+        return self._given
 
     def sample(self, size: int) -> Rows:
-        stride = -(-self._num_rows // size)
-        return self._take(torch.arange(0, self._num_rows, stride, device=self.whole.y.device))
+        stride = -(-self.num_places // size)
+        return self._take(torch.arange(0, self.num_places, stride, device=self.whole.y.device))
 
     def check_with(self, check: Callable[..., Rows]) -> None:
-        self.whole = check(*self._parts)
+        x, y, *noise = map_inputs(from_array, self._laid_out(self._given))
+        if self.is_placed:
+            check_same_dtype(x, y)
+        elif self.in_memory:
+            x, y = self.placement.inputs(x), self.placement.targets(y)
+        self.whole = check(x, y, *noise)
 
     def chunks(self, size: int | None) -> Iterator[Rows]:
         if self._numbers is None:
             return map(self._place, self.whole.chunks(size))
-        return map(self._take, torch.arange(self._num_rows, device="cpu").split(size or self._num_rows))
+        return map(self._take, torch.arange(self.num_places, device="cpu").split(size or self.num_places))
 
-    def split(self, is_held_out: Tensor, keys: Tensor) -> tuple[Source, Source]:
-        def part(mask: Tensor) -> Source:
-            numbers = mask.nonzero().squeeze(-1).to(self.whole.y.device)
-            return self._replace(whole=self.whole.take(numbers)) if self.in_memory else self._replace(_numbers=numbers)
+    def select(self, is_kept: Tensor) -> Source:
+        if self.in_memory:
+            return self._replace(whole=self.whole.where(is_kept))
+        return self._replace(_numbers=is_kept.nonzero().squeeze(-1))
 
-        return part(~is_held_out), part(is_held_out)
-
-    def plan_steps(self, size: int, generator: torch.Generator | None, group: Group) -> int:
-        counts = collectives.gather(self._num_rows, group)
+    def plan_steps(self, size: int | None, generator: torch.Generator | None, group: Group) -> int:
+        counts, size = collectives.gather(self.num_places, group), size or self.num_places
         self.generators = [] if generator is None else [generator]
-        self.weight = self._num_rows * len(counts) / sum(counts)
+        self.weight = self.num_places * len(counts) / sum(counts)
         # A last batch of one row joins the one before, because BatchNorm cannot train on it.
-        self._cuts: list[int] | int = list(range(size, self._num_rows - (size > 1), size))
+        self._cuts: list[int] | int = list(range(size, self.num_places - (size > 1), size))
         if group is not None:  # Every rank takes as many steps as the one with the most rows.
             self._cuts = -(-max(counts) // size)
             if min(counts) < self._cuts:
@@ -210,7 +222,7 @@ class _TensorSource(Source):
     def minibatches(self, epoch: int) -> Iterator[Minibatch]:
         if self._cuts in ([], 1):
             return self.chunks(None)
-        order = permutation(self._num_rows, self.whole.y.device, next(iter(self.generators), None))
+        order = permutation(self.num_places, self.whole.y.device, next(iter(self.generators), None))
         numbers = iter(order.tensor_split(self._cuts))
         return numbers if self.in_memory else map(self._take, numbers)
 
@@ -226,42 +238,42 @@ class _TensorSource(Source):
         return self._replace(whole=Rows(x, y, noise, self.whole.row_dim))
 
     def describe(self) -> str:
-        return fingerprint(*self._given)
-
-    @property
-    def _num_rows(self) -> int:
-        return self.whole.num_rows if self._numbers is None else len(self._numbers)
+        return fingerprint(*leaves(map_inputs(from_array, self._given)))
 
     def _take(self, index: Tensor) -> Rows:
         return self._place(self.whole.take(index if self._numbers is None else self._numbers[index]))
 
     def _place(self, rows: Rows) -> Rows:
-        return rows if self.in_memory else rows.to(self._placement)
+        return rows if self.in_memory else rows.to(self.placement)
 
 
 class _LoaderSource(Source):
     """A DataLoader's own batches. They are checked before they move, which spares a device synchronisation."""
 
+    is_collated = True
+
     def __init__(self, loader: DataLoader, placement: Placement) -> None:
-        self._loader, self._placement = loader, placement
+        self._loader, self.placement = loader, placement
         # From the outermost sampler to the one that picks single rows.
         self._samplers: list[Any] = [loader.sampler if loader.batch_sampler is None else loader.batch_sampler]
         while hasattr(self._samplers[-1], "sampler"):
             self._samplers.append(self._samplers[-1].sampler)
         self._sampler = self._samplers[-1]
         self._noise: Tensor | None = None
-        self._keeps: Callable[[Rows], Tensor] | None = None
         self._batch_shape = torch.Size()
         self._begun: tuple[Any, Iterator[Any]] | None = None
         own = loader.generator, getattr(self._sampler, "generator", None)
         self.generators = [generator for generator in own if generator is not None]
 
-    def example(self) -> Inputs:
-        x = check_layout(map_inputs(from_array, _split(self._peek(), self._placement)[0]))
-        return self._placement.inputs(select_rows(x, Tensor.narrow, 0, 1))
+    @property
+    def num_places(self) -> int | None:
+        return sum(map(len, self._places)) if has_places(self._loader) else None
+
+    def head(self) -> Sequence[Any]:
+        return _parts(self._peek())
 
     def sample(self, size: int) -> Rows:
-        return next(self._rows(self._peek(), 0).chunks(size)).to(self._placement)
+        return next(self._rows(self._peek(), 0).chunks(size)).to(self.placement)
 
     def check_with(self, check: Callable[..., Rows]) -> None:
         self._check = check
@@ -272,37 +284,30 @@ class _LoaderSource(Source):
             batches = chain(self._begun[:1], self._begun[1])  # Such a data set may not start again.
         self._begun, number = None, -1
         for number, batch in enumerate(batches):
-            rows = self._rows(batch, number)
-            if self._keeps is not None:
-                rows = rows.take(self._keeps(rows).nonzero().squeeze(-1).to(rows.y.device))
-            yield from (chunk.to(self._placement) for chunk in rows.chunks(size) if chunk.num_rows)
+            yield from (chunk.to(self.placement) for chunk in self._rows(batch, number).chunks(size))
         if number < 0:
             raise ValueError(_EMPTY_LOADER)
 
-    def once(self) -> Source:
-        return self._with_batches(self._distinct_batches) if has_row_numbers(self._loader) else self
+    def once(self, size: int | None = CHUNK_ROWS) -> Iterator[Rows]:
+        if not has_places(self._loader):
+            return self.chunks(size)
+        # Rows that are wanted at once are collated at once, which pads them all to one length.
+        return self._with_batches(self._places if size else [list(chain.from_iterable(self._places))]).chunks(size)
 
-    def split(self, is_held_out: Tensor, keys: Tensor) -> tuple[Source, Source]:
-        numbers = list(chain.from_iterable(self._distinct_batches)) if has_row_numbers(self._loader) else []
-        if len(numbers) == len(keys):
-            held_out = {number for number, is_out in zip(numbers, is_held_out.tolist(), strict=True) if is_out}
-            training = Without(self._loader.batch_sampler, held_out)
-            others = [
-                kept for batch in self._distinct_batches if (kept := [each for each in batch if each in held_out])
-            ]
-            return self._with_batches(training), self._with_batches(others)
-        # A stream's rows are known only by their values.
-        own_keys = keys[is_held_out & ~torch.isin(keys, keys[~is_held_out])]
-        if not len(own_keys):
-            raise ValueError("No rows of this DataLoader can be told from the rest. Pass validation= or epochs=.")
+    def by_place(self) -> Iterator[Rows]:
+        if self._loader.collate_fn is default_collate or not has_places(self._loader):
+            return self.once()
+        # Any other collate_fn may reorder its batch. So it gets one row at a time, twice over in case it squeezes.
+        pairs = self._with_batches([[place, place] for place in chain.from_iterable(self._places)])
+        return (next(rows.chunks(1)) for rows in pairs.chunks(None))
 
-        def part(invert: bool) -> Source:
-            return self._replace(_keeps=lambda rows: torch.isin(row_keys(sketch(rows)), own_keys, invert=invert))
+    def select(self, is_kept: Tensor) -> Source:
+        left_out = set(compress(chain.from_iterable(self._places), (~is_kept).tolist()))
+        batches = ([place for place in batch if place not in left_out] for batch in self._places)
+        part = self._with_batches(Without(self._loader.batch_sampler, left_out))
+        return part._replace(_places=list(filter(None, batches)))
 
-        self._begun = None
-        return part(True), part(False)
-
-    def plan_steps(self, size: int, generator: torch.Generator | None, group: Group) -> int | None:
+    def plan_steps(self, size: int | None, generator: torch.Generator | None, group: Group) -> int | None:
         if group is None:
             return None
         if self._num_batches() is None:
@@ -339,7 +344,8 @@ class _LoaderSource(Source):
         return f"{self._num_batches()} batches"
 
     @cached_property
-    def _distinct_batches(self) -> list[list[Any]]:
+    def _places(self) -> list[list[Any]]:
+        """Each row's, once and in batches."""
         return distinct_batches(self._loader)
 
     def _with_batches(self, batches: Iterable[list[Any]]) -> Source:
@@ -355,7 +361,7 @@ class _LoaderSource(Source):
 
     def _rows(self, batch: Any, number: int) -> Rows:
         try:
-            rows = self._check(*map_inputs(from_array, _split(batch, self._placement)))
+            rows = self._check(*map_inputs(from_array, self._laid_out(_parts(batch))))
         except ValueError as error:
             raise ValueError(f"In batch {number} of the DataLoader: {error}") from None
         return self._add_noise(rows)
@@ -397,15 +403,7 @@ class _LoaderSource(Source):
         return rows._replace(noise=first_row.noise)
 
 
-def first_inputs(data: Data) -> Any:
-    """Return x, or that of a DataLoader's first batch, as it was given."""
-    batch = next(iter(data), None) if isinstance(data, DataLoader) else data
-    if batch is None and data is not None:
-        raise ValueError(_EMPTY_LOADER)
-    return _split(batch, Placement(torch.device("cpu"), torch.float32))[0]
-
-
-def _split(data: Any, placement: Placement) -> Sequence[Any]:
+def _parts(data: Any) -> Sequence[Any]:
     """Require ``(x, y)`` or ``(x, y, noise)``."""
     if not isinstance(data, tuple | list) or len(data) not in (2, 3):
         received = f"{len(data)} items" if isinstance(data, tuple | list) else type(data).__name__
@@ -413,4 +411,4 @@ def _split(data: Any, placement: Placement) -> Sequence[Any]:
             f"Data must be a pair (x, y), or a DataLoader of such pairs; got {received}. Several inputs go together "
             "in x, as a dict or a tuple."
         )
-    return with_layout(data[0], data[1], placement), *data[1:]
+    return data

@@ -150,7 +150,7 @@ def _try_members(problem: Problem, outcomes: NoisyTargets) -> tuple[Members, Ten
     is_plain, folds = _is_plain(outcomes), problem.folds
     targets = outcomes.values.masked_fill(~is_plain, torch.nan)
     members = train_on_real_targets(problem, targets)
-    by_outcome = zip(members.held_out(folds).unbind(1), targets[folds.held_out].unbind(1), strict=True)
+    by_outcome = zip(members.held_out(folds)[0].unbind(1), targets[folds.held_out].unbind(1), strict=True)
     return members, torch.stack([squared_error(*each, folds) for each in by_outcome]) / is_plain.double().mean(0)
 
 

@@ -1,6 +1,6 @@
 """The exchanges between ranks that the package needs. With ``group=None`` there is one rank, and nothing is sent."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Optional, TypeAlias, TypeVar
 
 import torch
@@ -17,7 +17,10 @@ T = TypeVar("T")
 def check_group(group: object) -> None:
     """Require a process group or ``None``."""
     if group is not None and not isinstance(group, dist.ProcessGroup):
-        raise TypeError(f"group must be a process group such as torch.distributed.group.WORLD, got {group!r}.")
+        raise TypeError(
+            f"group must be a process group such as torch.distributed.group.WORLD, got {type(group).__name__}. "
+            "Each row's subject is passed as groups=."
+        )
 
 
 def rank(group: Group) -> int:
@@ -32,6 +35,12 @@ def gather(value: T, group: Group) -> list[T]:
     values: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group=group)
     return values
+
+
+def each_in_turn(values: Iterator[T], group: Group) -> Iterator[T]:
+    """Yield the values of all ranks, with one of each in memory at a time."""
+    while turn := [value for value in gather(next(values, None), group) if value is not None]:
+        yield from turn
 
 
 def require_same(group: Group, **values: object) -> None:

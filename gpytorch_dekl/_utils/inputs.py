@@ -101,12 +101,13 @@ class Placement(NamedTuple):
     """The device, the dtype and the layout in which a model takes its inputs.
 
     The layout ``"columns"`` is GPyTorch's. A user's own network may take ``"rows"`` of any shape, or ``"joined"``
-    batches that cannot be split.
+    batches that cannot be split. ``reads_rows`` says of some inputs whether they are such rows, whatever the layout.
     """
 
     device: torch.device
     dtype: torch.dtype
     layout: str = "columns"
+    reads_rows: Callable[[Any], bool] = lambda x: False
 
     @classmethod
     def of(cls, model: nn.Module) -> "Placement":
@@ -115,7 +116,8 @@ class Placement(NamedTuple):
         others = [child for name, child in model.named_children() if name != "variational_strategy"]
         tensor = first_float(network, *others, model)
         tensor = torch.empty(0) if tensor is None else tensor
-        return cls(tensor.device, tensor.dtype, layout_of_inputs(network))
+        placement = cls(tensor.device, tensor.dtype, layout_of_inputs(network))
+        return placement._replace(reads_rows=getattr(model, "_reads_rows", placement.reads_rows))
 
     def inputs(self, x: Any) -> Any:
         """Move the inputs there. Integers, such as token ids, stay integers."""

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from .._utils.checksums import fingerprint
 from .inputs import Inputs, Opaque, Placement, from_array, leaves, map_inputs, select_rows
+from .modes import evaluating
 
 
 class RowsFirst(NamedTuple):
@@ -41,10 +42,19 @@ def layout_for(network: nn.Module, x: Any) -> str:
     return "columns" if isinstance(x, Tensor) and x.dim() == 2 else "rows"
 
 
+@torch.no_grad()
+def maps_rows(network: nn.Module, x: Any) -> bool:
+    """Whether a network turns x ``(N, ...)`` into ``(N, F)``, as one for images does, in a trial on two rows."""
+    with evaluating(network):
+        features = network(Placement.of(network).inputs(x[[0, 0]]))
+    torch.clear_autocast_cache()  # Its weights have no gradient.
+    return isinstance(features, Tensor) and features.shape[:-1] == (2,)
+
+
 def with_layout(x: Any, y: Any, placement: Placement) -> Any:
     """Return the inputs of these targets in a form whose rows can be chosen."""
     if placement.layout != "joined":
-        return as_called(x, placement.layout)
+        return as_called(x, "rows" if placement.reads_rows(x) else placement.layout)
     x = x.to(placement.device) if hasattr(x, "to") and not isinstance(x, Tensor) else placement.inputs(x)
     parts = [part for part in leaves(dict(x) if hasattr(x, "keys") else x) if isinstance(part, Tensor)]
     checksum = int(fingerprint(*parts).partition(":")[2], 16) if parts else id(x)

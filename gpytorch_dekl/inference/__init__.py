@@ -1,6 +1,6 @@
 """From networks to honest error bars, in three stages: hold rows out, infer the weights, and calibrate."""
 
-from ._calibration import HeldOut, calibrate
+from ..training import HeldOut, calibrate
 from ._cross_fit import cross_fit
 from ._ensemble import MEAN, average, squared_error, train_on_real_targets
 from ._loading import load_refined

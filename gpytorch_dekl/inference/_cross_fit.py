@@ -7,12 +7,15 @@ from typing import Any
 
 import torch
 from gpytorch.likelihoods import Likelihood
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 from torch.utils._pytree import tree_map
 
-from .._data.copies import check_groups, label_copies
-from .._data.folds import Folds
-from .._data.sources import Data
+from .._data.copies import label_copies
+from .._data.folds import Folds, strata_of
+from .._data.groups import check_groups, in_runs
+from .._data.rows import Rows
+from .._data.sources import Data, open_source
+from .._data.summaries import Summary
 from .._files import StoredNetwork
 from .._utils.inputs import Inputs, Placement, leaves, rows_shape, select_rows
 from .._utils.modes import without_autocast
@@ -24,9 +27,9 @@ from ..likelihoods import (
 )
 from ..models import DEKL, KernelFeatures, constant_mean, from_weights, merge
 from ._members import Problem, Schedule
+from ._own_networks import check_own_model, columns_of, network_of
 from ._pooling import LatentFit, fit_latent
-from ._rows import check_likelihood, class_batch, open_rows, response_to_fit
-from ._users import check_own_model, columns_of, network_of
+from ._rows import check_data, check_likelihood, check_precision, class_batch, response_to_fit
 
 
 @torch.inference_mode(False)
@@ -54,7 +57,7 @@ def cross_fit(
         data: ``(x, y)`` or a DataLoader, as for :func:`fit`. All rows are held in memory. y is in its own units,
             and NaN is a missing target.
         groups: Each row's subject, ``(N,)``. The error bars are then those for new subjects. By default, copies of a
-            row are held out together.
+            row are held out together, and so are runs of neighbours in a series.
         generator: The source of all draws. The default is a fixed seed.
         num_steps: Training steps. The default follows the number of rows.
         lr: The peak learning rate.
@@ -76,12 +79,10 @@ def cross_fit(
     placement = Placement.of(models[0])
     likelihood = copy.deepcopy(_check_likelihood(likelihood))
     response = response_to_fit(likelihood, placement.device)
-    x, y, units = _all_rows(models, likelihood, response, data, placement, groups)
+    x, y, groups = _all_rows(models, likelihood, response, data, groups)
     networks = [network_of(model, x) for model in models]
-    num_members, weight = sum(network.num_members for network in networks), y.new_ones(len(y), dtype=torch.float64)
-    folds = Folds.draw(
-        weight, num_members, generator, groups=units, strata=y[:, 0].long() if response.has_temperature else None
-    )
+    num_members = sum(network.num_members for network in networks)
+    folds = _folds(x, y, groups, response.has_temperature, num_members, generator)
     schedule = Schedule.for_rows(len(y), num_steps, lr, progress)
     problem = Problem(networks, x, columns_of(x, models[0]), folds, schedule, generator)
 
@@ -143,30 +144,38 @@ def _check_likelihood(likelihood: Likelihood) -> Likelihood:
 
 
 def _all_rows(
-    models: list[DEKL], likelihood: Likelihood, response: Response, data: Data, placement: Placement, groups: Any
-) -> tuple[Inputs, Tensor, Tensor]:
-    """Return the rows that have a target: their inputs, their packed targets, and their groups or copies."""
-    merged, batch_shape = merge(models), class_batch(likelihood)
+    models: list[DEKL], likelihood: Likelihood, response: Response, data: Data, groups: Any
+) -> tuple[Inputs, Tensor, Tensor | None]:
+    """Return the rows that have a target: their inputs, their packed targets, and any groups."""
+    source, merged, classes = open_source(data, Placement.of(models[0])), merge(models), class_batch(likelihood)
 
     def by_class(x: Inputs) -> Tensor:
         """A Dirichlet's classes are a batch, which the members do not have. Only the shape counts here."""
-        return merged(x).mean.reshape(-1, rows_shape(x)[0])[:1].expand(*batch_shape, -1)
+        return merged(x).mean.reshape(-1, rows_shape(x)[0])[:1].expand(*classes, -1)
 
-    [source] = open_rows(by_class if batch_shape else merged, likelihood, data, None, placement)
-    if source.whole is None and groups is not None:
-        raise ValueError("groups= needs the rows in a known order. Pass (x, y) rather than a DataLoader.")
-    pieces = [(rows.x, response.pack(rows)) for rows in source.chunks(None)]
+    check_data(source, None, by_class if classes else merged, likelihood)
+    check_precision(source)
+    groups = None if groups is None else check_groups(groups, source.num_places)
+    pieces = [(rows.x, response.pack(rows)) for rows in (source.once(None) if groups is None else source.by_place())]
+    if len({tuple(part.shape[1:] for part in leaves(x)) for x, _ in pieces}) > 1:
+        raise ValueError("cross_fit holds all rows at once, but their shapes differ. Pad them to one length.")
     x, y = tree_map(lambda *parts: torch.cat(parts).detach(), *pieces)
-    units = None if groups is None else torch.as_tensor(check_groups(groups, len(y)), device=y.device)
-    is_missing = response.targets(y).isnan()
-    if (counts := (~is_missing).sum(0)).min() < 2:
+    is_known = ~response.targets(y).isnan()
+    if (counts := is_known.sum(0)).min() < 2:
         raise ValueError(f"Each target needs 2 or more values that are not NaN, but they have {counts.tolist()}.")
-    known = ~is_missing.all(-1)
-    x, y = select_rows(x, Tensor.index_select, known.nonzero()[:, 0]), y[known]
-    if units is None:
-        units = label_copies(torch.cat([part.reshape(len(y), -1).double() for part in leaves(x)], dim=-1), y)
-    else:
-        units = units[known].unique(return_inverse=True)[1]
-    if not units.any():
+    known = is_known.any(-1).nonzero()[:, 0]
+    groups = None if groups is None else groups.to(y.device)[known]
+    return select_rows(x, Tensor.index_select, known), y[known].double(), groups
+
+
+def _folds(x: Inputs, y: Tensor, groups: Tensor | None, are_labels: bool, size: int, generator: Generator) -> Folds:
+    """Return the folds of this many members. Copies are one observation, and runs in a series lie in one fold."""
+    blocks = groups
+    if groups is None:
+        summary = Summary.of([Rows(x, y, None, -2)])
+        groups = label_copies(summary.x, summary.y[:, None]).to(y.device)
+        blocks = in_runs(summary, groups)
+    if (groups == groups[0]).all():
         raise ValueError("cross_fit needs 2 or more distinct rows or groups, so that one can be held out; got 1.")
-    return x, y.double(), units
+    strata = strata_of(y[:, 0], are_labels=are_labels)
+    return Folds.draw(torch.ones_like(y[:, 0]), size, generator, groups=groups, blocks=blocks, strata=strata)

@@ -1,17 +1,14 @@
 """The members' average, as one of the models that a cross-fit pools: how they train, and what they predict."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
-from gpytorch.likelihoods import Likelihood
 from torch import Tensor
-from torch.distributions import Normal
 from torch.nn.functional import normalize
 
 from .._data.folds import Folds
 from .._weights import KNOWN, BlocksPlusLowRank, Gaussian, mix
-from ..likelihoods import HeteroscedasticGaussianLikelihood, LikelihoodParameters, Response
+from ..likelihoods import HeteroscedasticGaussianLikelihood, LikelihoodParameters, response_of
 from ._members import Members, Problem, train_members
 from ._reference import Component
 
@@ -28,8 +25,13 @@ _MIN_SHARED_ERROR, _MAX_MODEL_PART = 0.5, 0.7
 
 def train_on_real_targets(problem: Problem, y: Tensor) -> Members:
     """Train members with a noise of their own on standardised targets ``(N, T)``, to their lowest squared error."""
-    likelihood = HeteroscedasticGaussianLikelihood(beta=NOISE_POWER, allow_missing=bool(y.isnan().any()))
-    return train_members(problem, likelihood, y, y.new_zeros(2), squared_error)
+    response = response_of(HeteroscedasticGaussianLikelihood(beta=NOISE_POWER, allow_missing=bool(y.isnan().any())))
+
+    def log_density(y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        return response.expected_log_density(y.mT, mean.mT, variance.mT)
+
+    members = Members(problem, y.size(-1), 2, is_real=True)
+    return train_members(problem, members, y.to(problem.dtype), log_density, squared_error)
 
 
 def squared_error(outputs: Tensor, y: Tensor, folds: Folds) -> Tensor:
@@ -46,8 +48,8 @@ def average(members: Sequence[Gaussian]) -> BlocksPlusLowRank:
 def fit_real_members(problem: Problem, folds: Folds, y: Tensor) -> tuple[Component, Tensor, Tensor]:
     """Take standardised targets. Also return the members' held-out log noise, and the weights of its average."""
     members = train_on_real_targets(problem, y)
-    mean, log_noise = members.held_out(folds).unbind(-1)  # (M, T) each
-    variance = members.held_out_variances(folds)[..., MEAN]
+    means, variances = members.held_out(folds)
+    (mean, log_noise), variance = means.unbind(-1), variances[..., MEAN]  # (M, T) each
     of_mean, of_log_noise = zip(*(weights.unbind(1) for weights in members.weights()), strict=True)
     mean, variance, kept = _as_average(mean, variance, log_noise.exp(), y[folds.origin[folds.held_out]], folds)
     return Component(average(of_mean).widened(kept), mean, variance), log_noise, average(of_log_noise).mean
@@ -62,20 +64,21 @@ def fit_latent_members(
     def misfit(f: Tensor, y: Tensor) -> Tensor:
         return -response.log_density(y, f)
 
-    def loss(outputs: Tensor, targets: Tensor, folds: Folds) -> Tensor:
+    def loss(outputs: Tensor, y: Tensor, folds: Folds) -> Tensor:
         """Members grow too sure long before they stop learning, and calibration will mend that."""
-        own = y[folds.origin[folds.held_out]]
         trials = (
             center + by * unit * outputs[:, 0] for by in (_TRIAL_SHARPNESSES if response.has_temperature else [1])
         )
-        return torch.stack([folds.merged_loss(misfit, f, own, is_positive=response.is_discrete) for f in trials]).min()
+        return torch.stack([folds.merged_loss(misfit, f, y, is_positive=response.is_discrete) for f in trials]).min()
 
-    if response.is_discrete and response.has_stock_units:  # These have a quicker objective of their own.
-        members = train_members(problem, response.likelihood, y, center, loss)
-    else:
-        numbers = torch.arange(len(y), device=y.device)[:, None]
-        members = train_members(problem, _OfNumberedRows(response, y, center, unit), numbers, 0 * center, loss)
-    mean, weights = members.held_out(folds)[:, 0], [own.unbind(0)[0] for own in members.weights()]
+    def log_density(y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        mean, variance = center + unit * mean[:, 0].mT, unit.square() * variance[:, 0].mT  # (K, n, L)
+        if response.is_discrete and response.bare_class is not None:  # These have a closed form.
+            return response.expected_log_density(y[..., 0], mean.squeeze(-1), variance.squeeze(-1))
+        return response.log_densities(y.flatten(0, 1), mean.flatten(0, 1), variance.flatten(0, 1)).mean(0)
+
+    members = train_members(problem, Members(problem, 1, len(center), is_real=False), y, log_density, loss)
+    mean, weights = members.held_out(folds)[0, :, 0], [own.unbind(0)[0] for own in members.weights()]
     # The softmax ignores a shift of all logits, so members that differ by one do not disagree.
     if response.has_temperature and len(center) > 1:
         mean = mean - mean.mean(-1, keepdim=True)
@@ -97,22 +100,3 @@ def _as_average(mean: Tensor, variance: Tensor, unit: Tensor, y: Tensor, folds: 
     variance = variance + scatter * unit
     kept = (_MAX_MODEL_PART * shared * error / (weight * variance / unit).sum(0)).nan_to_num(1).clamp(KNOWN, 1)
     return y.lerp(mean, shared.sqrt()), kept * variance, kept
-
-
-class _OfNumberedRows(Likelihood):
-    """Lets a variational objective train in standard units under any response. Its targets are row numbers in y."""
-
-    def __init__(self, response: Response, y: Tensor, center: Tensor, unit: Tensor) -> None:
-        super().__init__()
-        self.response, self.y, self.center, self.unit = response, y, center, unit
-
-    def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> Normal:
-        """Return a distribution that shows only the shape: one density for all of a row's latent values."""
-        return Normal(function_samples[..., 0], 1)
-
-    def expected_log_prob(self, observations: Tensor, function_dist: Any, *args: Any, **kwargs: Any) -> Tensor:
-        """Average the log density over the latent values."""
-        mean, variance = (part.reshape(-1, len(self.unit)) for part in (function_dist.mean, function_dist.variance))
-        y = self.y[observations.long().flatten()]
-        densities = self.response.log_densities(y, self.center + self.unit * mean, self.unit.square() * variance)
-        return densities.mean(0).sum(-1).view(observations.shape)

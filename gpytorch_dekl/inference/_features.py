@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._data.standardization import Standardized
 from .._utils.checks import check_computed
 from .._utils.inputs import Inputs, leaves
 from .._utils.layouts import Joined, RowsFirst
 from .._utils.random import fill_normal
-from ..learners import Standardized, projection_for
+from ..learners import projection_for
 from ._functions import Trained
 from ._layers import choose_tangent
 from ._network import RefinedFeatures
@@ -44,10 +45,10 @@ def choose_features(trained: Trained, sample: list[Inputs], generator: torch.Gen
         features.projection = projection_for(linear / scale, width, generator) / scale[:, None]
         linear = linear @ features.projection
     has_columns = is_head and features.projection is None
-    features.linear_units = Standardized.of_columns(linear) if has_columns else Standardized(linear, by_column=False)
+    features.linear_units = Standardized.of_columns(linear) if has_columns else Standardized.with_one_scale(linear)
     # Learned features can miss what is new in a row, so distances are taken in x wherever it has columns.
     if may_have_learned(trained, first) and _is_table(first):
-        features.input_units = Standardized.of_columns(torch.cat(sample).to(linear.dtype))  # type: ignore[arg-type]
+        features.input_units = Standardized.of_columns(torch.cat(sample).to(linear.dtype), clamps=True)  # type: ignore[arg-type]
     return features
 
 

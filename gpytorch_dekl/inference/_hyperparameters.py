@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._utils.minimize import minimize
-from ._calibration import HeldOut, calibrate
+from ..training import HeldOut, calibrate
 from ._design import Design
 from ._posterior import Posterior, Prior
 
@@ -36,10 +36,10 @@ class Sample(NamedTuple):
     num_held_out: int
 
     @classmethod
-    def of(cls, order: Tensor, is_held_out: Tensor) -> "Sample":
-        """Take row numbers in random order, and which of those are held out."""
-        held_out = order[is_held_out][: _SAMPLE_SIZE // 4]
-        return cls(torch.cat([held_out, order[~is_held_out]])[:_SAMPLE_SIZE], len(held_out))
+    def of(cls, held_out: Tensor, others: Tensor) -> "Sample":
+        """Take row numbers in random order."""
+        held_out = held_out[: _SAMPLE_SIZE // 4]
+        return cls(torch.cat([held_out, others])[:_SAMPLE_SIZE], len(held_out))
 
 
 def fit_posterior(

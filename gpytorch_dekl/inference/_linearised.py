@@ -4,18 +4,20 @@ Three models predict the held-out rows: the kernel block alone, both blocks, and
 calibration pools their means. The covariance is that of both blocks.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .._data.groups import few_of_each
 from .._utils.memory import CHUNK_SIZE
 from .._utils.random import permutation, seeded
 from .._weights import Gaussian
 from ..likelihoods import LikelihoodParameters, Response
 from ..models import KernelFeatures
-from ._calibration import HeldOut, calibrate
+from ..training import HeldOut, calibrate
 from ._design import Design, store
 from ._hyperparameters import Sample, fit_posterior
 from ._kernel_block import fit_kernel_block
@@ -62,6 +64,7 @@ class Refinement(NamedTuple):
 def infer(
     tables: Tables,
     is_held_out: Tensor,
+    groups: Tensor | None,
     response: Response,
     generator: torch.Generator,
     *,
@@ -74,6 +77,7 @@ def infer(
     Args:
         tables: The rows.
         is_held_out: Which of them calibrate, ``(N,)``. They shape no feature here, but do join the posterior.
+        groups: Each row's, if rows are not independent. The held-out ones are then left out all together.
         response: Of a float64 likelihood.
         generator: The source of all draws.
         has_network: Whether there are trained outputs, and not only features.
@@ -84,10 +88,11 @@ def infer(
         part.to(is_held_out.device, torch.float64) for part in (tables.trained, tables.known, tables.y)
     )
     order, ones = permutation(len(y), y.device, generator), torch.ones_like(y[:, :1])
-    is_held_out, num_linear = is_held_out[order], tables.linear.size(-1)
-    held_out, fitted = order[is_held_out][:CHUNK_SIZE], order[~is_held_out][: 4 * CHUNK_SIZE]
-    fitted = fitted if len(fitted) else held_out
-    sample = Sample.of(order, is_held_out)
+    held_out, num_linear = order[is_held_out[order]], tables.linear.size(-1)
+    fitted = few_of_each(order[~is_held_out[order]], groups)[: 4 * CHUNK_SIZE]
+    sample = Sample.of(few_of_each(held_out, groups), fitted)
+    fitted = fitted if len(fitted) else held_out[:CHUNK_SIZE]
+    left_out = partial(_left_out, numbers=held_out, groups=groups)
     center, unit = response.units(y, known, ones)
     likelihood = LikelihoodParameters(response, unit)
 
@@ -101,8 +106,8 @@ def infer(
         tables.linear, alone, linear_share, reference.prior.parameters, None if saw_held_out else sample
     )
 
-    rows = _left_out(both, held_out)
-    means = torch.cat([_left_out(alone, held_out).means, rows.means, trained[None, held_out] - rows.offset])
+    rows = left_out(both)
+    means = torch.cat([left_out(alone).means, rows.means, trained[None, held_out[:CHUNK_SIZE]] - rows.offset])
     # Each candidate is a combination of those three means.
     is_alone, is_both, is_network = torch.eye(3).to(y)
     candidates = torch.stack([is_alone, is_both, is_network] if has_network else [is_alone, is_both])
@@ -113,7 +118,7 @@ def infer(
         candidates = (is_both + asked.shares.mean(-1).mT @ candidates[1:]) / 2
     rows = rows._replace(means=torch.tensordot(candidates, means, dims=1))
     if saw_held_out and len(held_out):
-        rows = _with_drawn_targets(rows, reference, held_out)
+        rows = _with_drawn_targets(rows, reference, left_out(reference))
     calibration = calibrate(rows, likelihood, both.prior.parameters, keep_mean=keep_mean)
 
     of_alone, of_both, factor = candidates.mT @ (calibration.sharpness * calibration.shares)[:, 0]  # (L,) each
@@ -148,19 +153,22 @@ def _with_linear_block(
     return fit_posterior(design, first, sample, least=pad(prior.variances, (1, 0)), start=start)
 
 
-def _left_out(posterior: Posterior, numbers: Tensor) -> HeldOut:
-    """Predict some of its rows without them. One Newton step is too rough under a shared covariance."""
-    mean, variance = posterior.leave_one_out(numbers) if posterior.is_exact else posterior.leave_out(numbers)
+def _left_out(posterior: Posterior, numbers: Tensor, groups: Tensor | None) -> HeldOut:
+    """Predict the first of these rows without them. One Newton step is too rough under a shared covariance."""
+    first = numbers[:CHUNK_SIZE]
+    if posterior.is_exact and groups is None:
+        mean, variance = posterior.leave_one_out(first)
+    else:
+        mean, variance = posterior.leave_out(numbers, first)
     _, _, offset, y, weight = posterior.design
-    return HeldOut(mean[None], variance, offset[numbers], y[numbers], weight[numbers])
+    worth = 1 if groups is None else len(groups[first].unique()) / len(first)
+    return HeldOut(mean[None], variance, offset[first], y[first], worth * weight[first])
 
 
-def _with_drawn_targets(rows: HeldOut, reference: Posterior, numbers: Tensor) -> HeldOut:
+def _with_drawn_targets(rows: HeldOut, reference: Posterior, own: HeldOut) -> HeldOut:
     """Put draws from the calibrated reference in place of targets that the network has seen. It is then no surer."""
-    own = _left_out(reference, numbers)
     mean, variance = calibrate(own, reference.prior.likelihood, reference.prior.parameters).moments(own)
-    repeats = -(-_NUM_DRAWS // len(numbers))
-    again = torch.arange(len(numbers), device=numbers.device).repeat(repeats)
+    again = torch.arange(len(mean), device=mean.device).repeat(-(-_NUM_DRAWS // len(mean)))
     with seeded(0, mean.device):
         y = reference.response.sample(rows.y[again], torch.normal(mean[again], variance[again].sqrt()))
     return HeldOut(rows.means[:, again], rows.variance[again], rows.offset[again], y, rows.weight[again] * _DRAW_WEIGHT)

@@ -9,12 +9,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from .._data.standardization import Standardized
 from .._files import as_bytes, from_bytes, parts, version1
 from .._utils.inputs import Inputs, flatten_rows, map_inputs, rows_shape, split_rows
 from .._utils.layouts import as_called, whole_batch
 from .._utils.memory import CHUNK_ROWS
 from .._weights import Gaussian
-from ..learners import FoldedTangent, LayerBases, Remoteness, RowTraced, Standardized, Tangent
+from ..learners import FoldedTangent, LayerBases, Remoteness, RowTraced, Tangent
 from ..models import DEKL, FunctionMean, from_weights
 from ..variational import adopt_saved_family, family_of
 from . import _old_states
@@ -147,8 +148,7 @@ class RefinedFeatures(nn.Module):
             return like.new_empty(saved[name].shape) if name in saved else None
 
         def units(name: str) -> Any:
-            center = blank(f"{name}.center")
-            return None if center is None else Standardized(center.zero_()[None], by_column=True)
+            return Standardized(blank(f"{name}.center"), blank(f"{name}.scale")) if f"{name}.center" in saved else None
 
         if not self._is_head:
             self.tangent = self._tangent(description, blank)

@@ -16,7 +16,7 @@ from .._data.folds import Folds
 from .._utils.scales import moments
 from .._weights import BlocksPlusLowRank, mix
 from ..likelihoods import CurveResponse, LikelihoodParameters, NoiseCurve, Response, response_of
-from ._calibration import Calibration, HeldOut, calibrate
+from ..training import Calibration, HeldOut, calibrate
 from ._ensemble import NOISE_POWER, fit_latent_members, fit_real_members
 from ._members import Problem
 from ._reference import Component, fit_references

@@ -137,9 +137,10 @@ class Posterior:
         slope = torch.cat(self._powers)[numbers] * self.response.slope(rows.y, rows.offset + mean)
         return mean - variance * slope, variance + self.prior.missed(rows)
 
-    def leave_out(self, numbers: Tensor) -> tuple[Tensor, Tensor]:
-        """Predict some of the design's rows from the posterior that lacks them all."""
-        return Posterior(self.design.without(numbers), self.prior, self.mode).predict(self.design.take(numbers))
+    def leave_out(self, numbers: Tensor, wanted: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Predict some of the design's rows, or the wanted ones among them, from the posterior that lacks them all."""
+        rows = self.design.take(numbers if wanted is None else wanted)
+        return Posterior(self.design.without(numbers), self.prior, self.mode).predict(rows)
 
     def as_gaussian(self, mode: Tensor, num_spread: int, *, is_scaled: bool) -> tuple[Tensor, Gaussian]:
         """Return a rotation of the features, and the weights ``(L, F)`` of the result, in standard units.

@@ -15,9 +15,9 @@ from .._utils.modes import without_autocast
 from .._utils.scales import moments
 from ..learners import Affine, Concatenated, Scale
 from ..models import DEKL, constant_mean, from_weights
-from ._rows import rules_for
+from ._own_networks import check_own_model, columns_of, network_of
+from ._rows import check_data, check_precision
 from ._tasks import learn_prior
-from ._users import check_own_model, columns_of, network_of
 
 
 @torch.inference_mode(False)
@@ -86,7 +86,6 @@ def fit_prior(
 def _all_rows(model: DEKL, likelihood: Likelihood, tasks: Sequence[Any]) -> tuple[Tensor, Tensor, Tensor]:
     """Return the inputs and targets of all the rows that have a target, and each one's task."""
     found: list[Any] = []
-    check = None
     for number, task in enumerate(tasks):
         try:
             if not isinstance(task, tuple | list) or len(task) != 2:
@@ -94,15 +93,15 @@ def _all_rows(model: DEKL, likelihood: Likelihood, tasks: Sequence[Any]) -> tupl
             if len(task[0]) == 0 == len(task[1]):
                 continue
             source = open_source(tuple(task), Placement.of(model))
-            check = check or rules_for(model, likelihood, source).check
-            source.check_with(lambda x, y, check=check: check(x, y, collated=False))
+            check_data(source, None, model, likelihood)
+            check_precision(source)
             rows: Any = next(source.chunks(None))
             if not isinstance(rows.x, Tensor) or rows.x.shape[1:] != (found[0].x if found else rows.x).shape[-1:]:
                 raise ValueError("x must be one tensor (N, D), with the same D in every task.")
         except (TypeError, ValueError) as error:
             raise type(error)(f"In task {number}: {error}") from None
-        if (is_known := ~rows.y.isnan()).any():
-            found.append(rows.take(is_known.nonzero()[:, 0]))
+        if rows.has_target.any():
+            found.append(rows.where(rows.has_target))
     if len(found) < 2:
         raise ValueError(
             f"fit_prior needs 2 or more tasks that have rows, so that one can be held out; got {len(found)}."

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from .._data.folds import Folds
+from .._data.groups import MIN_ROWS, few_of_each
 from .._utils.random import fill_normal, permutation
 from .._weights import Gaussian
 from ..learners import Affine
@@ -19,8 +20,6 @@ from ._posterior import Posterior, Prior
 
 # More columns than this are blended at random, as the weights' covariance grows with their square.
 _MAX_LINEAR_FEATURES = 128
-# A prior needs about this many rows, however few the groups are.
-_MIN_ROWS = 50
 
 
 class Component(NamedTuple):
@@ -52,8 +51,9 @@ def fit_references(
         return problem.joined_with([]), []
     x, generator, weight = problem.columns_at(folds.origin), problem.generator, (weight / weight.mean())[:, None]
     design = Design(x, torch.zeros_like(weight), center.expand(len(y), -1), y, weight)
-    rows = _few_of_each_group(folds, generator)
-    sample = Sample.of(rows, torch.isin(rows, folds.parts()[0]))
+    rows = few_of_each(permutation(len(y), y.device, generator), folds.groups)
+    is_held_out = torch.isin(rows, folds.parts()[0])
+    sample = Sample.of(rows[is_held_out], rows[~is_held_out])
     # Beside the members, more landmarks would double the cost of predicting classes for little gain.
     block, on_kernel = fit_kernel_block(
         design, likelihood, sample, rows, generator, is_small=likelihood.response.has_temperature
@@ -67,7 +67,7 @@ def fit_references(
     linear_part, of_linear = _component(linear, on_linear, folds, 0)
     kernel_part, of_kernel = _component(block, on_kernel, folds, block.spread.out_features)
     if likelihood.response.is_gaussian:  # Akaike's correction of the residuals, as the length scales have seen them.
-        optimism = 1 + 2 * x.size(-1) / max(folds.effective_rows(), min(len(x), _MIN_ROWS))
+        optimism = 1 + 2 * x.size(-1) / max(folds.effective_rows(), min(len(x), MIN_ROWS))
         residuals = (likelihood.response.targets(y)[folds.held_out] - center) / likelihood.unit - of_kernel.mean
         of_kernel = of_kernel._replace(mean=of_kernel.mean - (optimism**0.5 - 1) * residuals.nan_to_num())
     return problem.joined_with([linear_part, kernel_part]), [of_linear, of_kernel]
@@ -78,13 +78,3 @@ def _component(network: nn.Module, posterior: Posterior, folds: Folds, num_sprea
     rotation, weights = posterior.as_gaussian(posterior.mode, num_spread, is_scaled=False)
     network = nn.Sequential(network, Affine.of(rotation)) if rotation.dim() == 2 else network
     return network, Component(weights, mean / posterior.unit, variance / posterior.unit.square())
-
-
-def _few_of_each_group(folds: Folds, generator: torch.Generator) -> Tensor:
-    """Return as few rows of each group as will do, in random order. From all, a prior would tell the groups apart."""
-    rows = permutation(len(folds.origin), folds.origin.device, generator)
-    if folds.groups is None:
-        return rows
-    ordered, by_group = folds.groups[rows].sort(stable=True)
-    rank = torch.arange(len(rows), device=rows.device) - torch.searchsorted(ordered, ordered)
-    return rows[by_group[rank < _MIN_ROWS / folds.num_units].sort().values]

@@ -1,5 +1,6 @@
 """From a trained model to its refinement."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, cast
@@ -10,27 +11,33 @@ from gpytorch.variational import CholeskyVariationalDistribution
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from .._data.sketches import row_keys, sketch
-from .._data.sources import Data, first_inputs, open_source, sample_rows
+from .._data.distinct import DistinctRows
+from .._data.folds import hold_out, strata_of
+from .._data.groups import check_groups, find_groups, run_length
+from .._data.rows import Rows
+from .._data.sources import Data, Source, open_source, sample_rows, with_values
+from .._data.summaries import Summary
+from .._utils import collectives
 from .._utils.checks import check_computed
+from .._utils.checksums import fingerprint
+from .._utils.collectives import Group
 from .._utils.inputs import Inputs, Placement
 from .._utils.layouts import layout_for
-from .._utils.memory import CHUNK_NUMEL, CHUNK_ROWS
+from .._utils.memory import CHUNK_ROWS
 from .._utils.modes import independent_copy, without_autocast
 from .._utils.progress import progress_bar
 from .._weights import BlocksPlusLowRank
 from ..learners import Remoteness
 from ..likelihoods import CategoricalLikelihood, Response, adopt_base_rates, remote_weight, response_of
 from ..models import DEKL, is_stock, parameter_groups
-from ..training import FitRecord, hold_out
+from ..training import FitRecord
 from ..variational import family_of
 from ._design import store
-from ._distinct import DistinctRows
 from ._features import choose_features, may_have_learned, raw_columns
 from ._functions import Trained, check_model, freeze, is_network
 from ._linearised import Refinement, Tables, infer
 from ._network import RefinedFeatures, assemble
-from ._rows import check_likelihood, class_batch, open_rows, response_to_fit
+from ._rows import check_data, check_likelihood, check_precision, class_batch, response_to_fit
 
 # Fewer rows than this cannot improve on the error bars of a network that has learned from other rows.
 _HANDFUL = 30
@@ -44,10 +51,12 @@ def refine(
     data: Data,
     *,
     validation: Data | None = None,
+    groups: Any = None,
     keep_mean: bool = False,
     layers: Sequence[str] | None = None,
     generator: torch.Generator | None = None,
     progress: bool | None = None,
+    group: Group = None,
 ) -> tuple[DEKL, Likelihood]:
     """Return a model whose error bars cover the network's own weights, and grow away from the data.
 
@@ -64,15 +73,20 @@ def refine(
         likelihood: Any that needs no task indices. Its free parameters are fitted again, in a copy. For a network with
             one logit, pass ``CategoricalLikelihood(2)``: GPyTorch's ``BernoulliLikelihood`` reads a probit.
         data: The rows that it trained on, as for :func:`fit`. A network's x may be whatever it takes. NaN is a missing
-            target. The rows are read three times, and copies count once. Their features pass through a temporary file.
+            target. The rows are read up to four times, and copies count once. Their features pass through a temporary
+            file.
         validation: Rows that it did not train on. They set the width of the error bars, and then join the posterior.
             Rows of ``data`` that :func:`fit` held out do the same. With neither, the error bars are as wide as those
             of a model that has no network.
+        groups: The subject of each row of ``data``, ``(N,)``, as for :func:`fit`. The error bars are then those for new
+            subjects. By default, runs of neighbours in a series count as groups.
         keep_mean: Leave the latent mean exactly as the model gives it, and only add the error bars.
         layers: The names of the modules whose linear and convolutional layers become Bayesian. By default they are the
             last ones, up to half a million weights.
         generator: The source of all draws. The default is a fixed seed, so that a call can be repeated.
         progress: Whether to show a bar. By default there is one on a terminal and in a notebook.
+        group: The ranks that each pass their own part of ``data`` and ``validation``, and the same model. Each reads
+            all the parts, and gets the same result.
 
     Returns:
         A :class:`DEKL` with frozen features, which is called as the model was, and its likelihood. Both are in eval
@@ -89,6 +103,10 @@ def refine(
     """
     check_model(model)
     check_likelihood(likelihood)
+    collectives.check_group(group)
+    if group is not None:
+        options = {"validation": validation is not None, "groups": groups is not None}
+        collectives.require_same(group, **options, **{"the model's weights": fingerprint(*model.parameters())})
     # A stock model's q is only read, and for many classes it is most of the memory.
     unchanged = model.variational_parameters() if is_stock(model) else ()  # type: ignore[operator]
     model, likelihood = independent_copy(model, unchanged).eval(), independent_copy(likelihood).eval()
@@ -100,16 +118,19 @@ def refine(
     is_head = False if keep_mean or class_batch(likelihood) else None
 
     with without_autocast(placement.device), progress_bar(None, progress, desc="refine", unit="row") as bar:
+        source, trained = open_source(data, placement), None
         if is_network(model):
             trained = freeze(model, likelihood, mixing=mixing, layers=layers, is_head=is_head)
-            placement = placement._replace(layout=layout_for(trained.function, first_inputs(data)))
-            latents = _latents(trained, likelihood, data, placement)
-            rows = DistinctRows(open_rows(latents, likelihood, data, validation, placement))
-        else:
-            rows = DistinctRows(open_rows(model, likelihood, data, validation, placement))
+            source.placement = placement._replace(layout=layout_for(trained.function, source.head()[0]))
+        checked_by = model if trained is None else _latents(trained, likelihood, source)
+        held_out = check_data(source, validation, checked_by, likelihood)
+        rows, known_keys = _distinct_rows(source, held_out, groups, record, group)
+        if trained is None:
             if validation is None and rows.count < _HANDFUL and _has_learned_elsewhere(model, record, rows.count):
                 return cast(DEKL, independent_copy(model)), likelihood
             trained = freeze(model, likelihood, mixing=mixing, layers=layers, is_head=is_head)
+        if not trained.has_learned:
+            check_precision(source)
         if is_softmax:  # The trained function gives logits.
             likelihood = CategoricalLikelihood(likelihood.num_classes)
         elif hasattr(model, "outcome_transform") and type(likelihood) is GaussianLikelihood:
@@ -118,38 +139,40 @@ def refine(
         bar.reset(total=rows.count)
 
         # The sample must be well over the directions that are kept of it.
-        size = min(CHUNK_ROWS, 2 + CHUNK_NUMEL // rows.row_numel)
-        sample = [piece.x for piece in sample_rows(rows.passes()[0], size, generator)]
+        sample = [piece.x for piece in sample_rows(rows, rows.count, source.example(), generator, CHUNK_ROWS)]
         features, has_learned = choose_features(trained, sample, generator), may_have_learned(trained, sample[0])
         raw = None
-        if has_learned and validation is None and record.unseen is None and features.input_units is None:
+        if has_learned and validation is None and features.input_units is None:
             raw = raw_columns(sample, features.linear_units.scale, generator)
 
-        notes: list[tuple[Tensor, Tensor]] = []
+        notes: list[tuple[Summary, Tensor, Tensor | None]] = []
         tables = Tables(*store(_tables(rows, trained, features, raw, response, notes, bar)))
         if (is_absent := response.targets(tables.y).isnan().all(0)).any():
             raise ValueError(f"Every value of target {int(is_absent.nonzero()[0])} is NaN. Leave that output out.")
-        sketches, is_held_out = map(torch.cat, zip(*notes, strict=True))
-        if record.unseen is not None:
-            is_held_out |= torch.isin(row_keys(sketches), record.unseen)
+        summaries, flags, given = zip(*notes, strict=True)
+        summary = Summary.joined(summaries)
+        is_held_out = torch.cat(flags) | torch.isin(summary.keys, known_keys)
+        together, dependent = _groups(summary, None if groups is None else torch.cat(given).cpu())
         saw_held_out = has_learned and not is_held_out.any()
+        tables = tables if saw_held_out else tables._replace(raw=tables.raw[:, :0])
         if not is_held_out.any():
-            is_held_out = _draw_held_out(sketches, response, generator)
+            is_held_out = _draw_held_out(together, summary.y, response, generator)
 
         bar.set_postfix_str("fitting the posterior")
         adopt_base_rates(response.likelihood, tables.y[:, 0].to(placement.device))
         how = {"has_network": trained.has_learned, "saw_held_out": saw_held_out, "keep_mean": keep_mean}
-        found = infer(tables, is_held_out.to(placement.device), response, generator, **how)
+        dependent = None if dependent is None else dependent.to(placement.device)
+        found = infer(tables, is_held_out.to(placement.device), dependent, response, generator, **how)
         refined = _model(features, trained, found, tables, response, bool(class_batch(likelihood)), keep_mean)
     return refined, likelihood.to(refined.covar_module.dtype).eval()
 
 
-def _latents(trained: Trained, likelihood: Likelihood, data: Data, placement: Placement) -> Callable[[Any], Tensor]:
+def _latents(trained: Trained, likelihood: Likelihood, source: Source) -> Callable[[Any], Tensor]:
     """Return the function whose values the likelihood takes. One logit is that of the second of two classes."""
     function: Any = trained.function
     if not isinstance(likelihood, CategoricalLikelihood):
         return partial(function._outputs, prior=False)
-    outputs = function(open_source(data, placement).example())
+    outputs = function(source.example())
     if len(outputs) == 1 and likelihood.num_classes == 2:
         function.mixing = outputs.new_tensor([[0], [1]])
     return function
@@ -169,27 +192,72 @@ def _tables(
     features: RefinedFeatures,
     raw: Callable[[Inputs], Tensor] | None,
     response: Response,
-    notes: list[tuple[Tensor, Tensor]],
+    notes: list[tuple[Summary, Tensor, Tensor | None]],
     bar: tqdm,
 ) -> Iterator[Tables]:
-    """Make one pass. Append the sketches of each chunk's rows to a list, with whether they are validation rows."""
-    for place, pieces in enumerate(rows.passes()):
-        for piece in pieces:
-            for chunk in piece.chunks(None if features.input_layout == "joined" else features.chunk_rows):
-                linear, columns, outputs = features.blocks(chunk.x)
-                outputs = trained.function(chunk.x) if outputs is None else outputs
-                outputs = check_computed(outputs).flatten(0, -2).mT.to(linear)
-                known = torch.zeros_like(outputs) if trained.known is None else trained.known(chunk.x).mT.to(linear)
-                of_x = linear[:, :0] if raw is None else raw(chunk.x)
-                yield Tables(check_computed(linear), columns, of_x, outputs, known, response.pack(chunk).to(linear))
-                notes.append((sketch(chunk), torch.full((chunk.num_rows,), place > 0, device="cpu")))
-                bar.update(chunk.num_rows)
+    """Make one pass. Append to a list the summary of each chunk's rows, which are held out, and their groups."""
+    for piece in rows:
+        for chunk in piece.chunks(None if features.input_layout == "joined" else features.chunk_rows):
+            linear, columns, outputs = features.blocks(chunk.x)
+            outputs = trained.function(chunk.x) if outputs is None else outputs
+            outputs = check_computed(outputs).flatten(0, -2).mT.to(linear)
+            known = torch.zeros_like(outputs) if trained.known is None else trained.known(chunk.x).mT.to(linear)
+            of_x = linear[:, :0] if raw is None else raw(chunk.x)
+            yield Tables(check_computed(linear), columns, of_x, outputs, known, response.pack(chunk).to(linear))
+            is_held_out = torch.full((chunk.num_rows,), chunk.is_held_out, device="cpu")
+            notes.append((Summary.of([chunk]), is_held_out, chunk.group))
+            bar.update(chunk.num_rows)
 
 
-def _draw_held_out(sketches: Tensor, response: Response, generator: torch.Generator) -> Tensor:
+def _distinct_rows(
+    source: Source, validation: Source | None, groups: Any, record: FitRecord, group: Group
+) -> tuple[DistinctRows, Tensor]:
+    """Return the rows of all ranks, and the keys of any held-out ones that cannot be known by their places."""
+    split, keys, parts = record.split, torch.empty(0, dtype=torch.long, device="cpu"), [(source, False)]
+    if record.was_over_ranks and group is None and (source.num_places or math.inf) < record.num_rows:
+        raise ValueError(
+            f"The model was fitted on {record.num_rows} rows of several processes, but these are {source.num_places}. "
+            "Pass group= with each rank's own rows, or pass all the rows."
+        )
+    labels = None if groups is None else check_groups(groups, source.num_places)
+    if split is not None:
+        has_places = source.num_places == len(split.is_held_out) and split.has_places_in(Summary.of(source.by_place()))
+        if all(collectives.gather(has_places, group)):
+            parts = [(source.select(~split.is_held_out), False), (source.select(split.is_held_out), True)]
+            labels = None if labels is None else labels[split.is_held_out.argsort(stable=True)]
+        else:
+            keys = split.held_out_keys
+
+    def read() -> Iterator[Rows]:
+        chunks: Iterator[Rows] = (
+            rows._replace(is_held_out=is_held_out)
+            for part, is_held_out in parts
+            for rows in (part.once() if labels is None else part.by_place())
+        )
+        if labels is not None:
+            chunks = (rows._replace(group=own.to(rows.y.device)) for rows, own in with_values(chunks, labels))
+        yield from chunks
+        for rows in () if validation is None else validation.once():
+            yield rows._replace(group=torch.full((rows.num_rows,), -1, device=rows.y.device), is_held_out=True)
+
+    if group is None:
+        return DistinctRows(read), keys
+    return DistinctRows(lambda: (rows.to(source.placement) for rows in collectives.each_in_turn(read(), group))), keys
+
+
+def _groups(summary: Summary, given: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Number the rows that are held out together. Return the numbers again if those are subjects, or runs."""
+    if given is not None:  # A validation row has -1, and is a subject of its own.
+        groups = given.where(given >= 0, -1 - torch.arange(len(given), device="cpu")).unique(return_inverse=True)[1]
+        return groups, groups
+    groups = find_groups(summary)
+    return groups, groups if run_length(summary) > 1 else None
+
+
+def _draw_held_out(groups: Tensor, y: Tensor, response: Response, generator: torch.Generator) -> Tensor:
     """Choose about a fifth of the rows. The only rows of a class cannot be predicted, and would veto any wide prior."""
-    is_held_out, targets = hold_out(sketches, response, generator), sketches[:, -1]
-    return is_held_out & torch.isin(targets, targets[~is_held_out]) if response.has_temperature else is_held_out
+    is_held_out = hold_out(groups, strata_of(y, are_labels=response.has_temperature), generator)
+    return is_held_out & torch.isin(y, y[~is_held_out]) if response.has_temperature else is_held_out
 
 
 def _model(

@@ -1,21 +1,17 @@
-"""The checked rows of a refinement or a cross-fit."""
+"""The checked rows of a refinement, a cross-fit or related tasks, whose targets may be missing."""
 
 from collections.abc import Callable
 from functools import partial
 
 import torch
 from gpytorch.likelihoods import DirichletClassificationLikelihood, HadamardGaussianLikelihood, Likelihood
-from gpytorch.mlls import MarginalLogLikelihood
 from gpytorch.models import GP
-from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch import Tensor
 
-from .._data.sources import Data, Source, open_source, open_validation
-from .._utils.inputs import Inputs, Placement
-from .._weights import LowRankPlusDiagonal
+from .._data.sources import Data, Source
+from .._utils.inputs import Inputs
 from ..likelihoods import CategoricalLikelihood, DirichletLabels, Response, constant_noise, response_of
-from ..models import DEKL, from_weights
-from ..training import TargetRules
+from ..training import latents_of, open_rows
 
 
 def check_likelihood(likelihood: Likelihood) -> None:
@@ -44,52 +40,33 @@ def response_to_fit(likelihood: Likelihood, device: torch.device) -> Response:
     )
 
 
-def stand_in(function: Callable[[Inputs], Tensor], example: Inputs, likelihood: Likelihood) -> DEKL:
-    """Return a GP that has as many outputs as a function to ``(T, N)``, and is finite where that is."""
-    outputs, batch_shape = function(example), class_batch(likelihood)
-    if batch_shape not in ((), outputs.shape[:1]):
-        raise ValueError(f"The likelihood has {batch_shape[0]} classes, but the network has {len(outputs)} outputs.")
-    has_outputs = (len(outputs) > 1 or response_of(likelihood).num_outputs) and not batch_shape
-    num_outputs = len(outputs) if has_outputs else None
-    ones = outputs.new_ones((len(outputs), 1) if has_outputs or batch_shape else (1,))
-    weights = LowRankPlusDiagonal.diagonal(ones, ones)
-    return from_weights(_SumOfOutputs(function), weights, num_outputs=num_outputs)
-
-
-def open_rows(
-    model: GP | Callable[[Inputs], Tensor],
-    likelihood: Likelihood,
-    data: Data,
-    validation: Data | None,
-    placement: Placement,
-) -> list[Source]:
-    """Return the checked data, and any validation data. The model may be a function for :func:`stand_in`."""
-    source = open_source(data, placement)
-    rules = rules_for(model, likelihood, source)
-    is_loader = isinstance(data, DataLoader)
-    source.check_with(partial(rules.check, collated=is_loader, has_own_noise=not is_loader))
-    if validation is None:
-        return [source]
-    check = partial(rules.check, collated=isinstance(validation, DataLoader))
-    return [source, open_validation(validation, placement, check)]
-
-
-def rules_for(model: GP | Callable[[Inputs], Tensor], likelihood: Likelihood, source: Source) -> TargetRules:
-    """Return the rules for the targets of one model, which may be missing."""
-    model = model if isinstance(model, GP) else stand_in(model, source.example(), likelihood)
-    rules = TargetRules(MarginalLogLikelihood(likelihood, model), source.example(), takes_gaps=True)
+def check_data(
+    source: Source, validation: Data | None, model: GP | Callable[[Inputs], Tensor], likelihood: Likelihood
+) -> Source | None:
+    """Check a source against one model, or a function to its outputs ``(T, N)``. Return that of any validation data."""
+    latents = partial(latents_of, model) if isinstance(model, GP) else partial(_as_latents, model, likelihood)
+    rules, held_out = open_rows(source, validation, latents, likelihood, allow_nan=True)
     if rules.batch_shape != class_batch(likelihood):
         raise ValueError(
             f"One model and one data set are needed, but the output has batch shape {tuple(rules.batch_shape)}. "
             "Join a batch of models with merge first."
         )
-    return rules
+    return held_out
 
 
-class _SumOfOutputs(nn.Module):
-    def __init__(self, function: Callable[[Inputs], Tensor]) -> None:
-        super().__init__()
-        self.call = function
+def check_precision(source: Source) -> None:
+    """Refuse data whose variation would be lost before it is standardised."""
+    if (name := source.rounded_part()) is not None:
+        raise ValueError(
+            f"{name} varies too little for its size to be held in {source.placement.dtype}. Call .double() on the "
+            "model, or subtract the offset."
+        )
 
-    def forward(self, x: Inputs) -> Tensor:
-        return self.call(x).sum(-2).unsqueeze(-1)
+
+def _as_latents(function: Callable[[Inputs], Tensor], likelihood: Likelihood, x: Inputs) -> tuple[Tensor, int | None]:
+    outputs = function(x)
+    if classes := class_batch(likelihood):
+        if classes != outputs.shape[:1]:
+            raise ValueError(f"The likelihood has {classes[0]} classes, but the network has {len(outputs)} outputs.")
+        return outputs, None
+    return (outputs.mT, len(outputs)) if len(outputs) > 1 or response_of(likelihood).num_outputs else (outputs[0], None)

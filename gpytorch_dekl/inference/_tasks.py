@@ -3,8 +3,9 @@
 A task is y = Φ(x)ᵀa + g(x) + b + ε. Its own weights a, Fourier block g and level b are integrated out.
 """
 
-import copy
 import math
+from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -14,12 +15,12 @@ from torch.optim.lr_scheduler import OneCycleLR
 
 from .._data.folds import Folds
 from .._utils.minimize import minimize
-from .._utils.modes import resting_parts
-from .._utils.progress import progress_bar
+from .._utils.modes import independent_copy
 from .._utils.random import fill_normal, permutation
 from .._weights import BlocksPlusLowRank, FullRank, lower_root, mix
 from ..learners import Concatenated, FourierFeatures
 from ..models import LEAST_NOISE, fit_kernel, fourier_features, gp_evidence, rbf_kernel
+from ..training import Loop, Stepper
 from ._members import Network
 
 # Each holds out a quarter of the tasks, and costs a whole training.
@@ -78,17 +79,10 @@ class _Pieces(NamedTuple):
 class _Member(nn.Module):
     def __init__(self, network: Network, like: Tensor, generator: torch.Generator) -> None:
         super().__init__()
-        self.network, size = copy.deepcopy(network.module), network.num_features
-        self.resting = resting_parts(self.network)
+        self.network, size = independent_copy(network.module), network.num_features
         self.mean = nn.Parameter(fill_normal(like.new_empty(size), generator) / size)
         self.root = nn.Parameter(torch.eye(size).to(like) / size**0.5)
         self.log_variances = nn.Parameter(like.new_full((3,), -1.0))
-
-    def train(self, mode: bool = True) -> "_Member":
-        super().train(mode)
-        for layer in self.resting:  # A frozen part that is in eval mode stays there.
-            layer.training = False
-        return self
 
     def forward(self, x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         features = self.network(x[rows.flatten()]).unflatten(0, rows.shape).to(self.mean.dtype)
@@ -166,7 +160,6 @@ def _variances(logarithms: Tensor, least_own: float = 0.0) -> Tensor:
     return logarithms.exp() + logarithms.new_tensor([least_own, 0, LEAST_NOISE])
 
 
-@torch.enable_grad()
 def _train(
     members: list[_Member],
     x: Tensor,
@@ -177,30 +170,26 @@ def _train(
     progress: bool | None,
     num_steps: int,
 ) -> None:
-    """Leave each member in eval mode, as it was when its held-out tasks had the most evidence."""
-    optimizer = torch.optim.Adam(
-        [each for each in nn.ModuleList(members).parameters() if each.requires_grad], fused=True
-    )
-    schedule = OneCycleLR(optimizer, 0.03, total_steps=num_steps + 1, pct_start=0.1, cycle_momentum=False)
-    best = [(math.inf, copy.deepcopy(member.state_dict())) for member in members]
-    for step in progress_bar(range(num_steps), progress, desc="fit_prior", unit="step"):
-        batch = pieces.take(training[:, permutation(training.size(-1), x.device, generator)[:_PIECES_PER_STEP]])
-        outputs = [member.train()(x, rows) for member, rows in zip(members, batch.rows, strict=True)]
-        variances = _variances(torch.stack([member.log_variances for member in members]))
-        optimizer.zero_grad()
+    """Leave the members in eval mode, as they were when their held-out tasks had the most evidence."""
+    module, num_checks = nn.ModuleList(members), math.ceil(num_steps / _STEPS_PER_CHECK)
+    optimizer = torch.optim.Adam([each for each in module.parameters() if each.requires_grad], fused=True)
+    schedule = OneCycleLR(optimizer, 0.03, num_checks * _STEPS_PER_CHECK + 1, pct_start=0.1, cycle_momentum=False)
+    stepper = Stepper(module, [optimizer], schedule)
+
+    def batches(epoch: int) -> Iterator[tuple[Tensor, int]]:
+        for _ in range(_STEPS_PER_CHECK):
+            yield training[:, permutation(training.size(-1), x.device, generator)[:_PIECES_PER_STEP]], 1
+
+    def loss(chosen: Tensor) -> Tensor:
+        batch = pieces.take(chosen)  # (K, P, n)
+        outputs = [member(x, rows) for member, rows in zip(members, batch.rows, strict=True)]
         mean, root = map(torch.stack, zip(*outputs, strict=True))
-        batch.loss(mean, root, variances).mean().backward()
-        optimizer.step()
-        schedule.step()
-        if (num_steps - 1 - step) % _STEPS_PER_CHECK == 0:
-            for place, (member, part) in enumerate(zip(members, held_out, strict=True)):
-                with torch.no_grad():
-                    mean, root = member.eval()(x, pieces.rows[part])
-                    loss = pieces.take(part).loss(mean, root, _variances(member.log_variances)).sum().item()
-                if loss < best[place][0]:
-                    best[place] = loss, copy.deepcopy(member.state_dict())
-    for member, (_, state) in zip(members, best, strict=True):
-        member.load_state_dict(state)
+        return batch.loss(mean, root, _variances(torch.stack([member.log_variances for member in members]))).mean()
+
+    # Each member is scored on as many of its pieces as all have.
+    checked = torch.stack([part[: min(map(len, held_out))] for part in held_out])
+    loop = Loop(module, stepper, batches, partial(stepper.step, loss), score=partial(loss, checked), averages=True)
+    loop.run(num_checks, progress)
 
 
 def _calibrate(pieces: _Pieces, mean: Tensor, root: Tensor, least_own: float) -> tuple[Tensor, Tensor, Tensor]:

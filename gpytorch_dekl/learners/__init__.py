@@ -10,12 +10,11 @@ from ._mlp import MLPEnsemble
 from ._mlp import _StackedLinear as StackedLinear
 from ._novelty import NoveltyScorer, cluster_means
 from ._periodic import PeriodicFeatures
-from ._projection import MAX_TABLE_WIDTH, Standardized, projection_for
+from ._projection import projection_for
 from ._remoteness import Remoteness
 from ._sharded import ShardedEnsemble, own_state, sharded_ensembles, whole_state
 from ._tangent import LayerBases, Tangent, outside_inference_mode
 from ._taps import Call, inputs_at, is_linear, listen, recording, slopes_at
 from ._traced import RowTraced
-from ._units import Units
 
 __all__ = ["Ensemble", "FourierFeatures", "MLPEnsemble", "MixedFeatures", "NoveltyScorer", "PeriodicFeatures"]

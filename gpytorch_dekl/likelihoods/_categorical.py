@@ -40,6 +40,7 @@ class CategoricalLikelihood(Likelihood):
     """
 
     log_base: Tensor | None
+    _like: Tensor
 
     def __init__(self, num_classes: int, *, base_rates: Sequence[float] | Tensor | None = None) -> None:
         super().__init__()
@@ -47,6 +48,8 @@ class CategoricalLikelihood(Likelihood):
         self.num_classes = num_classes
         log_base = None if base_rates is None else check_positive("base_rates", base_rates, num_classes).log()
         self.register_buffer("log_base", None if log_base is None else log_base.expand(num_classes).log_softmax(0))
+        # It follows `to`, so that base rates which are loaded later land on the device.
+        self.register_buffer("_like", torch.empty(0), persistent=False)
 
     def forward(self, function_samples: Tensor, *args: Any, **kwargs: Any) -> Categorical:
         """Return p(y | f)."""
@@ -79,7 +82,7 @@ class CategoricalLikelihood(Likelihood):
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """Take the saved base rates, or their absence."""
         saved = state.get(f"{prefix}log_base")
-        self.log_base = None if saved is None else saved.new_empty(self.num_classes)
+        self.log_base = None if saved is None else self._like.new_empty(self.num_classes, dtype=saved.dtype)
         super()._load_from_state_dict(state, prefix, *args, **kwargs)
 
     def _check_classes(self, shape: torch.Size) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from .._data.rows import check_layout
+from .._data.standardization import ROUNDING_TOLERANCE
 from .._gpytorch.distributions import FeatureNormal, normal_from_root
 from .._gpytorch.operators import FeatureCovariance, evaluate
 from .._utils.checks import check_count
@@ -37,7 +38,16 @@ from ..variational import (
     with_weights,
 )
 from ._chunked import predict_in_chunks
-from ._prediction import FunctionMean, Predictor, SampledFunctions, basis_of, in_target_units, mean_function, prior_mean
+from ._prediction import (
+    FunctionMean,
+    Predictor,
+    SampledFunctions,
+    basis_of,
+    in_target_units,
+    is_stock,
+    mean_function,
+    prior_mean,
+)
 
 # A gigabyte in float32. Adam and the gradient would make it four.
 _MAX_DEFAULT_COVARIANCE = 2**28
@@ -69,7 +79,8 @@ class DEKL(ApproximateGP):
 
     Shape:
         - Input: a tensor or an array ``(..., N, D)``, or a dict or tuple of them whose first dimension is N.
-          The network gets that as its one argument.
+          The network gets that as its one argument. If it maps ``(N, C, H, W)``, or any ``(N, ...)``, to ``(N, F)``,
+          then x has that shape and no batch dimensions.
         - Output: a ``MultivariateNormal`` with mean ``(..., N)``, or with ``num_outputs`` a
           ``MultitaskMultivariateNormal`` with mean ``(..., N, T)``.
 
@@ -143,7 +154,7 @@ class DEKL(ApproximateGP):
     def __call__(self, inputs: Any, prior: bool = False, **kwargs: Any) -> MultivariateNormal:
         """Return the posterior at the inputs, or the prior. Arrays move to the network's device and dtype."""
         network: Any = getattr(self.covar_module, "feature_network", self)
-        layout = layout_of_inputs(network)
+        layout = "rows" if self._reads_rows(inputs) else layout_of_inputs(network)
         inputs = as_called(inputs, layout)
         if not isinstance(inputs, Tensor) and layout != "joined":
             if any(isinstance(part, np.ndarray) for part in leaves(inputs)):
@@ -241,10 +252,15 @@ class DEKL(ApproximateGP):
         elif isinstance(network, Concatenated) and _has_as_many_weights(self, state, prefix):
             adopt_saved_family(self, state, prefix)  # A merged q has its members' structure, or is dense.
             network.out_features = self.num_features = family_of(self).num_inducing_points
+        if _has_large_offset(state, f"{prefix}covar_module.units."):
+            self.double()  # As fit did.
         wide = [name for name in state if name.startswith(prefix) and getattr(state[name], "dtype", 0) == torch.float64]
         if wide and all(name.startswith(f"{prefix}variational_strategy.") for name in wide):
             self.variational_strategy.double()  # A conditioned q, which float32 would spoil.
         super()._load_from_state_dict(state, prefix, *args, **kwargs)
+
+    def _reads_rows(self, x: Any) -> bool:
+        return is_stock(self) and self.covar_module._reads_rows(x)
 
     def _has_stock_forward(self) -> bool:
         return type(self).forward is DEKL.forward and "forward" not in vars(self)
@@ -263,6 +279,14 @@ def _has_as_many_weights(model: DEKL, state: dict[str, Any], prefix: str) -> boo
     # A member with units has more weights, for its centre.
     has_units = any(name.startswith(prefix) and ".kernel.units." in name for name in names)
     return saved is not None and (has_units or saved.shape == family_of(model).shape())
+
+
+def _has_large_offset(state: dict[str, Any], prefix: str) -> bool:
+    """Whether these are the units of float64 data that float32 would round too coarsely."""
+    centers = [name for name in (f"{prefix}x_center", f"{prefix}y_center") if name in state]
+    sizes = [state[name].abs() / state[name.removesuffix("center") + "scale"] for name in centers]
+    least = ROUNDING_TOLERANCE / torch.finfo(torch.float32).eps
+    return any(size.dtype == torch.float64 and size.max() > least for size in sizes)
 
 
 def constant_mean(values: Tensor) -> ConstantMean:

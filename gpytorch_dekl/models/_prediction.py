@@ -11,8 +11,7 @@ from gpytorch.models import ApproximateGP
 from torch import Tensor, nn
 
 from .._utils.checks import check_mean, run_network
-from .._utils.inputs import Inputs, as_columns, layout_of_inputs, leaves, rows_shape
-from .._utils.layouts import as_called
+from .._utils.inputs import Inputs, as_columns, leaves, rows_shape
 from .._utils.modes import evaluating, independent_copy, without_autocast
 from .._weights import Gaussian
 from ..kernels import DEKLKernel
@@ -129,7 +128,7 @@ class Basis(NamedTuple):
 def basis_of(kernel: DEKLKernel, mean_module: Mean, num_outputs: int | None, x: Inputs) -> Basis:
     """Run a model's network and mean function."""
     network: Any = kernel.feature_network
-    x = as_called(x, layout_of_inputs(network))
+    x = kernel._as_called(x)
     if isinstance(mean_module, FunctionMean):  # A refined model's features and mean come from one pass.
         features, values = network.with_outputs(as_columns(x))
         return Basis(features, mean_module.forward(as_columns(x), values))

@@ -40,7 +40,7 @@ class CompiledStep:
         rows = self._source.rows_of(batch)
         if not self._is_warm:
             return self._first_step(rows)
-        return self._stepper.step(self._guarded_loss, rows, self._source.weight)
+        return self._stepper.step(self._guarded_loss, rows)
 
     def start_epoch(self) -> None:
         """Leave the trace for good if a callback has changed what it holds fixed."""
@@ -49,7 +49,7 @@ class CompiledStep:
 
     def _first_step(self, rows: Rows) -> Tensor:
         """Step eagerly, which makes the optimisers' state and raises any error that is the user's."""
-        loss = self._stepper.step(self._objective.loss, rows, self._source.weight)
+        loss = self._stepper.step(self._objective.loss, rows)
         self._is_warm = True
         # A gradient that flows on into the data leaves the step.
         if not any(isinstance(part, Tensor) and part.requires_grad for part in leaves(rows)):
@@ -61,9 +61,9 @@ class CompiledStep:
             return self._guarded(rows)
 
 
-def compiled_step(objective: Objective, ranks: Ranks, stepper: Stepper, source: Source) -> CompiledStep | None:
+def compiled_step(objective: Objective, stepper: Stepper, source: Source) -> CompiledStep | None:
     """Return the step, or warn why this fit cannot have one."""
-    reason = _obstacle(objective, ranks)
+    reason = _obstacle(objective, stepper.ranks)
     if reason is None:
         return CompiledStep(objective, stepper, source)
     warnings.warn(f"compile=True cannot apply, so fit trains eagerly. The reason: {reason}.", stacklevel=5)

@@ -1,33 +1,38 @@
-"""The training loop."""
+"""Training any of GPyTorch's objectives."""
 
+import copy
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, cast
 
 import torch
 from gpytorch.mlls import MarginalLogLikelihood
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from .._data.rows import Rows
-from .._data.sources import Data
+from .._data.sources import Data, Source, open_source
 from .._files.archive import FilePath, plain
 from .._utils import collectives
 from .._utils.checks import check_count
 from .._utils.collectives import Group
+from .._utils.inputs import Placement
 from .._utils.memory import keep_freed_memory
-from .._utils.progress import progress_bar
-from ._checkpoints import Checkpoint, has_fixed_epochs
-from ._data import open_data
+from .._utils.random import default_generators
+from ._checkpoints import Checkpoint, read_checkpoint
+from ._epochs import objective_loop
+from ._error_bars import set_error_bars
 from ._history import History
-from ._holdout import holding_only, recording, split
+from ._holdout import Validation, holding_only, recording, split_rows
 from ._objective import Objective
+from ._old_checkpoints import with_validation
 from ._optimizers import resolve_optimizers
-from ._ranks import Ranks
-from ._run import Run
 from ._scales import warn_of_scale
 from ._steps import Stepper
-from ._units import NoiseScaling, adopt_units
+from ._targets import latents_of, open_rows, skips_missing_targets
+from ._units import NoiseScaling, adopt_units, takes_units
 
 # The most epochs of a fit that is given none, and the rate of one that is given epochs alone.
 _MAX_EPOCHS, _PLAIN_RATE = 1000, 1e-3
@@ -39,6 +44,7 @@ def fit(
     data: Data,
     *,
     validation: Data | None = None,
+    groups: Any = None,
     epochs: int | None = None,
     batch_size: int = 128,
     lr: float | None = None,
@@ -57,8 +63,8 @@ def fit(
     """Maximise an objective over its model and likelihood, and leave both in eval mode.
 
     With no ``epochs`` it chooses for itself. It holds out a fifth of the rows unless it has ``validation``, stops when
-    they stop improving, and sets a Gaussian noise to their error. An untrained :class:`DEKL` then takes x and y in
-    their own units, and predicts in them. :func:`refine` recognises the rows that were held out.
+    they stop improving, and calibrates the likelihood and the width of q on them. An untrained :class:`DEKL` then takes
+    x and y in their own units, and predicts in them. :func:`refine` and a later fit recognise the held-out rows.
 
     With ``epochs`` it runs that schedule on all the rows as they are, so standardise them, and pass ``validation``.
     A frozen part that is in eval mode stays there.
@@ -76,6 +82,8 @@ def fit(
             ``FixedNoiseGaussianLikelihood``, a DataLoader and the validation data give ``(x, y, noise)``.
         validation: Held-out data. The epoch with the best log predictive density on it is restored. The state
             before the first epoch does not compete.
+        groups: Each row's subject, ``(N,)``. Whole subjects are held out, so the error bars are those for new ones.
+            By default, copies of a row are held out together, and so are runs of neighbours in a series.
         epochs: The largest number of passes over the data. By default ``fit`` chooses, up to 1,000.
         batch_size: Rows per step, for ``(x, y)``. An ``ExactGP`` always takes all its rows.
         lr: The learning rate of the default optimiser. With ``epochs`` the default is 0.001. Without, it is 0.01, and
@@ -87,7 +95,7 @@ def fit(
         progress: Whether to show a bar. By default there is one on a terminal and in a notebook.
         checkpoint: A file that is replaced atomically as training goes on. If it exists, the run resumes from it, to
             the result that it would have had without a break. It holds the optimisers, the schedulers and the random
-            states, but not the state of a callback. A large frozen trunk is written once, to ``<checkpoint>.frozen``.
+            states, but not the state of a callback.
         checkpoint_every: The number of epochs between writes. The last epoch is always written.
         group: The ranks that each pass their own part of ``data`` and ``validation``, such as
             ``torch.distributed.group.WORLD``. The objective's ``num_data`` counts all their rows. A model with a
@@ -108,86 +116,125 @@ def fit(
         >>> round(model(torch.eye(1, 8)).mean.item(), -1)
         520.0
     """
-    objective = Objective(mll)
-    is_automatic = epochs is None and not has_fixed_epochs(checkpoint)
+    objective, saved = Objective(mll), read_checkpoint(checkpoint)
+    # A run that was saved with the default epochs of an earlier release goes on under those.
+    is_automatic = epochs is None and not (saved and saved["settings"]["use of epochs"])
+    holds_out = is_automatic and validation is None
     epochs = _MAX_EPOCHS if epochs is None else epochs
     lr = _PLAIN_RATE if lr is None and not is_automatic else lr
     check_count("epochs", epochs, minimum=0)
     check_count("batch_size", batch_size)
-    if patience is not None:
-        check_count("patience", patience)
-        if validation is None and not is_automatic:
-            raise ValueError(f"patience={patience} needs validation data to watch. Pass validation=(x, y).")
-    if callback is not None and not callable(callback):
-        raise TypeError(f"callback must be a function of the History, got {type(callback).__name__}.")
     check_count("checkpoint_every", checkpoint_every)
-    ranks = Ranks(objective, group)
-    stepper = Stepper(resolve_optimizers(mll, optimizer, lr), scheduler, max_grad_norm, ranks)
+    _check_options(
+        patience, callback, groups, has_validation=is_automatic or validation is not None, holds_out=holds_out
+    )
+    collectives.check_group(group)
 
     keep_freed_memory()
-    ranks.share_randomness(generator)
-    source, held_out = open_data(objective, data, validation)
-    rows_per_step = source.whole.num_rows if objective.is_exact and source.whole is not None else batch_size
-    if not objective.is_evidence and (num_rows := source.plan_steps(rows_per_step, generator, group)) is not None:
-        objective.check_num_data(num_rows)
-    settings: dict[str, Any] = {"batch_size": plain(batch_size), "lr": plain(lr), "patience": plain(patience or 0)}
-    settings |= {"use of validation": validation is not None, "use of a generator": generator is not None}
-    settings |= {
+    adopts_units = is_automatic and takes_units(mll.model)
+    source, given = _open(objective, data, validation, group, adopts_units)
+    stepper = Stepper(mll, resolve_optimizers(mll, optimizer, lr), scheduler, max_grad_norm, group)
+    ranks, saver = stepper.ranks, None
+    ranks.share_randomness(objective.device, generator)
+    settings: dict[str, Any] = {
+        "batch_size": plain(batch_size),
+        "lr": plain(lr),
+        "patience": plain(patience or 0),
+        "use of validation": validation is not None,
+        "use of a generator": generator is not None,
         "use of epochs": not is_automatic,
         "max_grad_norm": plain(max_grad_norm),
         "scheduler": [type(each).__name__ for each in stepper.schedulers],
     }
     if checkpoint is not None or (ranks.group is not None and group is None):
-        settings["data"] = collectives.gather(
-            (source.describe(), "none" if held_out is None else held_out.describe()), group
-        )
+        settings["data"] = collectives.gather((source.describe(), "none" if given is None else given.describe()), group)
     collectives.require_same(ranks.group, epochs=epochs, checkpoints=checkpoint and checkpoint_every, **settings)
+    if checkpoint is not None:
+        if saved and source.num_places is None:
+            saved = with_validation(saved, settings)
+        saver = Checkpoint(checkpoint, saved, mll, stepper, settings)
+    del saved  # It is as large as the model, several times over.
 
-    training, held_out_keys = source, None
-    if is_automatic and held_out is None:
-        if group is not None and source.whole is None:
-            raise ValueError("With group=, fit cannot hold out rows of a DataLoader. Pass validation= or epochs=.")
-        training, held_out, held_out_keys = split(objective, source)
-        training.plan_steps(rows_per_step, generator, group)
+    training, held_out = source, None if given is None else Validation(given)
+    if holds_out:
+        resumed = saver and saver.held_out(are_labels=objective.response.has_temperature)
+        training, held_out = split_rows(objective, source, groups, group, resumed)
+    if not objective.is_evidence:
+        objective.check_num_data(training.plan_steps(None if objective.is_exact else batch_size, generator, group) or 0)
+    split, generators = held_out and held_out.split, [*training.generators, *default_generators(objective.device)]
+    earlier = copy.deepcopy(mll.likelihood) if held_out is not None and not held_out.is_unseen else None
+
     with ExitStack() as stack:
-        stack.enter_context(recording(objective, held_out_keys))
-        if objective.is_exact and held_out_keys is not None:
+        stack.enter_context(recording(objective, held_out, group))
+        if objective.is_exact and holds_out:
             stack.enter_context(holding_only(objective, cast(Rows, training.whole), cast(Rows, source.whole)))
-        if is_automatic:
+        if adopts_units:
             adopt_units(objective, training)
-            scaling = stack.enter_context(NoiseScaling(objective))
-            callback = None if callback is None else scaling.paused()(callback)
         warn_of_scale(objective, training)
-        options = {"compile": compile, "is_automatic": is_automatic}
-        run = Run(objective, ranks, stepper, training, held_out, batch_size, patience, **options)
-        saver = None if checkpoint is None else Checkpoint(checkpoint, run, settings, every=checkpoint_every)
-        if saver is not None:
-            saver.resume()
-        try:
-            _train(run, epochs, callback, saver, progress if collectives.rank(ranks.group) == 0 else False)
-        finally:
-            run.finish()
-        run.calibrate()
+        with NoiseScaling(objective, is_automatic) as scaling:
+            options = {"batch_size": batch_size, "patience": patience, "compile": compile}
+            loop = objective_loop(objective, stepper, training, held_out and held_out.source, is_automatic, **options)
+            shown = callback and scaling.paused()(callback)
+
+            def after_epoch(history: History) -> bool:
+                stops = ranks.any(bool(shown and shown(history))) or loop.out_of_patience
+                if saver is not None and (stops or len(history) == epochs or len(history) % checkpoint_every == 0):
+                    saver.save(loop, generators, split and split.is_held_out)
+                return stops
+
+            if saver is not None:
+                saver.resume(loop, generators)
+            history = loop.run(epochs, progress, after_epoch)
+        if is_automatic and held_out is not None and objective.can_calibrate:
+            set_error_bars(objective, held_out, group, earlier)
     if is_automatic and objective.is_evidence:  # The noise is new, and the held-out rows may now join.
         mll._set_posterior(source, group)
-    return run.history
+    return history
 
 
-def _train(
-    run: Run,
-    epochs: int,
-    callback: Callable[[History], bool | None] | None,
-    saver: Checkpoint | None,
-    progress: bool | None,
-) -> None:
-    remaining = range(len(run.history), 0 if run.out_of_patience else epochs)
-    with progress_bar(remaining, progress, desc="fit", unit="epoch") as bar:
-        for epoch in bar:
-            run.epoch()
-            if not bar.disable:
-                bar.set_postfix(run.latest, refresh=False)
-            stop = run.ranks.any(bool(callback is not None and callback(run.history))) or run.out_of_patience
-            if saver is not None and (stop or epoch + 1 == epochs or (epoch + 1) % saver.every == 0):
-                saver.save()
-            if stop:
-                break
+def _check_options(patience: int | None, callback: Any, groups: Any, *, has_validation: bool, holds_out: bool) -> None:
+    if patience is not None:
+        check_count("patience", patience)
+        if not has_validation:
+            raise ValueError(f"patience={patience} needs validation data to watch. Pass validation=(x, y).")
+    if callback is not None and not callable(callback):
+        raise TypeError(f"callback must be a function of the History, got {type(callback).__name__}.")
+    if groups is not None and not holds_out:
+        raise ValueError(
+            "groups= chooses the rows that fit holds out, but with epochs= or validation= it holds none out. Leave "
+            "out one or the other. A process group is passed as group=."
+        )
+
+
+def _open(
+    objective: Objective, data: Data, validation: Data | None, group: Group, adopts_units: bool
+) -> tuple[Source, Source | None]:
+    """Return the checked sources of the data and of any validation data."""
+    mll, model = objective.mll, objective.model
+    source = open_source(data, Placement.of(model))
+    if adopts_units and any(collectives.gather(source.rounded_part() is not None, group)):
+        source.placement = Placement.of(mll.double().model)
+    latents = partial(latents_of, model)
+    _, held_out = open_rows(source, validation, latents, mll.likelihood, allow_nan=skips_missing_targets(mll))
+    if objective.is_exact:
+        _check_own_data(model, source.whole, group)
+    return source, held_out
+
+
+def _check_own_data(model: Any, rows: Rows | None, group: Group) -> None:
+    """Require the rows that an ``ExactGP`` holds."""
+    if group is not None:
+        raise TypeError("An ExactGP cannot split its rows over ranks. Use DEKL with ExactLogEvidence.")
+    if rows is None:
+        raise TypeError("An ExactGP trains on all its rows at once. Pass (x, y) rather than a DataLoader.")
+    if not isinstance(rows.x, Tensor):
+        raise TypeError(f"An ExactGP takes x as one tensor, got a {type(rows.x).__name__}. Use DEKL instead.")
+    held = [*(model.train_inputs or ()), model.train_targets]
+    if len(held) != 2 or not all(
+        ours.shape == theirs.shape and torch.allclose(ours, theirs.to(ours), rtol=0, atol=0, equal_nan=True)
+        for ours, theirs in zip((rows.x, rows.y), held, strict=True)
+    ):
+        raise ValueError(
+            f"An ExactGP predicts from the data that it holds, which differs from this x {tuple(rows.x.shape)} and "
+            f"y {tuple(rows.y.shape)}. Call model.set_train_data(x, y, strict=False) with these shapes first."
+        )

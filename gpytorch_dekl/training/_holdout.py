@@ -7,16 +7,48 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._data.folds import NUM_FOLDS, Folds
+from .._data.folds import hold_out, strata_of
+from .._data.groups import check_groups, find_groups
 from .._data.rows import Rows
-from .._data.sketches import row_keys, sketch, units_of
 from .._data.sources import Source
+from .._data.standardization import far_bounds
+from .._data.summaries import Summary
+from .._utils import collectives
 from .._utils.checksums import fingerprint
+from .._utils.collectives import Group
 from .._utils.memory import CHUNK_SIZE
-from ..likelihoods import Response, response_of
 from ..models import parameter_groups
 from ..variational import is_untrained
 from ._objective import Objective
+
+
+class Split(NamedTuple):
+    """Which rows a model has trained on.
+
+    A row is known by its place, in any data set that starts with the same targets. In any other it can only be known
+    by its values.
+
+    Attributes:
+        targets: The checksum of the targets, in the order of their places.
+        is_held_out: By place, the rows that it has not trained on.
+        held_out_keys: With ``trained_keys``, the values of the rows of all ranks and of all its fits.
+    """
+
+    targets: str
+    is_held_out: Tensor
+    held_out_keys: Tensor
+    trained_keys: Tensor
+
+    def has_places_in(self, summary: Summary) -> bool:
+        """Whether these rows start with those of the split."""
+        return fingerprint(summary.y[: len(self.is_held_out)].float()) == self.targets
+
+    def was_trained_on(self, summary: Summary) -> Tensor:
+        """Return the mask of those among these rows."""
+        was_seen = torch.isin(summary.keys, self.trained_keys)
+        if self.has_places_in(summary):
+            was_seen[: len(self.is_held_out)] = ~self.is_held_out
+        return was_seen
 
 
 class FitRecord(NamedTuple):
@@ -25,58 +57,94 @@ class FitRecord(NamedTuple):
     Attributes:
         trained: The names of the parameters that they have trained.
         num_rows: The rows of the last one, if its objective counts them, and else 0.
-        unseen: The keys of rows that none has trained on.
-        weights: The fingerprint of the learners, without which ``unseen`` no longer holds.
+        was_over_ranks: Whether several processes each had a part of those.
+        split: Their rows, if all that the model has ever trained on are known.
+        weights: The fingerprint of the learners, without which ``split`` no longer holds.
     """
 
     trained: tuple[str, ...] = ()
     num_rows: int = 0
-    unseen: Tensor | None = None
+    was_over_ranks: bool = False
+    split: Split | None = None
     weights: str = ""
 
     @classmethod
     def of(cls, model: nn.Module) -> "FitRecord":
         """Return the model's record, as far as it is still true."""
         record = vars(model).get("_fit_record", cls())
-        return record if record.unseen is None or record.weights == _weights(model) else record._replace(unseen=None)
+        return record if record.split is None or record.weights == _weights(model) else record._replace(split=None)
 
 
-def hold_out(sketches: Tensor, response: Response, generator: torch.Generator) -> Tensor:
-    """Choose a fifth of the rows, or at most one chunk. Copies go together, so one distinct row gives none."""
-    if not (units := units_of(sketches)).any():
-        return torch.zeros_like(units, dtype=torch.bool)
-    strata = sketches[:, -1].unique(return_inverse=True)[1] if response.has_temperature else None
-    weight = torch.ones_like(units, dtype=torch.float64)
-    rows = Folds.draw(weight, NUM_FOLDS, generator, groups=units, strata=strata).parts()[0]
-    return torch.isin(units, units[rows[:CHUNK_SIZE]])
+class Validation(NamedTuple):
+    """The rows that stop a fit and calibrate it.
+
+    Attributes:
+        source: The rows.
+        weight: How many independent rows each is worth.
+        is_unseen: Whether the model has surely never trained on them.
+        split: If they are part of the data, how that was split.
+    """
+
+    source: Source
+    weight: float = 1.0
+    is_unseen: bool = True
+    split: Split | None = None
 
 
-def split(objective: Objective, source: Source) -> tuple[Source, Source, Tensor]:
-    """Return the rows to train on, those to hold out, and the keys of the latter. The choice is always the same."""
-    sketches = torch.cat([sketch(rows) for rows in source.once().chunks(CHUNK_SIZE)])
-    objective.check_num_data(len(sketches))
-    is_held_out = hold_out(sketches, response_of(objective.likelihood), torch.Generator().manual_seed(0))
+def split_rows(
+    objective: Objective, source: Source, groups: Any, row_group: Group, saved: Any
+) -> tuple[Source, Validation]:
+    """Return the rows to train on and those to hold out. The choice is always the same.
+
+    Args:
+        objective: What is trained.
+        source: This rank's rows.
+        groups: Each one's subject, or ``None``.
+        row_group: The ranks that split the rows.
+        saved: A function from the rows' summary to the mask that a checkpoint's run held out, or ``None``.
+    """
+    if source.num_places is None or (row_group is not None and source.whole is None):
+        kind = "a stream, whose rows have no places" if source.num_places is None else "a DataLoader under group="
+        raise ValueError(f"fit cannot hold out rows of {kind}. Pass validation=, or epochs= to hold none out.")
+    objective.check_num_data(sum(collectives.gather(source.num_places, row_group)))
+    groups = None if groups is None else check_groups(groups, source.num_places)
+    summary = Summary.of(source.by_place())
+    groups = find_groups(summary) if groups is None else groups
+
+    record, strata = FitRecord.of(objective.model), strata_of(summary.y, are_labels=objective.response.has_temperature)
+    is_unseen = record.split is not None or (not record.trained and is_untrained(objective.model))
+    was_seen = None if record.split is None else record.split.was_trained_on(summary)
+    is_held_out = hold_out(groups, strata, torch.Generator().manual_seed(0), was_seen)
     if not is_held_out.any():
-        raise ValueError("fit needs 2 or more distinct rows to hold one out, got 1. Pass epochs= to hold none out.")
-    keys = row_keys(sketches)
-    return *source.split(is_held_out, keys), keys[is_held_out]
+        is_unseen, is_held_out = False, hold_out(groups, strata, torch.Generator().manual_seed(0))
+    is_held_out = _without_far_rows(is_held_out, summary.x) if saved is None else saved(summary)
+    if not is_held_out.any():
+        raise ValueError(
+            "fit needs 2 or more distinct rows or groups to hold one out, got 1. Pass epochs= to hold none out."
+        )
+
+    earlier = [] if record.split is None else [record.split.trained_keys]
+    held_out_keys = torch.cat(collectives.gather(summary.keys[is_held_out], row_group))
+    trained_keys = torch.cat([*earlier, *collectives.gather(summary.keys[~is_held_out], row_group)])
+    split = Split(fingerprint(summary.y.float()), is_held_out, held_out_keys, trained_keys)
+    weight = len(groups[is_held_out].unique()) / int(is_held_out.sum())
+    is_unseen = all(collectives.gather(is_unseen, row_group))
+    return source.select(~is_held_out), Validation(source.select(is_held_out), weight, is_unseen, split)
 
 
 @contextmanager
-def recording(objective: Objective, held_out_keys: Tensor | None) -> Iterator[None]:
+def recording(objective: Objective, validation: Validation | None, row_group: Group) -> Iterator[None]:
     """Leave a record on the model, however the block ends."""
-    model, unseen = objective.model, held_out_keys
-    before = FitRecord.of(model) if unseen is not None else getattr(model, "_fit_record", FitRecord())
-    if unseen is not None and (before.trained or not is_untrained(model)):  # Earlier training may have seen them.
-        unseen = None if before.unseen is None else unseen[torch.isin(unseen, before.unseen)]
+    model = objective.model
     try:
         yield
     finally:
         trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
-        num_data = getattr(objective.mll, "num_data", None)
-        num_rows = 0 if num_data is None else int(torch.as_tensor(num_data).max())
-        weights = "" if unseen is None else _weights(model)
-        model._fit_record = FitRecord(tuple(sorted(trained.union(before.trained))), num_rows, unseen, weights)
+        trained.update(getattr(model, "_fit_record", FitRecord()).trained)
+        num_rows = int(torch.as_tensor(getattr(objective.mll, "num_data", 0)).max())
+        split = validation.split if validation is not None and validation.is_unseen else None
+        weights = "" if split is None else _weights(model)
+        model._fit_record = FitRecord(tuple(sorted(trained)), num_rows, row_group is not None, split, weights)
 
 
 @contextmanager
@@ -95,6 +163,13 @@ def holding_only(objective: Objective, part: Rows, whole: Rows) -> Iterator[None
         yield
     finally:
         hold(whole)
+
+
+def _without_far_rows(is_held_out: Tensor, x: Tensor) -> Tensor:
+    """The error at a far x is that of an extrapolation. It would pass for the noise of all the other rows."""
+    low, high = far_bounds(x[:: -(-len(x) // CHUNK_SIZE)])
+    is_near = is_held_out & ((low <= x) & (x <= high)).all(-1)
+    return is_near if is_near.any() else is_held_out
 
 
 def _weights(model: Any) -> str:

@@ -3,30 +3,24 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 import torch
 from gpytorch import likelihoods
+from gpytorch.distributions import MultitaskMultivariateNormal
 from gpytorch.mlls import DeepApproximateMLL, DeepPredictiveLogLikelihood, MarginalLogLikelihood
 from gpytorch.models import ExactGP
 from gpytorch.models.deep_gps import DeepGP
 from torch import Tensor
 
 from .._data.rows import Rows
-from .._data.sources import Source
-from .._utils.collectives import Group
 from .._utils.inputs import Inputs, Placement
 from ..baselines import DeepEnsemble
+from ..likelihoods import Response, response_of
 from ..models import ExactLogEvidence
 from ._free_energy import free_energy, has_free_energy
 
-
-class AllRows(NamedTuple):
-    """The one step of an epoch under :class:`ExactLogEvidence`. ``num_rows`` is its weight in the epoch's loss."""
-
-    data: Source
-    group: Group
-    num_rows: int = 1
+# Their Gaussian densities are not those of the rows' own targets alone.
+_STAND_INS = (likelihoods.DirichletClassificationLikelihood, likelihoods.HadamardGaussianLikelihood)
 
 
 class Objective:
@@ -37,14 +31,20 @@ class Objective:
         self.mll, self.model, self.likelihood = mll, mll.model, mll.likelihood
         self.is_exact = isinstance(self.model, ExactGP)
         self.is_evidence = isinstance(mll, ExactLogEvidence)
-        self.placement = Placement.of(self.model)
-        self.device = self.placement.device
+        self.response, self.device = response_of(self.likelihood), Placement.of(self.model).device
         self.is_plain = has_free_energy(mll)
 
-    def loss(self, rows: Rows | AllRows) -> Tensor:
+    @property
+    def can_calibrate(self) -> bool:
+        """Whether each output is one Gaussian, under a density that is known to need nothing but its own row's."""
+        likelihood = self.likelihood
+        is_mixture = isinstance(self.model, DeepGP | DeepEnsemble)
+        mixes_outputs = hasattr(likelihood, "num_features") or getattr(likelihood, "rank", 0)
+        is_unknown = type(self.response) is Response or isinstance(likelihood, _STAND_INS)
+        return not (is_mixture or mixes_outputs or is_unknown)
+
+    def loss(self, rows: Rows) -> Tensor:
         """Return the negative objective, with the batch shape."""
-        if isinstance(rows, AllRows):
-            return -self.mll(rows.data, group=rows.group)
         if self.is_plain:
             return free_energy(self.mll, rows.x, rows.y)
         rows = self._not_square(rows)
@@ -56,6 +56,20 @@ class Objective:
         """Return the negative log predictive density per row, with the batch shape."""
         rows = self._not_square(rows)
         return -self._log_density(rows).sum(-1) / rows.num_rows
+
+    def moments(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        """Return the latent mean and variance, ``(..., N, L)``."""
+        latent = self.model(rows.x)
+        if isinstance(latent, MultitaskMultivariateNormal):
+            return latent.mean, latent.variance
+        return latent.mean.unsqueeze(-1), latent.variance.unsqueeze(-1)
+
+    def squared_errors(self, rows: Rows) -> Tensor:
+        """Return the share of each output's targets that are known, and its squared error per row: ``(2, ..., T)``."""
+        errors = (rows.y - self.model(rows.x).mean).double()
+        errors = errors.unsqueeze(-1) if rows.row_dim == -1 else errors
+        is_known = ~rows.y.isnan().view(*rows.y.shape[: rows.row_dim], *errors.shape[-2:]).expand_as(errors)
+        return torch.stack([is_known, errors.square().where(is_known, 0)]).mean(-2)
 
     def check_num_data(self, num_rows: int) -> None:
         """Refuse more rows than the objective was built for."""

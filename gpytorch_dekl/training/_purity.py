@@ -15,8 +15,9 @@ from gpytorch.utils.transforms import inv_sigmoid, inv_softplus
 from torch import Tensor, nn
 from torch.optim import Adam, AdamW, Optimizer, lr_scheduler
 
+from .._data.units import Units
 from ..kernels import DEKLKernel
-from ..learners import Ensemble, FourierFeatures, MLPEnsemble, PeriodicFeatures, StackedLinear, Units
+from ..learners import Ensemble, FourierFeatures, MLPEnsemble, PeriodicFeatures, StackedLinear
 from ..likelihoods import CategoricalLikelihood, CountLikelihood, HeteroscedasticGaussianLikelihood
 from ..models import DEKL
 from ..variational import DEKLVariationalStrategy, LowRankVariationalDistribution, MultiOutputStrategy

@@ -1,18 +1,17 @@
 """What a fit does so that several processes train one model."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .._data.rows import Rows
 from .._utils import collectives
 from .._utils.collectives import Group
 from .._utils.random import share_random_state
 from ..learners import sharded_ensembles
-from ._objective import AllRows, Objective
 
 
 class Ranks:
@@ -23,22 +22,20 @@ class Ranks:
         row_group: The same if the rows are split, and else ``None``.
     """
 
-    def __init__(self, objective: Objective, row_group: Group) -> None:
+    def __init__(self, module: nn.Module, row_group: Group = None) -> None:
         collectives.check_group(row_group)
-        ensembles = list(sharded_ensembles(objective.mll).values())
+        ensembles = list(sharded_ensembles(module).values())
         groups = {ensemble.group for ensemble in ensembles} | {row_group} - {None}
         if len(groups) > 1 or (ensembles and row_group is not None):
             raise ValueError("fit splits either the learners or the rows, over one group. Leave out group=.")
-        if row_group is not None and objective.is_exact:
-            raise TypeError("An ExactGP cannot split its rows over ranks. Use DEKL with ExactLogEvidence.")
-        self.group, self.row_group, self._objective = next(iter(groups), None), row_group, objective
+        self.group, self.row_group, self._module = next(iter(groups), None), row_group, module
         self._ensembles = ensembles
         self._own = {tensor for each in ensembles for tensor in (*each.parameters(), *each.buffers())}
 
-    def share_randomness(self, generator: torch.Generator | None) -> None:
+    def share_randomness(self, device: torch.device, generator: torch.Generator | None) -> None:
         """With sharded learners, give every rank the first one's shuffles, likelihood samples and trunk dropout."""
         if self.group is not None and self.row_group is None:
-            share_random_state(self._objective.device, self.group)
+            share_random_state(device, self.group)
             shuffles = collectives.gather(None if generator is None else generator.get_state(), self.group)[0]
             if generator is not None and shuffles is not None:
                 generator.set_state(shuffles)
@@ -48,7 +45,7 @@ class Ranks:
         """Give every rank the first one's values of all that is not sharded."""
         if self.group is None:
             return
-        mll, differing = self._objective.mll, []
+        mll, differing = self._module, []
         shared = {
             name: value for name, value in (*mll.named_parameters(), *mll.named_buffers()) if value not in self._own
         }
@@ -77,18 +74,17 @@ class Ranks:
             for each in checking:
                 each.check_inputs = True
 
-    def loss_function(self) -> Callable[[Rows | AllRows], Tensor]:
-        """Return the objective's loss, whose backward pass averages the gradients if the rows are split."""
-        if self.row_group is None or self._objective.is_evidence:
-            return self._objective.loss
-        return DistributedDataParallel(_Loss(self._objective), process_group=self.row_group)
-
-    def mean(self, value: Tensor, num_rows: int) -> Tensor:
-        """Turn a mean over this rank's rows into the mean over all rows."""
+    def synchronised(self, loss: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:
+        """Return the same loss, but that its backward pass averages the gradients if the rows are split."""
         if self.row_group is None:
-            return value
-        value, count = collectives.total([value * num_rows, value.new_tensor(num_rows)], self.row_group)
-        return value / count
+            return loss
+        return DistributedDataParallel(_Loss(self._module, loss), process_group=self.row_group)
+
+    def mean(self, values: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
+        """Turn means over some of this rank's rows into the mean over all rows."""
+        stacked = torch.stack(tuple(values), dim=-1)
+        shares = stacked.new_tensor(sizes) / sum(collectives.gather(sum(sizes), self.row_group))
+        return collectives.total([(stacked * shares).sum(-1)], self.row_group)[0]
 
     def total(self, values: dict[Tensor, Tensor]) -> Tensor:
         """Sum a value over the parameters of the whole model: the shared ones once, and every rank's own learners."""
@@ -106,11 +102,11 @@ class Ranks:
 class _Loss(nn.Module):
     """DistributedDataParallel must see the likelihood and the KL term too, not only the model."""
 
-    def __init__(self, objective: Objective) -> None:
+    def __init__(self, module: nn.Module, loss: Callable[[Any], Tensor]) -> None:
         super().__init__()
-        self.mll, self.objective = objective.mll, objective
+        self.module, self.loss = module, loss
 
-    def forward(self, rows: Rows) -> Tensor:
+    def forward(self, batch: Any) -> Tensor:
         # It waits for every parameter's gradient, also for that of a layer which this step skips.
-        touch = sum(parameter.sum() for parameter in self.mll.parameters() if parameter.requires_grad)
-        return self.objective.loss(rows) + 0 * touch
+        touch = sum(parameter.sum() for parameter in self.parameters() if parameter.requires_grad)
+        return self.loss(batch) + 0 * touch

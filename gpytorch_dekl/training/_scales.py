@@ -8,7 +8,6 @@ from .._data.rows import Rows
 from .._data.sources import Source
 from .._utils.memory import CHUNK_ROWS
 from ..learners import MixedFeatures
-from ..likelihoods import response_of
 from ..models import is_stock
 from ._objective import Objective
 
@@ -26,7 +25,7 @@ def warn_of_scale(objective: Objective, source: Source) -> None:
         sizes = _sizes(x)
         if not _SMALLEST <= sizes.max() <= _LARGEST and sizes.max() > 0:
             faults.append(f"column {int(sizes.argmax())} of x has a typical size of {sizes.max():.3g}")
-    if (units is None or (units.y_scale == 1).all()) and response_of(objective.likelihood).is_real:
+    if (units is None or (units.y_scale == 1).all()) and objective.response.is_real:
         sizes = _sizes(rows.y.unsqueeze(-1) if rows.row_dim == -1 else rows.y)
         if extreme := [size for size in sizes if size > _LARGEST or 0 < size < _SMALLEST]:
             faults.append(f"y has a typical size of {extreme[0]:.3g}")

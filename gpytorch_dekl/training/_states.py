@@ -3,14 +3,10 @@
 import math
 import warnings
 from collections.abc import Collection
+from typing import NamedTuple
 
-import gpytorch
 import torch
 from torch import Tensor, nn
-
-from .._data.rows import Rows
-from .._utils.modes import batch_norms, evaluating
-from ._objective import Objective
 
 
 class Snapshot:
@@ -70,31 +66,37 @@ def _are_alike(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and first.dtype == second.dtype
 
 
+class Patience(NamedTuple):
+    """A run stops once both these many epochs and these many steps have not lowered the held-out loss by this gain."""
+
+    epochs: float = math.inf
+    steps: int = 0
+    least_gain: float = 0.0
+
+
 class BestState:
     """Each model's state at its lowest validation loss.
 
     Attributes:
-        epoch: When that was, or -1 for a model that has had no finite loss.
-        patience: The epochs that a model may go without a better loss.
-        least_gain: By how much a loss must be better.
+        epoch: When that was, or -1 for a model that has had no finite loss. Like ``loss``, it is on the CPU.
     """
 
-    def __init__(self, snapshot: Snapshot, models: torch.Size, device: torch.device, patience: int | None) -> None:
-        self.snapshot = snapshot
-        self.epoch = torch.full(models, -1, device=device)
-        self.loss = torch.full(models, math.inf, dtype=torch.float64, device=device)
-        self.patience, self.least_gain = math.inf if patience is None else patience, 0.0
+    def __init__(self, snapshot: Snapshot, models: torch.Size, patience: Patience) -> None:
+        self.snapshot, self._patience = snapshot, patience
+        self.epoch = torch.full(models, -1, device="cpu")
+        self.loss = torch.full(models, math.inf, dtype=torch.float64, device="cpu")
 
-    def update(self, epoch: int, loss: Tensor) -> bool:
-        """Take one epoch's validation loss, and return whether every model has run out of patience."""
-        loss = loss if loss.shape == self.loss.shape else loss.mean()
+    def update(self, epoch: int, loss: Tensor, num_steps: int) -> bool:
+        """Take the validation loss of an epoch of this many steps. Return whether every model is out of patience."""
+        patience = max(self._patience.epochs, self._patience.steps // num_steps)
+        loss = (loss if loss.shape == self.loss.shape else loss.mean()).cpu()
         # A model that has run out stays stopped, as it would if it trained alone.
-        improved = (loss < self.loss - self.least_gain) & (epoch - self.epoch <= self.patience)
+        improved = (loss < self.loss - self._patience.least_gain) & (epoch - self.epoch <= patience)
         if improved.any():
             self.snapshot.save(improved if improved.dim() else None)
             self.loss = torch.where(improved, loss, self.loss)
             self.epoch = torch.where(improved, epoch, self.epoch)
-        return bool((epoch - self.epoch >= self.patience).all())
+        return bool((epoch - self.epoch >= patience).all())
 
     def restore(self) -> None:
         """Put back each model's best state. A model that has none keeps its present one."""
@@ -103,41 +105,3 @@ class BestState:
             warnings.warn("A model never had a finite validation loss, so it keeps its last state.", stacklevel=2)
             self.snapshot.save(unscored if unscored.dim() else None)
         self.snapshot.restore()
-
-
-def independent_shape(objective: Objective, rows: Rows, training: Collection[nn.Module]) -> torch.Size:
-    """Return the batch shape if no trained parameter is shared between the models, and else an empty shape.
-
-    Shapes alone cannot tell: five learners look like a batch of five. The first model's gradient can.
-
-    Args:
-        objective: The objective.
-        rows: A few rows.
-        training: The layers that train in training mode. Some, such as cuDNN's RNNs, have a gradient only there.
-    """
-    mll = objective.mll
-    with evaluating(mll), torch.no_grad():
-        shape = objective.score(rows).shape
-    torch.clear_autocast_cache()  # Its weights have no gradient.
-    if shape.numel() == 1:
-        return shape
-    named = {name: parameter for name, parameter in mll.named_parameters() if parameter.requires_grad}
-    before = Snapshot(mll, ())
-    with evaluating(mll.train()):  # The switch of mode clears the caches that were made without gradients.
-        for layer in set(training) - set(batch_norms(mll)):
-            layer.training = not isinstance(layer, gpytorch.Module)
-        score = objective.score(rows)
-        gradients = torch.autograd.grad(score.flatten()[0], list(named.values()), materialize_grads=True)
-    before.restore()
-    shared = [
-        name
-        for name, gradient in zip(named, gradients, strict=True)
-        if gradient.shape[: score.dim()] != score.shape or gradient.reshape(score.numel(), -1)[1:].any()
-    ]
-    if shared and all(name.startswith("likelihood.") for name in shared):
-        warnings.warn(
-            f"The models share {', '.join(shared)}, so they share one best epoch. For independent models, build the "
-            f"likelihood with batch_shape={score.shape}.",
-            stacklevel=2,
-        )
-    return torch.Size() if shared else score.shape

@@ -1,26 +1,61 @@
-"""Which targets a model and its likelihood take."""
+"""The one way in for rows: checks of data against a model and its likelihood."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import gpytorch
 import torch
 from gpytorch import likelihoods
 from gpytorch.distributions import MultitaskMultivariateNormal
+from gpytorch.likelihoods import Likelihood
 from gpytorch.mlls import GammaRobustVariationalELBO, MarginalLogLikelihood
 from gpytorch.models import ExactGP
 from gpytorch.models.deep_gps import DeepGP
 from torch import Tensor
 
 from .._data.rows import Rows, check_inputs, check_rows, with_noise
+from .._data.sources import Data, Source, open_source
 from .._utils.checks import check_mean
-from .._utils.inputs import Inputs, Placement, leaves, select_rows
+from .._utils.inputs import Inputs, leaves, select_rows
 from .._utils.modes import evaluating
 from ..baselines import DeepEnsemble
 from ..likelihoods import HeteroscedasticGaussianLikelihood, Response, response_of
 
+# A model's latent values at some rows, ``(..., N)`` or ``(..., N, T)``, and T or ``None``.
+Latents = Callable[[Inputs], tuple[Tensor, int | None]]
+
+
+def open_rows(
+    source: Source, validation: Data | None, latents: Latents, likelihood: Likelihood, *, allow_nan: bool
+) -> tuple["TargetRules", Source | None]:
+    """Check a source against a model and its likelihood. Return the rules, and the source of any validation data."""
+    rules = TargetRules(likelihood, latents, source, allow_nan)
+    source.check_with(partial(rules.check, collated=source.is_collated, has_own_noise=not source.is_collated))
+    if validation is None:
+        return rules, None
+    try:
+        held_out = open_source(validation, source.placement)
+        held_out.check_with(partial(rules.check, collated=held_out.is_collated))
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"In the validation data: {error}") from None
+    return rules, held_out
+
+
+def skips_missing_targets(mll: MarginalLogLikelihood) -> bool:
+    """Whether an objective leaves out a target that is NaN."""
+    likelihood = mll.likelihood
+    if isinstance(likelihood, HeteroscedasticGaussianLikelihood):
+        return likelihood.allow_missing
+    if isinstance(mll.model, DeepEnsemble) or isinstance(mll, GammaRobustVariationalELBO):
+        return False
+    if gpytorch.settings.observation_nan_policy.value() == "ignore":
+        return isinstance(likelihood, likelihoods.GaussianLikelihoodWithMissingObs)
+    return response_of(likelihood).is_gaussian
+
 
 class TargetRules:
-    """The rules for an objective's data, found by a trial call of its model on two rows of ``x``.
-
-    With ``takes_gaps`` a target may be NaN under any likelihood.
+    """The rules for a model's data, found by a trial call on two rows of a source.
 
     Attributes:
         batch_shape: The batch shape of the model's output.
@@ -28,23 +63,14 @@ class TargetRules:
         needs_noise: Whether each row comes with its noise variance.
     """
 
-    def __init__(self, mll: MarginalLogLikelihood, x: Inputs, *, takes_gaps: bool = False) -> None:
-        self._mll, self._likelihood = mll, (likelihood := mll.likelihood)
-        self._response = response_of(likelihood)
-        first_row_twice = torch.zeros(2, dtype=torch.long, device=leaves(x)[0].device)
-        latents, num_outputs = _trial_latents(mll, select_rows(x, Tensor.index_select, first_row_twice))
-        check_mean(latents if num_outputs is None else latents.mT, 2, allow_column=False)
-        self.batch_shape, self.num_targets = _layout(self._response, latents.nan_to_num(), num_outputs)
-        self.needs_noise = isinstance(likelihood, likelihoods.FixedNoiseGaussianLikelihood)
-        has_nan_policy = gpytorch.settings.observation_nan_policy.value() != "ignore"
-        takes_nan = isinstance(likelihood, likelihoods.GaussianLikelihoodWithMissingObs)
-        self._masks_nan = (
-            (self._response.is_gaussian if has_nan_policy else takes_nan)
-            and not isinstance(mll.model, DeepEnsemble)
-            and not isinstance(mll, GammaRobustVariationalELBO)
-        )
-        self._masks_nan |= isinstance(likelihood, HeteroscedasticGaussianLikelihood) and likelihood.allow_missing
-        self._masks_nan |= takes_gaps
+    def __init__(self, likelihood: Likelihood, latents: Latents, source: Source, allow_nan: bool) -> None:
+        self._likelihood, self._response = likelihood, response_of(likelihood)
+        self._latents, self._placement, self._allow_nan = latents, source.placement, allow_nan
+        x = source.example()
+        values, num_outputs = latents(select_rows(x, Tensor.index_select, leaves(x)[0].new_zeros(2, dtype=torch.long)))
+        check_mean(values if num_outputs is None else values.mT, 2, allow_column=False)
+        self.batch_shape, self.num_targets = _layout(self._response, values.nan_to_num(), num_outputs)
+        self.needs_noise = self._response.has_known_noise
         if isinstance(likelihood, likelihoods.GaussianLikelihood):
             self._check_batch("The likelihood", likelihood.noise.shape[:-1])
 
@@ -65,7 +91,7 @@ class TargetRules:
         if noise is None and has_own_noise and self.needs_noise:
             noise = self._likelihood.noise_covar.noise
         rows = check_rows(
-            check_inputs(x, handles_nan=self._handles_nan), y, num_targets=self.num_targets, allow_nan=self._masks_nan
+            check_inputs(x, handles_nan=self._handles_nan), y, num_targets=self.num_targets, allow_nan=self._allow_nan
         )
         self._check_batch(f"y of shape {tuple(y.shape)}", rows.y.shape[: rows.row_dim])
         self._response.check(rows.y)
@@ -79,8 +105,7 @@ class TargetRules:
         return with_noise(rows, noise, batch_shape=self.batch_shape)
 
     def _handles_nan(self, x: Inputs) -> bool:
-        latents, _ = _trial_latents(self._mll, Placement.of(self._mll.model).inputs(x), show_nan=True)
-        return bool(latents.isfinite().all())
+        return bool(self._latents(self._placement.inputs(x))[0].isfinite().all())
 
     def _check_batch(self, owner: str, shape: torch.Size) -> None:
         """Refuse a batch that would broadcast one model's loss into several."""
@@ -93,13 +118,12 @@ class TargetRules:
 
 
 @torch.no_grad()
-def _trial_latents(mll: MarginalLogLikelihood, x: Inputs, *, show_nan: bool = False) -> tuple[Tensor, int | None]:
+def latents_of(model: Any, x: Inputs) -> tuple[Tensor, int | None]:
     """Return latent values, without any dimension of samples, and the model's number of outputs."""
-    model = mll.model
-    with evaluating(mll):
+    with evaluating(model):
         output = model.forward(x) if isinstance(model, ExactGP) else model(x)
         # A prior's mean does not pass through the network, so a NaN there shows only in the variance.
-        gaps = 0 * output.variance if show_nan and isinstance(model, ExactGP) else 0
+        gaps = 0 * output.variance if isinstance(model, ExactGP) else 0
     torch.clear_autocast_cache()  # Its weights have no gradient.
     if isinstance(model, DeepEnsemble):
         return output[0], model.num_outputs

@@ -41,7 +41,7 @@ class TracedStep:
         layout = tuple((part.shape, part.stride(), part.dtype) for part in tensors)
         if layout not in self._graphs:
             if len(self._graphs) == _MAX_LAYOUTS:
-                return self._stepper.step(self._loss, batch, self._source.weight)
+                return self._stepper.step(self._loss, batch)
             self._graphs[layout] = self._compile(batch, [self._rates(), *tensors])
         (loss,) = self._graphs[layout](self._rates(), *tensors)
         self._stepper.end_step()
@@ -61,8 +61,9 @@ class TracedStep:
         def step(rates: Tensor, *tensors: Tensor) -> list[Tensor]:
             remaining = iter(tensors)
             traced_batch = map_inputs(lambda part: next(remaining) if isinstance(part, Tensor) else part, batch)
-            loss = self._stepper.differentiate(self._loss, traced_batch, self._source.weight)
-            _step_with_tensors(self._stepper.optimizers, rates)
+            loss = self._stepper.differentiate(self._loss, traced_batch)
+            with self._stepper.damping():
+                _step_with_tensors(self._stepper.optimizers, rates)
             return [loss]
 
         # The trace runs on fake tensors, but adding a plain number to a count still reaches the real one.

@@ -12,18 +12,18 @@ from torch.nn.functional import pad
 
 from .._data.rows import Rows
 from .._data.sources import Source, sample_rows
-from .._utils.inputs import leaves
-from .._utils.memory import CHUNK_NUMEL, CHUNK_SIZE
+from .._data.standardization import Standardized
+from .._data.units import Units
+from .._utils.memory import CHUNK_SIZE
 from .._utils.modes import evaluating
 from .._utils.scales import moments
-from ..learners import MixedFeatures, MLPEnsemble, PeriodicFeatures, Standardized, Units
+from ..learners import MixedFeatures, MLPEnsemble, PeriodicFeatures
 from ..likelihoods import (
     NOISE_PARAMETERS,
     STOCK_FLOOR,
     CountLikelihood,
     HeteroscedasticGaussianLikelihood,
     least_to_shape,
-    response_of,
 )
 from ..models import is_stock, prior_mean
 from ..variational import is_untrained
@@ -49,31 +49,32 @@ class ScaledNoise(GreaterThan):
         return self._inv_transform((transformed_tensor - self.lower_bound) / self.factor)
 
 
+def takes_units(model: nn.Module) -> bool:
+    """Whether this is a stock :class:`DEKL` that has not learned in any units yet."""
+    return is_stock(model) and model.covar_module.units is None and is_untrained(model)
+
+
 @torch.no_grad()
 def adopt_units(objective: Objective, source: Source) -> None:
-    """Give a stock :class:`DEKL` the units of these rows, unless it has learned in others."""
-    model = objective.model
-    if not is_stock(model) or model.covar_module.units is not None or not is_untrained(model):
-        return
-    row_size = sum(part.numel() for part in leaves(source.example()))
-    size = min(CHUNK_SIZE, 2 + CHUNK_NUMEL // row_size)  # Fewer, if they are as large as images.
-    sample = sample_rows(source.once().chunks(size), size, torch.Generator().manual_seed(0))
+    """Give the model the units of these rows."""
+    model, example = objective.model, source.example()
+    num_rows = source.num_places or sum(rows.num_rows for rows in source.once())
+    sample = sample_rows(source.once(), num_rows, example, torch.Generator().manual_seed(0), CHUNK_SIZE)
     with evaluating(model):
-        x_center, x_scale = _input_units(model.covar_module, sample)
+        of_x = _input_units(model.covar_module, sample)
         y_center, y_scale = _target_units(objective, sample)
     torch.clear_autocast_cache()  # Its weights have no gradient.
     mean_scale = y_scale.clone() if _is_free(model.mean_module) else None
-    units = Units(x_center=x_center, x_scale=x_scale, y_center=y_center, y_scale=y_scale, mean_scale=mean_scale)
-    model.covar_module.units = units
+    model.covar_module.units = Units(**of_x, y_center=y_center, y_scale=y_scale, mean_scale=mean_scale)
 
 
 class NoiseScaling:
     """A context in which a likelihood's variances train relative to the targets', if the model has units."""
 
-    def __init__(self, objective: Objective) -> None:
-        units = objective.model.covar_module.units if is_stock(objective.model) else None
+    def __init__(self, objective: Objective, is_on: bool) -> None:
+        units = objective.model.covar_module.units if is_on and is_stock(objective.model) else None
         self._parts = []
-        for owner, name, own in noise_parameters(objective.likelihood):
+        for owner, name, own in _noise_parameters(objective.likelihood):
             if units is not None and type(own) in (GreaterThan, Positive) and isinstance(own._transform, nn.Softplus):
                 raw = getattr(owner, name)
                 factor = least_to_shape(units.y_scale.square(), raw.shape).to(raw)
@@ -108,7 +109,7 @@ class NoiseScaling:
                     raw.data.copy_(old)
 
 
-def noise_parameters(likelihood: nn.Module) -> list[tuple[Any, str, Interval]]:
+def _noise_parameters(likelihood: nn.Module) -> list[tuple[Any, str, Interval]]:
     """Return each trained variance's module, the name of its raw parameter, and its constraint."""
     owners: Iterator[Any] = likelihood.modules()
     return [
@@ -135,19 +136,19 @@ def _is_free(mean: nn.Module) -> bool:
     return type(mean) in (ConstantMean, LinearMean) and all(each.requires_grad for each in mean.parameters())
 
 
-def _input_units(kernel: Any, sample: list[Rows]) -> tuple[Tensor | None, Tensor | None]:
-    first = sample[0].x
-    if not isinstance(first, Tensor) or not first.is_floating_point():
-        return None, None
-    if (layer := _layer_on_columns(kernel.feature_network, next(sample[0].chunks(2)).x)) is None:
-        return None, None
+def _input_units(kernel: Any, sample: list[Rows]) -> dict[str, Any]:
+    first, network = next(sample[0].chunks(2)).x, kernel.feature_network
+    is_table = isinstance(first, Tensor) and first.is_floating_point()
+    if not is_table or (layer := _layer_on_columns(network, first)) is None:
+        return {}
     x = torch.cat([rows.x for rows in sample], dim=-2)  # type: ignore[misc]
-    tables = [Standardized.of_columns(table) for table in x.reshape(-1, *x.shape[-2:])]
+    clamps = type(network) not in (nn.Identity, nn.Linear)  # A linear model stays linear.
+    codes = list(getattr(layer, "num_levels", ()))
+    tables = [Standardized.of_columns(table, clamps=clamps, codes=codes) for table in x.reshape(-1, *x.shape[-2:])]
     center = torch.stack([table.center for table in tables]).view(*x.shape[:-2], 1, -1)
     scale = torch.stack([table.scale for table in tables]).view_as(center)
-    codes = list(getattr(layer, "num_levels", ()))
-    center[..., codes], scale[..., codes] = 0, 1
-    return center, scale
+    limits = [table.limit for table in tables if table.limit is not None]
+    return {"x_center": center, "x_scale": scale, "x_limit": torch.stack(limits).amin(0) if limits else None}
 
 
 def _layer_on_columns(network: nn.Module, x: Any) -> nn.Module | None:
@@ -174,7 +175,7 @@ def _target_units(objective: Objective, sample: list[Rows]) -> tuple[Tensor, Ten
     model, likelihood = objective.model, objective.likelihood
     is_count = isinstance(likelihood, CountLikelihood)
     ones = torch.ones(model.num_outputs or 1, device=objective.device, dtype=model.covar_module.dtype)
-    response = response_of(likelihood)
+    response = objective.response
     is_count_without_link = response.is_discrete and not response.has_stock_units
     has_factor = bool(getattr(likelihood, "rank", False))  # No constraint could carry the scale of correlated noise.
     if not (is_count or is_count_without_link or response.is_real) or has_factor:

@@ -6,6 +6,7 @@
 from ._families import BlockVariationalDistribution, LowRankVariationalDistribution, as_family, read_weights
 from ._interface import (
     adopt_saved_family,
+    can_widen,
     family_of,
     is_untrained,
     layout_of,
@@ -14,6 +15,7 @@ from ._interface import (
     posterior_weights,
     prior_weights,
     strategy_with,
+    widen,
     with_weights,
 )
 from ._strategy import DEKLVariationalStrategy, MultiOutputStrategy, WeightPrior

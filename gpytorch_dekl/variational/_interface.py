@@ -14,6 +14,9 @@ from ._families import as_family, family_for, read_weights
 from ._strategy import DEKLVariationalStrategy, MultiOutputStrategy
 
 Model = TypeVar("Model", bound=ApproximateGP)
+# With what power of a factor on Σ each family's parameters change, if the mean is to stay.
+_POWERS = {"chol_variational_covar": 0.5, "_variational_stddev": 0.5, "covar_factor": 0.5, "block_root_": 0.5}
+_POWERS |= {"natural_vec": -1, "natural_mat": -1, "natural_tril_mat": -0.5}
 
 
 def family_of(model: ApproximateGP) -> _VariationalDistribution:
@@ -84,3 +87,25 @@ def with_weights(model: Model, weights: Gaussian) -> Model:
     other.variational_strategy = strategy
     other.training = model.training
     return other
+
+
+def can_widen(model: Any) -> bool:
+    """Whether :func:`widen` knows the model's q, and the user has left that free."""
+    if not isinstance(getattr(model, "variational_strategy", None), DEKLVariationalStrategy):
+        return False
+    return any(name in _POWERS and each.requires_grad for name, each in family_of(model).named_parameters())
+
+
+@torch.no_grad()
+def widen(model: ApproximateGP, factor: Tensor) -> None:
+    """Multiply each output's Σ by its factor ``(*batch, T)``, in place."""
+    family = family_of(model)
+    factor = factor.squeeze(-1) if layout_of(model)[1] is None else factor
+    shape = torch.Size(family.batch_shape)
+    factor = factor.sum_to_size(shape) / (factor.numel() // shape.numel())  # One q may serve a batch of data sets.
+    for name, parameter in family.named_parameters():
+        own = factor.view(shape + (1,) * (parameter.dim() - len(shape))).to(parameter)
+        if name == "log_stddev":
+            parameter.add_(own.log() / 2)
+        else:
+            parameter.mul_(own ** _POWERS.get(name.rstrip("0123456789"), 0))

@@ -30,7 +30,7 @@ from gpytorch_dekl import (
     PeriodicFeatures,
     fit,
 )
-from gpytorch_dekl.learners import Units
+from gpytorch_dekl._data.units import Units
 from gpytorch_dekl.training._purity import _PURE
 from gpytorch_dekl.training._units import ScaledNoise
 

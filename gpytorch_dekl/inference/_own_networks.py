@@ -1,14 +1,15 @@
 """A user's untrained model, made ready for data in any units."""
 
-import copy
 from collections.abc import Mapping
 
 import torch
 from gpytorch.means import ConstantMean, ZeroMean
 from torch import Tensor, nn
 
+from .._data.standardization import Standardized
 from .._utils.inputs import Inputs, leaves
-from ..learners import MixedFeatures, MLPEnsemble, PeriodicFeatures, Standardized
+from .._utils.modes import independent_copy
+from ..learners import MixedFeatures, MLPEnsemble, PeriodicFeatures
 from ..models import DEKL, is_stock
 from ._members import Network
 
@@ -24,11 +25,10 @@ def check_own_model(model: DEKL, caller: str) -> None:
 
 def network_of(model: DEKL, x: Inputs) -> Network:
     """Return a copy of the network, which standardises x if it starts with a learner of this library."""
-    network = copy.deepcopy(model.feature_network)
+    network = independent_copy(model.feature_network)
     if isinstance(first := _first_layer(network), MLPEnsemble | MixedFeatures | PeriodicFeatures):
-        units = Standardized.of_columns(x, fills=False)  # type: ignore[arg-type]
         codes = list(getattr(first, "num_levels", ()))
-        units.center[codes], units.scale[codes] = 0, 1
+        units = Standardized.of_columns(x, fills=False, clamps=True, codes=codes)  # type: ignore[arg-type]
         network = nn.Sequential(units, network)
     return Network(network, model.covar_module.batch_shape.numel(), model.num_features)
 
@@ -39,7 +39,7 @@ def columns_of(x: Inputs, model: DEKL, *, with_codes: bool = False) -> nn.Module
         return None
     num_levels = getattr(_first_layer(model.feature_network), "num_levels", {})
     columns = _FloatColumns(num_levels if with_codes else {})
-    units = Standardized.of_columns(columns(x))
+    units = Standardized.of_columns(columns(x), clamps=True)
     units.scale[list(num_levels)] = torch.inf
     return nn.Sequential(columns, units)
 

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._utils.checks import check_width
+from .standardization import standardize
 
 
 class Units(nn.Module):
@@ -14,19 +15,21 @@ class Units(nn.Module):
 
     Attributes:
         x_center: With ``x_scale``: ``(..., 1, D)``, or ``None`` if the network takes x as it is.
+        x_limit: The largest size of each standardised column, or ``None`` if no column has one.
         y_center: With ``y_scale``: ``(..., T)``, for each of the T outputs.
         mean_scale: ``y_scale`` if the mean function works in the network's units, or ``None`` if in the data's.
     """
 
     x_center: Tensor | None
     x_scale: Tensor | None
+    x_limit: Tensor | None
     y_center: Tensor
     y_scale: Tensor
     mean_scale: Tensor | None
 
     def __init__(self, **values: Tensor | None) -> None:
         super().__init__()
-        for name in ("x_center", "x_scale", "y_center", "y_scale", "mean_scale"):
+        for name in ("x_center", "x_scale", "x_limit", "y_center", "y_scale", "mean_scale"):
             self.register_buffer(name, values.get(name))
 
     def forward(self, x: Any) -> Any:
@@ -34,4 +37,4 @@ class Units(nn.Module):
         if self.x_center is None:
             return x
         check_width(x, self.x_center.size(-1))
-        return (x - self.x_center) / self.x_scale
+        return standardize(x, self.x_center, self.x_scale, self.x_limit)
