@@ -161,14 +161,13 @@ class DEKLKernel(Kernel):
 
     def _reads_rows(self, x: Any) -> bool:
         """Whether x is ``(N, ...)`` for this network, as images are, where GPyTorch would see batch dimensions."""
-        is_plain = (
-            not self.batch_shape and self.active_dims is None and layout_of_inputs(self.feature_network) == "columns"
-        )
-        if getattr(x, "ndim", 0) <= 2 or not is_plain:
+        network = self.feature_network
+        has_layout = hasattr(network, "in_features") or layout_of_inputs(network) != "columns"
+        if getattr(x, "ndim", 0) <= 2 or has_layout or self.batch_shape or self.active_dims is not None:
             return False
         if x.ndim not in self._maps_rows:
             with suppress(RuntimeError, ValueError, TypeError, IndexError):  # The call itself will say what is wrong.
-                self._maps_rows[x.ndim] = maps_rows(self.feature_network, x)
+                self._maps_rows[x.ndim] = maps_rows(network, x)
         return self._maps_rows.get(x.ndim, False)
 
     def _as_called(self, x: Any) -> Any:

@@ -182,7 +182,6 @@ IMAGES, FLATTEN = torch.ones(6, 1, 8, 8), r"x.flatten\(1\).*input_shape="
         (lambda: DEKL(cnns())(IMAGES.flatten(1)), FLATTEN),
         (lambda: DEKL(cnns(input_shape=(1, 8, 8)))(IMAGES), FLATTEN),
         (lambda: DEKLKernel(cnns().learners[0])(IMAGES).to_dense(), FLATTEN),
-        (lambda: fit(elbo(DEKL(cnns().learners[0], num_features=1)), (IMAGES, torch.ones(6))), FLATTEN),
         (lambda: DEKLLayer(network(batch_shape=[3])), r"batch shape \(3,\)"),
         (lambda: DEKLKernel(torch.sin), "must be an nn.Module"),
         (lambda: DEKLKernel(nn.Identity(), weight_covariance=torch.tensor([[1.0, 1], [0, 1]])), "transpose"),

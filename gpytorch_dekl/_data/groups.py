@@ -25,8 +25,8 @@ _INDEPENDENT = 0.2
 # little error.
 _NEIGHBOURS, _TWIN_SHARE = 3, 0.05
 # A run is this many times as long as the targets stay correlated, so that most of its rows are far from its ends.
-# It is shorter if that is needed to leave this many runs, of which two are held out.
-_RUN_LENGTH, _MIN_RUNS = 4, 12
+# It is shorter if that is needed to leave this many runs.
+_RUN_LENGTH, _MIN_RUNS = 4, 5
 # A prior needs about this many rows, however few the groups are.
 MIN_ROWS = 50
 
@@ -55,8 +55,9 @@ def find_groups(summary: Summary) -> Tensor:
 
 def in_runs(summary: Summary, copies: Tensor) -> Tensor:
     """Join the labels of copies into those of runs. A copy goes with the run of its first row."""
-    length = run_length(summary)
-    return copies if length == 1 else (first_of_each(copies) // length).unique(return_inverse=True)[1]
+    if (length := run_length(summary)) == 1:
+        return copies
+    return (first_of_each(copies) * (len(copies) // length) // len(copies)).unique(return_inverse=True)[1]
 
 
 def few_of_each(rows: Tensor, groups: Tensor | None) -> Tensor:

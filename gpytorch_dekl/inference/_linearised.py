@@ -161,8 +161,8 @@ def _left_out(posterior: Posterior, numbers: Tensor, groups: Tensor | None) -> H
     else:
         mean, variance = posterior.leave_out(numbers, first)
     _, _, offset, y, weight = posterior.design
-    worth = 1 if groups is None else len(groups[first].unique()) / len(first)
-    return HeldOut(mean[None], variance, offset[first], y[first], worth * weight[first])
+    rows = HeldOut(mean[None], variance, offset[first], y[first], weight[first])
+    return rows if groups is None else rows._replace(num_groups=len(groups[first].unique()))
 
 
 def _with_drawn_targets(rows: HeldOut, reference: Posterior, own: HeldOut) -> HeldOut:

@@ -16,7 +16,8 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
-from .._data.copies import check_groups, first_copies, label_copies
+from .._data.copies import first_copies, label_copies
+from .._data.groups import check_groups
 from .._files import FittedEstimator, FittedFunction, archive, load_estimator, save_estimator
 from .._recipe import Settings, Table
 from .._tables import Column
@@ -207,7 +208,7 @@ class Estimator(BaseEstimator):
 
     def _training(self, x: np.ndarray, y: np.ndarray, weights: np.ndarray, groups: Any) -> Training:
         """Check the folds that the user asks for, and keep the rows that have weight."""
-        subjects = None if groups is None else check_groups(groups, len(x))
+        subjects = None if groups is None else check_groups(groups, len(x)).numpy()
         splits = [] if self.cv is None else read_splits(self.cv, x, y, groups, classifier=is_classifier(self))
         folds, backtests = (splits, []) if isinstance(splits, np.ndarray) else (None, splits)
         places = np.flatnonzero(weights)

@@ -10,6 +10,7 @@ The factor c multiplies any noise variance in θ as well. All maximise the rows'
 that c is then averaged over its posterior. That is the margin which few rows need, as in Student's t.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -28,6 +29,9 @@ _PARAMETER_STDDEV = 0.3
 _MAX_ROWS_FOR_FACTOR = 300
 # For the same reason, a c below 1 is this many times as many deviations away. Under a temperature it need not narrow.
 _NARROWING = 1.5
+# A variance that was measured on G independent values needs a margin of about 1 + 2/(G + 1), as in Student's t. The
+# average over c gives that of the rows. Groups get what theirs is larger by.
+_MARGIN = 2.0
 # The values over which c is averaged, in prior deviations from the most probable one.
 _TRIALS = torch.linspace(-3, 4, 15)
 
@@ -42,6 +46,7 @@ class HeldOut(NamedTuple):
         y: The packed targets, ``(N, P)``.
         weight: How many independent rows each is worth, ``(N, 1)``.
         own_variances: vₛ, like the means. Without them, only the means are pooled, and c·v is all the variance.
+        num_groups: How many subjects or runs the rows come from, if the weights do not allow for that.
     """
 
     means: Tensor
@@ -50,6 +55,7 @@ class HeldOut(NamedTuple):
     y: Tensor
     weight: Tensor
     own_variances: Tensor | None = None
+    num_groups: float = math.inf
 
 
 class Calibration(NamedTuple):
@@ -125,8 +131,9 @@ def calibrate(
     trials = factor + _TRIALS.to(factor)[:, None]
     log_chances = (torch.stack(list(map(log_posterior, trials))) / _doubt(log_densities(best)[0])).log_softmax(0)
     # The mean of c itself, not that of its logarithm.
-    average = (log_chances + factor_stddev * trials).logsumexp(0) / factor_stddev
-    calibration = unpack(torch.cat([average, others]))
+    log_average = (log_chances + factor_stddev * trials).logsumexp(0)
+    margin = math.log1p(_MARGIN * max(0, 1 / (held_out.num_groups + 1) - 1 / (len(held_out.y) + 1)))
+    calibration = unpack(torch.cat([(log_average + margin) / factor_stddev, others]))
     likelihood.write(calibration.parameters)
     return calibration._replace(loss=loss(best))
 

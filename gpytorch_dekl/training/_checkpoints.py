@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from gpytorch.constraints import GreaterThan, Positive
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -172,5 +173,6 @@ def _load_scheduler(scheduler: LRScheduler, saved: dict[str, Any]) -> None:
 def _stable_class_names(mll: torch.nn.Module) -> list[str]:
     """Name the objective, its likelihood, and the public classes of torch and GPyTorch, which shapes do not show."""
     kinds = {type(each) for each in mll.modules() if type(each).__module__.startswith(("torch.nn.", "gpytorch."))}
+    kinds -= {GreaterThan, Positive}  # A fit with no epochs replaces them for a while.
     names = {kind.__name__ for kind in (*kinds, type(mll), type(mll.likelihood))}
     return sorted(name for name in names if not name.startswith("_"))

@@ -9,6 +9,7 @@ The most probable θ and s ≥ 1 are where the calibration starts.
 """
 
 import copy
+from itertools import chain
 
 import torch
 from gpytorch.likelihoods import Likelihood
@@ -34,8 +35,7 @@ def set_error_bars(objective: Objective, validation: Validation, row_group: Grou
     """Calibrate each model of a batch. If it may have trained on these rows, its noise stays at least the earlier."""
     model, likelihood = objective.model, objective.likelihood
     chunks = [_predictions(objective, rows) for rows in validation.source.chunks(CHUNK_ROWS)]
-    by_rank = collectives.gather((chunks, validation.weight), row_group)
-    by_chunk = zip(*(chunk for chunks, _ in by_rank for chunk in chunks), strict=True)
+    by_chunk = zip(*chain(*collectives.gather(chunks, row_group)), strict=True)
     mean, variance, y = (torch.cat(parts, dim=-2) for parts in by_chunk)
     every = slice(None, None, -(-y.size(-2) // (4 * CHUNK_SIZE)))  # More rows would not change a calibration.
     mean, variance, y = (part[..., every, :].to(objective.device, torch.float64) for part in (mean, variance, y))
@@ -47,8 +47,9 @@ def set_error_bars(objective: Objective, validation: Validation, row_group: Grou
     for number in range(shape.numel()):
         own, is_own = _one_of(likelihood, shape, number), owners == number
         means, variances, targets = (part[is_own].flatten(0, -2) for part in (mean, variance, y))
-        weight = torch.full_like(targets[:, :1], min(weight for _, weight in by_rank) / int(is_own.sum()))
-        factors[is_own] = _calibrate(own, HeldOut(means[None], variances, 0 * means, targets, weight), may_widen)
+        weight = torch.full_like(targets[:, :1], 1 / int(is_own.sum()))
+        held_out = HeldOut(means[None], variances, 0 * means, targets, weight, num_groups=validation.num_groups)
+        factors[is_own] = _calibrate(own, held_out, may_widen)
         for parameter, value in zip(likelihood.parameters(), own.parameters(), strict=True):
             parameter.view(shape.numel(), -1)[number] = value
     if may_widen:

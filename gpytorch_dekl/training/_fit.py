@@ -29,6 +29,7 @@ from ._holdout import Validation, holding_only, recording, split_rows
 from ._objective import Objective
 from ._old_checkpoints import with_validation
 from ._optimizers import resolve_optimizers
+from ._ranks import Ranks
 from ._scales import warn_of_scale
 from ._steps import Stepper
 from ._targets import latents_of, open_rows, skips_missing_targets
@@ -128,14 +129,13 @@ def fit(
     _check_options(
         patience, callback, groups, has_validation=is_automatic or validation is not None, holds_out=holds_out
     )
-    collectives.check_group(group)
+    ranks, saver = Ranks(mll, group), None
 
     keep_freed_memory()
+    ranks.share_randomness(objective.device, generator)
     adopts_units = is_automatic and takes_units(mll.model)
     source, given = _open(objective, data, validation, group, adopts_units)
-    stepper = Stepper(mll, resolve_optimizers(mll, optimizer, lr), scheduler, max_grad_norm, group)
-    ranks, saver = stepper.ranks, None
-    ranks.share_randomness(objective.device, generator)
+    stepper = Stepper(mll, resolve_optimizers(mll, optimizer, lr), scheduler, max_grad_norm, ranks)
     settings: dict[str, Any] = {
         "batch_size": plain(batch_size),
         "lr": plain(lr),

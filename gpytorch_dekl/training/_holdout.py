@@ -1,5 +1,6 @@
 """The rows that a fit holds out, and what it leaves on the model to say so."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -80,13 +81,13 @@ class Validation(NamedTuple):
 
     Attributes:
         source: The rows.
-        weight: How many independent rows each is worth.
+        num_groups: How many subjects or runs they come from.
         is_unseen: Whether the model has surely never trained on them.
         split: If they are part of the data, how that was split.
     """
 
     source: Source
-    weight: float = 1.0
+    num_groups: float = math.inf
     is_unseen: bool = True
     split: Split | None = None
 
@@ -127,9 +128,9 @@ def split_rows(
     held_out_keys = torch.cat(collectives.gather(summary.keys[is_held_out], row_group))
     trained_keys = torch.cat([*earlier, *collectives.gather(summary.keys[~is_held_out], row_group)])
     split = Split(fingerprint(summary.y.float()), is_held_out, held_out_keys, trained_keys)
-    weight = len(groups[is_held_out].unique()) / int(is_held_out.sum())
+    num_groups = sum(collectives.gather(len(groups[is_held_out].unique()), row_group))
     is_unseen = all(collectives.gather(is_unseen, row_group))
-    return source.select(~is_held_out), Validation(source.select(is_held_out), weight, is_unseen, split)
+    return source.select(~is_held_out), Validation(source.select(is_held_out), num_groups, is_unseen, split)
 
 
 @contextmanager

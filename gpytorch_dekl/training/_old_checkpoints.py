@@ -16,6 +16,7 @@ from .._utils.checksums import fingerprint
 def upgraded(content: dict[str, Any]) -> dict[str, Any]:
     """Add the keys that an earlier format lacked. Formats 1 and 2 had no fits without epochs."""
     settings = {"use of epochs": True, "scheduler": [], "max_grad_norm": None} | content["settings"]
+    settings["modules"] = [name for name in settings["modules"] if name not in ("GreaterThan", "Positive")]
     return {"schedulers": (), "frozen": None, "average": None, "held_out": None} | content | {"settings": settings}
 
 

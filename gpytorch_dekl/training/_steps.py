@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from .._utils.collectives import Group
 from ..variational import DEKLVariationalStrategy
 from ._ranks import Ranks
 
@@ -33,7 +32,7 @@ class Stepper:
         optimizers: list[Optimizer],
         scheduler: LRScheduler | Sequence[LRScheduler] | None,
         max_grad_norm: float | None = None,
-        row_group: Group = None,
+        ranks: Ranks | None = None,
     ) -> None:
         given = [] if scheduler is None else scheduler
         schedulers: list[Any] = list(given) if isinstance(given, Sequence) else [given]
@@ -45,7 +44,7 @@ class Stepper:
         if max_grad_norm is not None and not 0 < max_grad_norm <= math.inf:
             raise ValueError(f"max_grad_norm must be positive, got {max_grad_norm}.")
         self.optimizers, self.schedulers, self.max_grad_norm = optimizers, schedulers, max_grad_norm
-        self.models, self.weight, self.ranks = torch.Size(), 1.0, Ranks(module, row_group)
+        self.models, self.weight, self.ranks = torch.Size(), 1.0, ranks or Ranks(module)
         families = [each for each in module.modules() if isinstance(each, DEKLVariationalStrategy)]
         roots = [each for own in families for name, each in own.named_parameters() if name.endswith(_ROOT)]
         self._wide_roots = [root for root in roots if root.size(-1) > _UNDAMPED_WIDTH]

@@ -118,12 +118,14 @@ class TargetRules:
 
 
 @torch.no_grad()
-def latents_of(model: Any, x: Inputs) -> tuple[Tensor, int | None]:
+def latents_of(model: Any, x: Any) -> tuple[Tensor, int | None]:
     """Return latent values, without any dimension of samples, and the model's number of outputs."""
     with evaluating(model):
         output = model.forward(x) if isinstance(model, ExactGP) else model(x)
         # A prior's mean does not pass through the network, so a NaN there shows only in the variance.
-        gaps = 0 * output.variance if isinstance(model, ExactGP) else 0
+        gaps = (
+            0 * output.variance if isinstance(model, ExactGP) and any(part.isnan().any() for part in leaves(x)) else 0
+        )
     torch.clear_autocast_cache()  # Its weights have no gradient.
     if isinstance(model, DeepEnsemble):
         return output[0], model.num_outputs

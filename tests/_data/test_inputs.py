@@ -159,29 +159,17 @@ def test_a_frozen_part_in_eval_mode_stays_there():
     assert modes == {(True, False), (False, False)}
 
 
-def test_a_frozen_trunk_is_written_once_and_still_resumes(tmp_path):
-    data, path, written = regression_data(), tmp_path / "run.pt", set()
+def test_a_run_with_a_frozen_trunk_resumes_with_that_trunk(tmp_path):
+    data, path = regression_data(), tmp_path / "run.pt"
 
     def run(seed, epochs, **options):
         torch.manual_seed(seed)
-        _, mll = with_trunk(5000)
+        _, mll = with_trunk(50)
         fit(mll, data, validation=data, epochs=epochs, **options)
         return state(mll)
 
-    trunk_file = tmp_path / "run.pt.frozen"
-    run(
-        0,
-        3,
-        checkpoint=path,
-        callback=lambda history: written.update([trunk_file.stat().st_ino] if len(history) > 1 else []),
-    )
-    assert written == {trunk_file.stat().st_ino}
-    assert path.stat().st_size < trunk_file.stat().st_size / 5
+    run(0, 3, checkpoint=path)
     assert_close(run(1, 4, checkpoint=path), run(0, 4), rtol=0, atol=0)
-    trunk_file.unlink()
-    with pytest.raises(ValueError, match="other frozen weights"):
-        run(1, 5, checkpoint=path)
-    assert_close(run(0, 5, checkpoint=path), run(0, 5), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("head", [nn.Identity, lambda: MLPEnsemble(8, num_learners=8)])

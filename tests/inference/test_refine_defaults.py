@@ -78,16 +78,16 @@ def test_the_rows_that_fit_held_out_serve_as_validation_until_training_goes_on()
     (x, y), model, likelihood = rows(100), DEKL(MLPEnsemble(6, (8,))), GaussianLikelihood()
     mll = VariationalELBO(likelihood, model, 100)
     fit(mll, (x, y), callback=lambda history: len(history) == 30)
-    assert len(FitRecord.of(model).unseen) == 21
+    assert FitRecord.of(model).split.is_held_out.sum() == 21
     loaded = DEKL(MLPEnsemble(6, (8,)))
     loaded.load_state_dict(model.state_dict())
     assert not torch.allclose(*(refine(each, likelihood, (x, y))[1].noise for each in (model, loaded)), rtol=0.01)
     by_hand = copy.deepcopy(model)
     next(by_hand.feature_network.parameters()).data.add_(0.01)
-    assert FitRecord.of(by_hand).unseen is None
+    assert FitRecord.of(by_hand).split is None
     fit(mll, (x, y), epochs=1)
     fit(mll, (x, y), callback=lambda _: True)
-    assert FitRecord.of(model).unseen is None
+    assert FitRecord.of(model).split is None
 
 
 REPEATS = {

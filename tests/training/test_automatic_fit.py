@@ -12,7 +12,13 @@ from gpytorch.mlls import ExactMarginalLogLikelihood, VariationalELBO
 from helpers import Exact, state
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SubsetRandomSampler, TensorDataset
+from torch.utils.data import (
+    DataLoader,
+    RandomSampler,
+    SubsetRandomSampler,
+    TensorDataset,
+    default_collate,
+)
 
 from gpytorch_dekl import (
     DEKL,
@@ -27,13 +33,13 @@ from gpytorch_dekl import (
     merge,
 )
 from gpytorch_dekl.botorch import DEKLSurrogate
-from gpytorch_dekl.training import _purity, _run
+from gpytorch_dekl.training import _epochs, _purity
 from gpytorch_dekl.training._steps import Stepper
 
 
 @pytest.fixture(autouse=True)
 def _less_patience(monkeypatch):
-    monkeypatch.setattr(_run, "_PATIENCE_STEPS", 40)
+    monkeypatch.setattr(_epochs, "_PATIENCE", _epochs._PATIENCE._replace(steps=40))
 
 
 def rows(num_rows, width=3, dtype=torch.float32):
@@ -76,12 +82,8 @@ def test_the_intervals_cover_new_rows_although_each_row_is_there_twice(kind):
     assert kind != "exact" or torch.equal(mll.model.train_targets, y)
 
 
-class Shuffled(IterableDataset):
-    def __init__(self, x, y):
-        self.x, self.y = x, y
-
-    def __iter__(self):
-        return ((self.x[row], self.y[row]) for row in torch.randperm(len(self.y)))
+def by_target(rows):
+    return default_collate(sorted(rows, key=lambda row: float(row[1])))
 
 
 class Jittered(TensorDataset):
@@ -104,7 +106,7 @@ SOURCES = {
     "subset": lambda x, y, _: DataLoader(
         TensorDataset(torch.cat([x, x + 500]), y.repeat(2)), 25, sampler=SubsetRandomSampler(torch.arange(100))
     ),
-    "stream": lambda x, y, _: DataLoader(Shuffled(x, y), 25),
+    "sorted batches": lambda x, y, _: DataLoader(TensorDataset(x, y), 25, shuffle=True, collate_fn=by_target),
 }
 
 

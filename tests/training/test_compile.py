@@ -286,7 +286,7 @@ def traced(monkeypatch):
 
     def step(self, batch):
         batches.append(batch)
-        return self._stepper.step(self._loss, batch, 1.0)
+        return self._stepper.step(self._loss, batch)
 
     monkeypatch.setattr("gpytorch_dekl.training._trace.TracedStep.__call__", step)
     monkeypatch.setattr(torch, "compile", lambda function, options: function)
