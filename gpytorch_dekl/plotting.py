@@ -1,6 +1,6 @@
 """Plots of predictions, calibration, learner correlations and training. Each takes and returns matplotlib axes."""
 
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -8,7 +8,6 @@ from gpytorch.distributions import MultivariateNormal
 from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Distribution, Normal
 
-from ._tables import TargetDistribution
 from .training import History
 
 try:
@@ -18,6 +17,15 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError("gpytorch_dekl.plotting needs matplotlib. Run: pip install matplotlib") from error
 
 __all__ = ["plot_calibration", "plot_correlation", "plot_history", "plot_prediction"]
+
+
+@runtime_checkable
+class _FrozenDistribution(Protocol):
+    """A distribution under SciPy's names, as from ``predict_distribution``. Those of torch have no ``ppf``."""
+
+    def mean(self) -> np.ndarray: ...
+    def cdf(self, y: Any) -> np.ndarray: ...
+    def ppf(self, q: Any) -> np.ndarray: ...
 
 
 @torch.no_grad()
@@ -60,7 +68,7 @@ def plot_prediction(
 
 @torch.no_grad()
 def plot_calibration(
-    prediction: Distribution | TargetDistribution,
+    prediction: Distribution | _FrozenDistribution,
     y: Any,
     *,
     num_bins: int = 10,
@@ -83,7 +91,7 @@ def plot_calibration(
     if num_bins < 1:
         raise ValueError(f"num_bins must be at least 1, got {num_bins}.")
     y = y if isinstance(y, Tensor) else torch.tensor(np.asarray(y))
-    if isinstance(prediction, MultivariateNormal | Normal | TargetDistribution):
+    if isinstance(prediction, MultivariateNormal | Normal | _FrozenDistribution):
         claimed, observed = _coverage(*_probabilities_below(prediction, y), num_bins)
         names = "Claimed coverage", "Observed coverage"
     elif isinstance(prediction, Bernoulli | Categorical):
@@ -142,9 +150,9 @@ def plot_history(history: History, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def _probabilities_below(prediction: Distribution | TargetDistribution, y: Tensor) -> tuple[Tensor, Tensor]:
+def _probabilities_below(prediction: Distribution | _FrozenDistribution, y: Tensor) -> tuple[Tensor, Tensor]:
     """Return P(Y < y) and P(Y ≤ y)."""
-    if isinstance(prediction, TargetDistribution):
+    if not isinstance(prediction, Distribution):
         values = _as_targets(y, torch.Size(prediction.mean().shape)).double().cpu().numpy()
         return torch.tensor(prediction.cdf(np.nextafter(values, -np.inf))), torch.tensor(prediction.cdf(values))
     y = _as_targets(y, prediction.mean.shape).to(prediction.mean.device)

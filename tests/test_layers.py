@@ -23,6 +23,8 @@ LIBRARIES = dict.fromkeys(["torch", "numpy", "scipy"], "_utils")
 LIBRARIES |= {"gpytorch": "kernels", "linear_operator": "kernels", "tqdm": "_utils"}
 ADAPTERS = {"sklearn": "sklearn", "narwhals": "sklearn", "botorch": "botorch", "matplotlib": "plotting"}
 ADAPTERS |= {"ax": "botorch"}
+# A surrogate may wrap an estimator's model_, so its files name the parts of a table.
+BETWEEN_ADAPTERS = {("botorch", "sklearn")}
 
 
 def imports(path):
@@ -56,7 +58,8 @@ def test_imports_point_down(module):
     for library, *parts in imports_of(module):
         if library == "gpytorch_dekl":
             assert HEIGHT[parts[0]] <= HEIGHT[module], f"{module} imports {parts[0]}"
-            assert parts[0] == module or parts[0] not in LAYERS[-1], f"{module} imports another adapter"
+            is_other_adapter = parts[0] != module and parts[0] in LAYERS[-1]
+            assert not is_other_adapter or (module, parts[0]) in BETWEEN_ADAPTERS, f"{module} imports another adapter"
         elif library in ADAPTERS:
             assert module == ADAPTERS[library]
         elif library not in sys.stdlib_module_names:

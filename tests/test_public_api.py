@@ -10,7 +10,7 @@ from importlib import import_module
 from pathlib import Path
 
 import gpytorch_dekl
-from gpytorch_dekl._tables import TargetDistribution
+from gpytorch_dekl.sklearn._targets.distribution import TargetDistribution
 
 ADAPTERS = ["botorch", "distributed", "plotting", "sklearn"]
 PUBLIC = {

@@ -1,5 +1,4 @@
-"""Files of fitted functions. Nothing here knows how they were fitted."""
+"""Files of fitted functions. Nothing here knows how they were fitted, or any part that only an adapter needs."""
 
 from . import archive, parts, version1
-from .estimators import FittedEstimator, FittedFunction, load_estimator, save_estimator
-from .networks import StoredNetwork, as_bytes, from_bytes, model_of_the_mean, pack_model, stored_model, unpack_model
+from .networks import StoredNetwork, as_bytes, from_bytes

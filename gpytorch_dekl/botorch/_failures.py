@@ -5,7 +5,7 @@ import warnings
 import torch
 from torch import Tensor
 
-from .._tables import is_code
+from ..sklearn import is_code
 from ._record import OutcomeRecord
 
 # A failure is this many deviations worse than predicted. More would bend the rest of the model.

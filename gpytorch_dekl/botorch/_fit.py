@@ -5,13 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._recipe import Settings, Space, fit_for_search, fit_related
-from .._tables import is_code
 from .._utils.scales import are_close, extremes
+from ..sklearn import Settings, is_code
+from ._exploration import fit_for_search
 from ._failures import in_failing_regions, penalty_sides
 from ._likelihoods import likelihood_of
 from ._observations import check_observations, check_variances
 from ._record import OutcomeRecord
+from ._related import fit_related
+from ._space import Space
 from ._surrogate import DEKLSurrogate
 
 # A search fits again and again, so on few rows the members get only this many steps, and one more for each row.

@@ -1,7 +1,6 @@
 """What a fitted surrogate remembers of its outcomes, to judge the next ones by."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -53,13 +52,3 @@ class OutcomeRecord(nn.Module):
         step = (high - low).log2().round().exp2()  # Rounded, or it would be that row's outcome.
         scale = torch.where(self.is_flat & ~is_flat, step, self.scale)
         return OutcomeRecord(self.center, scale, self.nugget * (scale / self.scale).square(), is_flat)
-
-
-def migrate_record(state: dict[str, Any], prefix: str) -> None:
-    """Replace a record of format 2, which held 16 of each outcome's values, by today's."""
-    if f"{prefix}values" in state:
-        values = state.pop(f"{prefix}values")
-        is_flat = are_close(*extremes(values))
-        state[f"{prefix}center"] = torch.where(is_flat, values[0], values.mean(0))
-        state[f"{prefix}nugget"] = state.pop(f"{prefix}misfit")
-        state[f"{prefix}is_flat"] = is_flat

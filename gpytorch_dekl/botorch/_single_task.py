@@ -11,9 +11,9 @@ from gpytorch.mlls import MarginalLogLikelihood
 from gpytorch.models import GP
 from torch import Tensor
 
-from .._tables import is_code
 from .._utils.checks import broadcast_batch_shapes
 from .._utils.checksums import fingerprint
+from ..sklearn import is_code
 from ._batches import as_batch
 from ._fit import fit_surrogate
 from ._likelihoods import likelihood_of

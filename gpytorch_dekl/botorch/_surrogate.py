@@ -16,7 +16,7 @@ from gpytorch.likelihoods import Likelihood
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
-from .._files import archive, pack_model, unpack_model
+from .._files import archive
 from .._gpytorch.distributions import FeatureNormal, join_outputs, outputs_in_turn
 from .._gpytorch.operators import FeatureCovariance
 from .._utils.checks import broadcast_batch_shapes
@@ -27,10 +27,12 @@ from ..models import DEKL, Basis, FeaturesAndMean, weights_by_output
 from ..variational import layout_of, with_weights
 from ._failures import imputed, penalty_sides
 from ._fantasies import Fantasies
+from ._legacy import migrate_record
 from ._likelihoods import likelihood_of
+from ._networks import SearchNetwork
 from ._observations import check_noise, check_observations, check_points, check_transformed, check_variances
 from ._precision import KeepsPrecision, widen
-from ._record import OutcomeRecord, migrate_record
+from ._record import OutcomeRecord
 
 # This part of each variance is independent between points, so that repeated points have a Cholesky factor.
 _JITTER = 1e-10
@@ -211,7 +213,7 @@ class DEKLSurrogate(KeepsPrecision, Model, FantasizeMixin):
             raise TypeError("A file cannot hold BoTorch's transforms. Use state_dict instead.")
         settled = self._settled()
         content = {
-            "model": pack_model(settled.model),
+            "model": SearchNetwork.pack_model(settled.model),
             "noise": self._usual_noise().expand(1, self.num_outputs)[0].cpu(),
             "fantasies": dict(settled._fantasies.state_dict()),
             "record": {} if self._record is None else dict(self._record.state_dict()),
@@ -222,7 +224,7 @@ class DEKLSurrogate(KeepsPrecision, Model, FantasizeMixin):
     def load(path: archive.FilePath, *, device: str | torch.device = "cpu") -> "DEKLSurrogate":
         """Read a file that :meth:`save` wrote, in float64. No code in the file is run."""
         with archive.reading(path, "DEKLSurrogate") as content:
-            surrogate = DEKLSurrogate(unpack_model(content["model"]), likelihood_of(content["noise"]))
+            surrogate = DEKLSurrogate(SearchNetwork.unpack_model(content["model"]), likelihood_of(content["noise"]))
             surrogate._fantasies = Fantasies.from_state(content["fantasies"], "")
             migrate_record(content["record"], "")
             surrogate._record = OutcomeRecord.from_state(content["record"], "")

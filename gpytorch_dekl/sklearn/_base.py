@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -17,18 +17,19 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from .._data.copies import check_groups, first_copies, label_copies
-from .._files import FittedEstimator, FittedFunction, archive, load_estimator, save_estimator
-from .._recipe import Settings, Table
-from .._tables import Column
+from .._files import archive
 from .._utils.memory import CHUNK_NUMEL, CHUNK_ROWS, join_rows
 from ..models import DEKL, Predictor
 from ..variational import family_of
-from ._cells import column_names, split_table
-from ._columns import choose_columns, encode_table, without_rare_values
+from ._columns.cells import column_names, split_table
+from ._columns.column import Column
+from ._columns.reading import choose_columns, encode_table, without_rare_values
+from ._columns.table import Table
+from ._features.members import Settings
 from ._inputs import as_dense, check_names
+from ._saving.estimators import FittedEstimator, FittedFunction, load_estimator, save_estimator
 from ._splits import keeping_whole, pack_cv, read_splits, unpack_cv
 
-Self = TypeVar("Self", bound="Estimator")
 RandomState = int | np.random.RandomState | None
 
 # The numbers that the quadrature of one target holds for each row.
@@ -138,7 +139,7 @@ class Estimator(BaseEstimator):
         save_estimator(path, self._kind, fitted)
 
     @classmethod
-    def load(cls: type[Self], path: archive.FilePath, *, device: str | torch.device = "cpu") -> Self:
+    def load(cls, path: archive.FilePath, *, device: str | torch.device = "cpu") -> Self:
         """Read a file that :meth:`save` wrote. No code in the file is run.
 
         Args:
@@ -164,7 +165,7 @@ class Estimator(BaseEstimator):
         return self._function._replace(model=self.model_)
 
     @contextmanager
-    def _fitting(self: Self) -> Iterator[Self]:
+    def _fitting(self) -> Iterator[Self]:
         """Yield a draft, whose attributes replace this estimator's only if the whole fit succeeds."""
         _check_device(self.device)
         draft = copy.copy(self)

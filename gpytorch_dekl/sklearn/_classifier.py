@@ -11,13 +11,13 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
-from .._files import FittedFunction
-from .._recipe import fit_classifier, recalibrated_link
-from .._tables import ClassProbabilities
 from .._utils.memory import CHUNK_SIZE
 from .._utils.modes import frozen_copy
 from ._base import Estimator, RandomState, Training
+from ._classification import fit_classifier, recalibrated_link
 from ._inputs import check_labels, check_weights
+from ._predictors import ClassProbabilities
+from ._saving.estimators import FittedFunction
 
 
 class DEKLClassifier(ClassifierMixin, Estimator):

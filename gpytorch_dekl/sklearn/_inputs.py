@@ -6,10 +6,10 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils import check_array, check_X_y
 
-from .._tables import Column
 from .._utils.checks import is_missing
-from ._cells import split_table
-from ._columns import encode_table
+from ._columns.cells import split_table
+from ._columns.column import Column
+from ._columns.reading import encode_table
 
 
 def as_dense(X: Any) -> Any:

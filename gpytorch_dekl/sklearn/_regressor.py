@@ -10,18 +10,23 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor, nn
 
 from .._data.copies import first_copies, label_copies
-from .._files import FittedFunction, model_of_the_mean
-from .._recipe import LaterRows, best_spread, fit_regressor, update_regressor, usual_targets, with_levels, with_spread
-from .._tables import Moments, RegressionMoments, TargetDistribution, is_code, targets_last
 from .._utils.checks import check_count
 from .._utils.checksums import fingerprint
 from .._utils.modes import frozen_copy
 from .._utils.random import fill_normal
 from ..models import weights_by_output
 from ._base import Estimator, RandomState, Training, make_seed
-from ._cells import split_table
-from ._columns import encode_table, with_new_levels
+from ._columns.cells import split_table
+from ._columns.reading import encode_table, with_new_levels
 from ._inputs import as_dense, check_targets, check_weights, require_memory
+from ._new_levels import with_levels
+from ._predictors import RegressionMoments
+from ._regression import fit_regressor, model_of_the_mean
+from ._saving.estimators import FittedFunction
+from ._targets.codes import is_code
+from ._targets.distribution import TargetDistribution, targets_last
+from ._targets.observation import Moments
+from ._updates import LaterRows, best_spread, update_regressor, usual_targets, with_spread
 
 
 class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):

@@ -1,10 +1,12 @@
 """Files of every released format still open, and predict what they did when they were saved."""
 
+import ast
 import copy
 import cProfile
 import gzip
 import json
 import pstats
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -18,8 +20,8 @@ from torch.testing import assert_close
 
 from gpytorch_dekl import load_refined
 from gpytorch_dekl._files import archive, parts
-from gpytorch_dekl._recipe import _search_prior
-from gpytorch_dekl.botorch import DEKLSurrogate
+from gpytorch_dekl.botorch import DEKLSurrogate, _search_prior
+from gpytorch_dekl.botorch._networks import SearchNetwork
 from gpytorch_dekl.sklearn import DEKLClassifier, DEKLRegressor
 
 VERSIONS = sorted(Path(__file__).parents[1].joinpath("saved").iterdir())
@@ -89,11 +91,20 @@ def test_every_kind_of_checkpoint_resumes_to_the_unbroken_run(folder, kind):
     assert_results_as_saved(large.train(kind, checkpoint, 4), folder, kind)
 
 
-def packages_run_by(function):
-    """Return the names of the folders whose Python functions a call enters."""
+def functions_run_by(function):
+    """Return the file and the name of each Python function that a call enters."""
     with cProfile.Profile() as profile:
         function()
-    return {Path(file).parent.name for file, _, _ in pstats.Stats(profile).stats}
+    return {(Path(file), name) for file, _, name in pstats.Stats(profile).stats}
+
+
+@cache
+def functions_that_fit(path):
+    """Return the functions outside classes, if this is a module of the estimators' statistics."""
+    recipes = {"_regression", "_classification", "_updates", "_new_levels"}
+    if "gpytorch_dekl" not in path.parts or not (path.parent.name in ("_features", "_targets") or path.stem in recipes):
+        return set()
+    return {node.name for node in ast.parse(path.read_text(encoding="utf-8")).body if isinstance(node, ast.FunctionDef)}
 
 
 @pytest.mark.parametrize("name", large.ESTIMATORS)
@@ -104,9 +115,13 @@ def test_a_file_predicts_with_none_of_the_code_that_fits(folder, name):
         estimator = large.ESTIMATORS[name][0].load(folder / f"{name.replace(' ', '_')}.pt")
         estimator.predict(large.table(8, estimator.n_features_in_))
 
-    packages = packages_run_by(load_and_predict)
-    assert {"_files", "_tables"} <= packages
-    assert packages.isdisjoint({"_recipe", "inference", "training"})
+    entered = functions_run_by(load_and_predict)
+    packages = {path.parent.name for path, _ in entered}
+    assert {"_files", "_features", "_targets"} <= packages
+    assert packages.isdisjoint({"inference", "training"})
+    # The parts are classes, and the functions beside them fit them. These few only serve prediction.
+    for_prediction = {"model_of_the_mean", "targets_last"}
+    assert {name for path, name in entered if name in functions_that_fit(path)} <= for_prediction
 
 
 def test_a_surrogate_takes_the_sizes_of_the_state_that_it_loads(folder, monkeypatch):
@@ -223,4 +238,4 @@ def test_the_files_name_every_part(tmp_path):
     for version in VERSIONS[1:]:
         (folder := tmp_path / version.name).mkdir()
         found |= names_in([torch.load(path, weights_only=True) for path in unpack(version, folder).iterdir()])
-    assert found == {*parts._KINDS, *parts._CONTAINERS, *parts._ACTIVATIONS, "given"}
+    assert found == {*SearchNetwork.kinds, *parts._ACTIVATIONS, "chain", "concat", "given"}

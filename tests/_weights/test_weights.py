@@ -8,9 +8,9 @@ from torch.distributions import MultivariateNormal, kl_divergence
 from torch.testing import assert_close
 
 from gpytorch_dekl import DEKL, ExactLogEvidence, MLPEnsemble, fit, fit_fourier, merge
-from gpytorch_dekl._files import pack_model, stored_model, unpack_model
 from gpytorch_dekl._weights import FullRank, LowRankPlusDiagonal, mix
 from gpytorch_dekl.learners import FourierFeatures
+from gpytorch_dekl.sklearn import TableNetwork
 
 
 def normal(*shape):
@@ -77,10 +77,10 @@ def test_a_mixture_of_diagonals_holds_no_square():
 
 def test_files_and_state_dicts_keep_the_blocks():
     q, x = every_kind_of_block()[0], normal(4, 3)
-    model = stored_model(FourierFeatures(3, 20, dtype=torch.float64), 3, q)
-    other = stored_model(FourierFeatures(3, 6, dtype=torch.float64), 3, dense(6)[0])
+    model = TableNetwork.model_of(FourierFeatures(3, 20, dtype=torch.float64), 3, q)
+    other = TableNetwork.model_of(FourierFeatures(3, 6, dtype=torch.float64), 3, dense(6)[0])
     other.load_state_dict(model.state_dict())
-    for loaded in (unpack_model(pack_model(model)), other):
+    for loaded in (TableNetwork.unpack_model(TableNetwork.pack_model(model)), other):
         assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
         assert_close(loaded(x).variance, model(x).variance)
 

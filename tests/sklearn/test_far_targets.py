@@ -7,7 +7,7 @@ import pytest
 import torch
 from estimators import regressor, table
 
-from gpytorch_dekl._tables import is_code
+from gpytorch_dekl.sklearn import is_code
 
 
 @pytest.fixture(scope="module")

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from gpytorch_dekl._recipe._scales import scaler_of
 from gpytorch_dekl.sklearn import DEKLRegressor
+from gpytorch_dekl.sklearn._features.scaling import scaler_of
 
 NUM_ROWS = 600
 

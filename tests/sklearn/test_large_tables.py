@@ -10,11 +10,11 @@ from scipy import sparse
 from torch.testing import assert_close
 
 from gpytorch_dekl._data.folds import Folds
-from gpytorch_dekl._recipe import _novelty
 from gpytorch_dekl._utils import memory
 from gpytorch_dekl._weights import FullRank
 from gpytorch_dekl.inference import _pooling, _posterior
 from gpytorch_dekl.sklearn import _base
+from gpytorch_dekl.sklearn._features import novelty
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +53,7 @@ def test_a_fit_in_blocks_is_the_whole_fit(fitted, small_blocks):
 
 
 def test_a_sample_of_the_rows_is_enough_to_calibrate(monkeypatch):
-    for module in (_pooling, _novelty):
+    for module in (_pooling, novelty):
         monkeypatch.setattr(module, "MAX_CALIBRATED_ROWS", 300)
     X, y = table(2000)
     model = regressor().fit(X[:1000], y[:1000])

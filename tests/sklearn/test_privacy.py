@@ -8,7 +8,7 @@ from estimators import classifier, regressor
 from torch.utils._pytree import tree_leaves
 
 from gpytorch_dekl import NoveltyScorer
-from gpytorch_dekl._tables import Level
+from gpytorch_dekl.sklearn._columns.levels import Level
 
 
 def people(num_people, rows_each, seed):

@@ -16,8 +16,9 @@ from torch.testing import assert_close
 
 from gpytorch_dekl import DEKLKernel, MixedFeatures, MLPEnsemble
 from gpytorch_dekl._data.folds import Folds
-from gpytorch_dekl._recipe._encoding import Table, encode
-from gpytorch_dekl._tables import Column
+from gpytorch_dekl.sklearn._columns.column import Column
+from gpytorch_dekl.sklearn._columns.table import Table
+from gpytorch_dekl.sklearn._features.encoding import encode
 
 EFFECTS = {"north": 1.0, "süd": -1.0, "007": 0.5, "$x_1$": 0.0}
 

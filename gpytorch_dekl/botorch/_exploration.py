@@ -1,0 +1,157 @@
+"""Regression for choosing experiments: often few rows and no noise, in a known search space."""
+
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor, nn
+
+from .._data.copies import label_copies
+from .._data.folds import NUM_FOLDS, Folds
+from .._utils.scales import are_close, extremes, moments
+from .._weights import KNOWN, BlocksPlusLowRank, LowRankPlusDiagonal, Ridge, mix
+from ..inference import MEAN, Members, Problem, average, squared_error, train_on_real_targets
+from ..learners import Concatenated
+from ..models import DEKL, LEAST_NOISE
+from ..sklearn import Calendar, Settings, member_network
+from ._networks import SearchNetwork
+from ._related import Related
+from ._search_prior import LinearModel, NoisyTargets, fit_search_prior
+from ._space import Space
+
+# The noise of an outcome that was guessed, and of one that was not measured, in variances of the outcome. The second is
+# not endless, because it enters the evidence, whose optimiser stops at a relative gain.
+_GUESS_NOISE, _MISSING_NOISE = 0.25, 1e12
+# Scales that were fitted to few rows suit those rows too well, so variances grow by this number over the rows.
+_MARGIN_ROWS = 15
+# Fewer rows than this cannot show that the members do better than the prior.
+_MIN_ROWS_FOR_MEMBERS = 100
+# The prior's share of the mixture. An even one leaves it to the observations how much of the members' trend to keep.
+_EVEN_SHARE, _WHOLE_SHARE = 0.5, 1 - 1e-9
+# The first estimate of the nugget is too low where the features nearly interpolate the rows.
+_NUGGET_ROUNDS = 2
+
+
+class SearchFit(NamedTuple):
+    """A posterior, with what later observations need to know. All is in the outcomes' own units.
+
+    Attributes:
+        model: The posterior.
+        noise: The variance of a new observation, ``(T,)``.
+        nugget: The variance that the features cannot follow, to add to a noise that the user gives: ``(T,)``.
+        center: The outcomes' means, ``(T,)``.
+        scale: The outcomes' deviations, ``(T,)``.
+    """
+
+    model: DEKL
+    noise: Tensor
+    nugget: Tensor
+    center: Tensor
+    scale: Tensor
+
+
+def fit_for_search(
+    x: Tensor, y: Tensor, variances: Tensor, is_guess: Tensor, space: Space, related: Related | None, settings: Settings
+) -> SearchFit:
+    """Fit float64 points ``(N, D)`` to outcomes ``(N, T)`` with these noise variances. NaN in either means unknown.
+
+    Unlike the regressor's, this Fourier block joins as a prior and sees the rows afterwards. It then corrects the
+    members, so the mean passes through noise-free observations. Outcomes that are only guesses get more noise.
+    """
+    is_missing, is_learned, is_flat = y.isnan(), variances.isnan(), are_close(*extremes(y))
+    center, scale = _units(y, variances.nan_to_num(), is_flat)
+    if related is not None:  # It is the better guess at the scale of outcomes that are all equal so far.
+        scale = related.scale.where(is_flat & related.scale.isfinite(), scale)
+    given = (variances.nan_to_num() / scale.square() + _GUESS_NOISE * is_guess).masked_fill(is_missing, _MISSING_NOISE)
+    outcomes = NoisyTargets(((y - center) / scale).nan_to_num(), given, is_learned)
+    inputs = space.encoder(x)
+
+    observed = outcomes.values
+    prior, loss = fit_search_prior(space, inputs, outcomes, is_flat, None, settings.generator)
+    if related is not None:  # Earlier campaigns count unless the observations are less probable with them.
+        residuals = outcomes._replace(values=(observed - related.mean(inputs).detach()) * ~is_missing)
+        informed, informed_loss = fit_search_prior(space, inputs, residuals, is_flat, related, settings.generator)
+        if informed_loss < loss or is_flat.all():
+            prior, outcomes = informed, residuals
+    margin = 1 + _MARGIN_ROWS / (~is_missing).sum(0).double()
+    block = prior.block(space, margin, settings.generator)
+    learned, nugget = margin * prior.noise, torch.full_like(scale, LEAST_NOISE)
+    network, weights = block
+
+    if len(x) >= _MIN_ROWS_FOR_MEMBERS and not is_flat.all():
+        nugget, block_error = _check_block(block, inputs, outcomes, learned)
+        folds = Folds.draw(inputs.new_ones(len(inputs)), NUM_FOLDS, settings.generator, groups=label_copies(x, y))
+        untrained = member_network(inputs, {}, 2 * y.size(-1), settings)
+        problem = Problem([untrained], inputs.float(), nn.Sequential(), folds, settings.schedule, settings.generator)
+        members, error = _try_members(problem, outcomes)
+        if (is_better := (error < block_error) & ~is_flat).any():
+            learned = torch.where(is_better, learned.minimum(error), learned)
+            unexplained = error - _mean(outcomes.noise(learned), _is_plain(outcomes))
+            nugget = torch.where(is_better, unexplained.clamp_min(LEAST_NOISE), nugget)
+            share = torch.full_like(scale, _WHOLE_SHARE).masked_fill(is_better, _EVEN_SHARE)
+            # Whatever its share, the prior keeps its own covariance.
+            of_members = average([each.unbind(1)[MEAN] for each in members.weights()])
+            weights = mix([of_members, weights.widened(1 / share)], torch.stack([1 - share, share]))
+            network = problem.joined_with([network])
+
+    if prior.related is not None:
+        known = torch.eye(y.size(-1)).to(y)
+        network = Concatenated([network, prior.related.mean])
+        weights = BlocksPlusLowRank.of(weights).followed_by(known, torch.full_like(known, KNOWN))
+    features = nn.Sequential(space.encoder, network.double())
+    model = SearchNetwork.model_in_target_units(Calendar(x.size(-1), []), features, weights, center, scale)
+    noise = outcomes.noise(learned) + nugget
+    model = model.condition(x, center + scale * observed, noise=noise * scale.square())
+    typical_noise = _mean(noise, ~is_missing & ~is_guess)
+    nugget = nugget.masked_fill(is_learned.all(0), LEAST_NOISE)  # It cannot be told from a noise that was learned.
+    return SearchFit(model, typical_noise * scale.square(), nugget * scale.square(), center, scale)
+
+
+def _units(y: Tensor, variances: Tensor, is_flat: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each outcome's centre and scale, in which a very noisy row counts for little."""
+    typical_variance = variances.masked_fill(y.isnan(), torch.nan).nanmedian(0).values
+    typical_square = (y - y.nanmedian(0).values).square().nanmedian(0).values + typical_variance
+    weights = torch.where(typical_square > 0, typical_square / (typical_square + variances), 1)
+    by_outcome = [moments(values[:, None], weight) for values, weight in zip(y.mT, weights.mT, strict=True)]
+    center, stddev = map(torch.cat, zip(*by_outcome, strict=True))
+    # Equal outcomes have no spread. Their size stands in for it until one differs.
+    stddev = torch.where(is_flat, center.abs().masked_fill(center == 0, 1), stddev)
+    noise = _mean(weights * variances, ~y.isnan()) / _mean(weights, ~y.isnan())
+    return center, stddev.maximum(noise.sqrt())
+
+
+def _check_block(block: LinearModel, inputs: Tensor, outcomes: NoisyTargets, learned: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the variance that the block's finitely many features cannot follow, and its error on unseen rows."""
+    features, stddevs = block.network(inputs), cast(LowRankPlusDiagonal, block.weights).stddev
+    nugget, is_plain = torch.full_like(learned, LEAST_NOISE), _is_plain(outcomes)
+    for _ in range(_NUGGET_ROUNDS):
+        noise = outcomes.noise(learned) + nugget
+        design = features * stddevs[:, None] * noise.mT.rsqrt()[..., None]  # (T, N, F)
+        root = design @ Ridge(design).inverse_root
+        whitened = (outcomes.values * noise.rsqrt()).mT[..., None]
+        residuals = (whitened - root @ (root.mT @ whitened)).squeeze(-1).mT
+        # Left out, a row's residual and its variance both grow by 1 / (1 - leverage).
+        unexplained = (1 - root.square().sum(-1).mT).clamp_min(torch.finfo(noise.dtype).eps)
+        squares, variance = noise * (residuals / unexplained).square(), noise / unexplained
+        # An average that is weighted by precision, since the quiet rows show a nugget best.
+        excess = _mean(squares / variance - 1, is_plain) / _mean(1 / noise, is_plain)
+        nugget = (nugget + excess).clamp_min(LEAST_NOISE)
+    return nugget, _mean(squares, is_plain)
+
+
+def _try_members(problem: Problem, outcomes: NoisyTargets) -> tuple[Members, Tensor]:
+    """Return the members, and the mean squared error ``(T,)`` of their average on unseen rows."""
+    is_plain, folds = _is_plain(outcomes), problem.folds
+    targets = outcomes.values.masked_fill(~is_plain, torch.nan)
+    members = train_on_real_targets(problem, targets)
+    by_outcome = zip(members.held_out(folds).unbind(1), targets[folds.held_out].unbind(1), strict=True)
+    return members, torch.stack([squared_error(*each, folds) for each in by_outcome]) / is_plain.double().mean(0)
+
+
+def _is_plain(outcomes: NoisyTargets) -> Tensor:
+    """Which outcomes are neither missing nor lost in their noise, and so can train and judge the members."""
+    typical = outcomes.given.masked_fill(outcomes.given >= _MISSING_NOISE, torch.nan).nanmedian(0).values
+    return outcomes.given <= 1 + typical
+
+
+def _mean(values: Tensor, is_counted: Tensor) -> Tensor:
+    return values.masked_fill(~is_counted, torch.nan).nanmean(0)

@@ -1,0 +1,186 @@
+"""The surrogate's prior, an RBF kernel plus a bowl, with the scales that the observations make most probable."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._utils.minimize import minimize
+from .._weights import Gaussian, LowRankPlusDiagonal
+from ..learners import Concatenated, FourierFeatures
+from ..models import LEAST_NOISE, gp_evidence, sample_for_kernel
+from ._related import Related
+from ._space import Space
+
+# Each update costs their cube, and fewer would hold too little detail near an optimum.
+_NUM_FOURIER_FEATURES = 512
+# Each step of the fit costs the cube of the rows.
+_MAX_ROWS = 500
+# The median of the noise's log-normal prior. The other variances' is 1, and a length scale's √D, as distances grow so.
+_NOISE = math.exp(-4)
+# The deviation of the noise's logarithm. That of every other scale is 1.
+_NOISE_SPREAD = 1.5
+# The common length scale and the noise, in prior deviations. The evidence often has two peaks: a smooth function with
+# much noise, and a detailed one with little.
+_STARTS = ((0, 1), (-2, -1))
+# The variance of a bowl's terms for one uniform column of weight 1: 0.8 from the square and 4 from the slope.
+_COLUMN_VARIANCE = 4.8
+
+
+class Bowl(nn.Module):
+    """The terms of a·Σ w(z - c)² + b, for any a, b and centre c.
+
+    In many dimensions a stationary kernel is least sure of the corners, and a search spends its budget there. With a
+    bowl, one poor corner speaks for the others.
+
+    Attributes:
+        weight: w, one for each input.
+        offset: The mean of Σ wz² over the search space.
+    """
+
+    weight: Tensor
+    offset: Tensor
+
+    def __init__(self, in_features: int) -> None:
+        super().__init__()
+        self.in_features = in_features
+        self.register_buffer("weight", torch.zeros(in_features, dtype=torch.float64))
+        self.register_buffer("offset", torch.zeros((), dtype=torch.float64))
+
+    def forward(self, z: Tensor) -> Tensor:
+        """Map ``(..., N, P)`` to ``(..., N, P + 2)``: a constant, the square, and the slopes."""
+        square = (self.weight * z.square()).sum(-1, keepdim=True) - self.offset
+        return torch.cat([torch.ones_like(square), square, 2 * self.weight * z], dim=-1)
+
+
+class LinearModel(NamedTuple):
+    """Fixed features, and their weights ``(T, F)``."""
+
+    network: nn.Module
+    weights: Gaussian
+
+
+class NoisyTargets(NamedTuple):
+    """Standardised outcomes and their noise, each ``(N, T)``.
+
+    Attributes:
+        values: With 0 for a missing one.
+        given: The variance that the user knows, or else 0. That of a missing outcome is huge.
+        is_learned: Where the user knows none.
+    """
+
+    values: Tensor
+    given: Tensor
+    is_learned: Tensor
+
+    def noise(self, learned: Tensor) -> Tensor:
+        """Return each one's variance, given each outcome's learned variance ``(T,)``."""
+        return self.given + self.is_learned * learned
+
+
+class SearchPrior(NamedTuple):
+    """The length scales ``(D,)``, and each outcome's variances ``(T,)`` of the RBF part, the bowl and the noise.
+
+    What is known from ``related`` campaigns is added, but for its mean.
+    """
+
+    lengthscale: Tensor
+    rbf_variance: Tensor
+    bowl_variance: Tensor
+    noise: Tensor
+    related: Related | None
+
+    def covariance(self, space: Space, inputs: Tensor) -> Tensor:
+        """Return that of the noise-free outcomes, ``(T, N, N)``."""
+        terms = self._bowl(space)(inputs)
+        smooth = _rbf(inputs / self.lengthscale[space.column], self.rbf_variance[:, None, None])
+        if self.related is not None:
+            root = self.related.spread(inputs) * self.related.stddev[:, None]
+            smooth = smooth + root @ root.mT
+        return smooth + (terms * self._term_variances(terms.size(-1))[:, None]) @ terms.mT
+
+    def feature_covariance(self, space: Space, inputs: Tensor, generator: torch.Generator) -> Tensor:
+        """Return the approximation to :meth:`covariance` that one random block makes."""
+        block = self.block(space, torch.ones_like(self.noise), generator)
+        _, root = block.weights.predict(block.network(inputs))
+        return root @ root.mT
+
+    def block(self, space: Space, widening: Tensor, generator: torch.Generator) -> LinearModel:
+        """Return it as features of the inputs, and weights whose variances are multiplied by ``widening`` ``(T,)``."""
+        lengthscale = self.lengthscale[space.column]
+        fourier = FourierFeatures(
+            len(lengthscale),
+            _NUM_FOURIER_FEATURES,
+            lengthscale=lengthscale,
+            generator=generator,
+            device=lengthscale.device,
+            dtype=lengthscale.dtype,
+        )
+        smooth = self.rbf_variance[:, None].expand(-1, _NUM_FOURIER_FEATURES)
+        variances = widening[:, None] * torch.cat([smooth, self._term_variances(len(lengthscale) + 2)], dim=-1)
+        parts, stddev = [fourier, self._bowl(space)], variances.sqrt()
+        if self.related is not None:
+            parts, stddev = [*parts, self.related.spread], torch.cat([stddev, self.related.stddev], dim=-1)
+        return LinearModel(Concatenated(parts), LowRankPlusDiagonal.diagonal(torch.zeros_like(stddev), stddev))
+
+    def _bowl(self, space: Space) -> Bowl:
+        """A column bends the bowl as much as it bends the RBF part, and all its terms together have a variance of 1."""
+        relevance = self.lengthscale**-2
+        weight = relevance / (_COLUMN_VARIANCE * relevance.square().sum()).sqrt()
+        bowl = Bowl(len(space.column))
+        bowl.weight, bowl.offset = weight[space.column], weight.sum()
+        return bowl
+
+    def _term_variances(self, num_terms: int) -> Tensor:
+        """The constant, which comes first, is as uncertain as one outcome."""
+        bends = self.bowl_variance[:, None].expand(-1, num_terms - 1)
+        return torch.cat([torch.ones_like(bends[:, :1]), bends], dim=-1)
+
+
+def fit_search_prior(
+    space: Space,
+    inputs: Tensor,
+    outcomes: NoisyTargets,
+    is_flat: Tensor,
+    related: Related | None,
+    generator: torch.Generator,
+) -> tuple[SearchPrior, float]:
+    """Return the most probable prior, and its loss. Flat outcomes ``(T,)`` keep the median variances, with no noise."""
+    num_columns, num_outcomes = space.num_columns, len(is_flat)
+    inputs, *parts = sample_for_kernel(inputs, *outcomes, size=_MAX_ROWS, generator=generator)
+    outcomes = NoisyTargets(*parts)
+    median = 1 if related is None else related.unexplained
+
+    def scales(raw: Tensor) -> SearchPrior:
+        common, own, rbf_variance, bowl_variance, noise = raw.split([1, num_columns, *[num_outcomes] * 3])
+        return SearchPrior(
+            lengthscale=math.sqrt(num_columns) * (common + own).exp(),
+            rbf_variance=median * rbf_variance.exp(),
+            bowl_variance=median * bowl_variance.exp(),
+            noise=_NOISE * (_NOISE_SPREAD * noise).exp() * ~is_flat,
+            related=related,
+        )
+
+    def loss(raw: Tensor, *, as_features: bool = False) -> Tensor:
+        prior = scales(raw)
+        signal = prior.feature_covariance(space, inputs, generator) if as_features else prior.covariance(space, inputs)
+        evidence = gp_evidence(signal, outcomes.values, outcomes.noise(prior.noise) + LEAST_NOISE)
+        return 0.5 * raw.square().sum() - evidence[~is_flat].sum()
+
+    def start(common: float, noise: float) -> Tensor:
+        return inputs.new_tensor([common, *[0] * (num_columns + 2 * num_outcomes), *[noise] * num_outcomes])
+
+    optima = [minimize(loss, start(*each), max_steps=50) for each in _STARTS]
+    # On many rows the kernel may prefer more detail than the block's finitely many features can hold.
+    best = min(optima, key=lambda raw: loss(raw, as_features=True).item())
+    return scales(best), loss(best).item() / len(inputs)
+
+
+def _rbf(x: Tensor, outputscale: Tensor) -> Tensor:
+    """Return the RBF kernel's matrix, for rows ``(N, D)`` that are divided by their length scales."""
+    half_norms = 0.5 * x.square().sum(-1, keepdim=True)
+    correlation = (x @ x.mT - half_norms - half_norms.mT).clamp(-100, 0).exp()
+    # A very short length scale makes that difference inexact. This bound on a row's errors keeps the matrix definite.
+    rounding = len(x) * torch.finfo(x.dtype).eps * half_norms.detach().squeeze(-1)
+    return outputscale * correlation.diagonal_scatter(correlation.diagonal() + rounding)

@@ -1,0 +1,57 @@
+"""Classification: a cross-fit of the logits, which falls back on the base rates at unfamiliar rows."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import one_hot
+
+from .._data.folds import NUM_FOLDS, Folds
+from ..inference import HeldOut, calibrate
+from ..learners import Concatenated
+from ..likelihoods import CategoricalLikelihood, LikelihoodParameters, response_of
+from ._columns.table import Table
+from ._features.encoding import encode
+from ._features.extrapolation import fit_departures
+from ._features.members import Settings, fit_labels
+from ._features.novelty import fit_novelty
+from ._saving.estimators import FittedFunction
+from ._saving.networks import TableNetwork
+from ._targets.links import BaseRateSoftmax, Softmax
+
+
+def fit_classifier(table: Table, labels: Tensor, class_weight: Tensor, settings: Settings) -> FittedFunction:
+    """Fit labels ``(N,)`` from 0. The odds of each class are multiplied by its weight, ``(C,)``, after training."""
+    generator, num_classes = settings.generator, len(class_weight)
+    folds = Folds.draw(table.weight, NUM_FOLDS, generator, groups=table.groups, blocks=table.blocks, strata=labels)
+    encoding = encode(table, _as_numbers(labels, num_classes), folds, generator)
+    found, log_base = fit_labels(table, encoding, labels, num_classes, folds, settings)
+
+    # Logits need no more than float32, which halves a file.
+    features = nn.Sequential(encoding.encoder, found.network.float()).double()
+    found = found._replace(weights=found.weights.map(lambda part: part.float().double()))
+    departures = fit_departures(table, encoding, lambda x: features(x) @ found.weights.mean.mT, generator)
+    network = nn.Sequential(encoding.calendar, Concatenated([features, departures.module]))
+    weights = found.weights.extended(departures.module.out_features)
+    link = BaseRateSoftmax(num_classes).to(labels.device)
+    link.log_weight, link.log_base = class_weight.log(), log_base
+    model = TableNetwork.model_of(network, encoding.calendar.in_features, weights, found.offset)
+    return FittedFunction(model, link, fit_novelty(table, encoding, generator))
+
+
+def recalibrated_link(link: Softmax, logits: Tensor, labels: Tensor) -> Softmax:
+    """Return a copy whose sharpness and bias suit the moderated logits ``(N, C)`` of unseen rows."""
+    logits = link.sharpness * logits + link.bias
+    y, zeros = labels[:, None].to(logits), torch.zeros_like(logits)
+    parameters = LikelihoodParameters(response_of(CategoricalLikelihood(link.num_classes)), torch.ones_like(logits[0]))
+    found = calibrate(HeldOut(logits[None], zeros, zeros, y, torch.ones_like(y)), parameters, logits.new_empty(0))
+    calibrated, sharpness = copy.deepcopy(link), found.sharpness.squeeze()
+    calibrated.sharpness = sharpness * link.sharpness
+    calibrated.bias = sharpness * link.bias + found.bias
+    return calibrated
+
+
+def _as_numbers(labels: Tensor, num_classes: int) -> Tensor:
+    """Return standardised indicators of the classes. Of two classes, one says it all."""
+    indicators = one_hot(labels, num_classes).double()[:, int(num_classes == 2) :]
+    return (indicators - indicators.mean(0)) / indicators.var(0).mean().sqrt().clamp_min(1 / len(labels))

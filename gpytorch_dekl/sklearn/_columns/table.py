@@ -1,0 +1,36 @@
+"""The training rows, as numbers."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .column import Column
+
+
+class Table(NamedTuple):
+    """Training rows.
+
+    Attributes:
+        x: Float64 ``(N, D)``.
+        columns: What those hold.
+        weight: Positive, ``(N,)``.
+        groups: Rows that share one are held out together, ``(N,)``.
+        is_first: False for a row that only repeats an earlier one, ``(N,)``.
+        blocks: Rows that share one are in the same fold, ``(N,)``. By default they are the groups.
+    """
+
+    x: Tensor
+    columns: tuple[Column, ...]
+    weight: Tensor
+    groups: Tensor
+    is_first: Tensor
+    blocks: Tensor | None = None
+
+    @property
+    def num_distinct(self) -> int:
+        """The number of rows without the copies."""
+        return int(self.is_first.sum())
+
+    def take(self, rows: Tensor) -> "Table":
+        """Keep some rows, for a backtest, which has no blocks."""
+        return Table(self.x[rows], self.columns, self.weight[rows], self.groups[rows], self.is_first[rows])

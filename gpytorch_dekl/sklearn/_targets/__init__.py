@@ -1,0 +1,1 @@
+"""From the latent function to the distribution of the target, and the code that fits each step."""

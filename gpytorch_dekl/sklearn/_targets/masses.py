@@ -1,0 +1,143 @@
+"""Values of a target that lie far from its bulk, such as a timeout."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import one_hot, pad
+from torch.nn.utils.rnn import pad_sequence
+
+from ..._data.folds import Folds
+from ..._utils.memory import by_rows
+from ..._utils.privacy import MIN_CELL, cell_means, roughly
+from ...learners import Affine
+from .._columns.table import Table
+from .._features.encoding import Encoding
+from .._features.members import Settings, fit_labels
+from .pilot import Pilot
+
+# Fewer rows show no bulk.
+_MIN_ROWS = 20
+# The most far values at one end, as a part of the rows. More are a range of their own, which a warp can follow.
+_MAX_SHARE = 0.02
+# The empty stretch before them is at least this many times the reach of the other rows.
+_MIN_GAP = 5.0
+# Differing values that the inputs single out this well are a group, whose spread a mass would lose.
+_EXPLAINED = 0.4
+
+
+class FarMasses(nn.Module):
+    """A values for each of T targets, whose chances are linear in a model's F features.
+
+    Attributes:
+        values: ``(A, T)``. A target with fewer has a chance of zero for the rest.
+        weight: With ``offset``, gives the chances: ``(A, T, F)`` and ``(A, T)``.
+    """
+
+    values: Tensor
+    weight: Tensor
+    offset: Tensor
+
+    def __init__(self, num_masses: int, num_targets: int, num_features: int) -> None:
+        super().__init__()
+        for name, shape in {"values": (), "weight": (num_features,), "offset": ()}.items():
+            self.register_buffer(name, torch.zeros(num_masses, num_targets, *shape, dtype=torch.float64))
+
+    @classmethod
+    def of(cls, values: Tensor, weight: Tensor, offset: Tensor) -> "FarMasses":
+        """Return the masses with these attributes."""
+        masses = cls(*weight.shape)
+        masses.values, masses.weight, masses.offset = values, weight, offset
+        return masses
+
+    def forward(self, features: Tensor) -> Tensor:
+        """Map ``(N, F)`` to the chances ``(A, T, N)``, which sum to at most 1."""
+        chances = (self.weight @ features.mT + self.offset.unsqueeze(-1)).clamp_min(0)
+        return chances / chances.sum(0).clamp_min(1)
+
+
+def far_rows(y: Tensor, pilot: Pilot | None = None) -> Tensor:
+    """Return which of the targets ``(N,)`` lie far beyond the others."""
+    is_far, known = torch.zeros_like(y, dtype=torch.bool), y[~y.isnan()]
+    if len(known) < _MIN_ROWS:
+        return is_far
+    for sign in (1, -1):
+        is_beyond = sign * y > _end_of_bulk((sign * known).sort().values)
+        if pilot is not None and is_beyond.any() and y[is_beyond].unique(return_counts=True)[1].max() < MIN_CELL:
+            sampled = is_beyond[pilot.rows]
+            is_beyond &= ~(pilot.left_out(sampled.to(y.dtype))[sampled].mean() > _EXPLAINED)
+        is_far |= is_beyond
+    return is_far
+
+
+def mass_values(far: Tensor, center: Tensor) -> Tensor:
+    """Return the values that stand for far targets ``(n,)``: any that many rows share, and means of the others."""
+    values, counts = far.unique(return_counts=True)
+    masses, others = [values[counts >= MIN_CELL]], values.repeat_interleave(counts * (counts < MIN_CELL))
+    for side in (others[others < center], others[others > center]):
+        if len(side) >= MIN_CELL:
+            masses.append(cell_means(side, max_cells=4))
+        elif len(side):
+            masses.append(center + roughly(side.mean(0, keepdim=True) - center))
+    return torch.cat(masses)
+
+
+class Masses(NamedTuple):
+    """One target's A masses, whose chances are ``weight`` ``(A, C)`` times a network's C outputs, plus ``offset``."""
+
+    values: Tensor
+    weight: Tensor
+    offset: Tensor
+    networks: list[nn.Module]
+
+
+def fit_masses(table: Table, encoding: Encoding, y: Tensor, is_far: Tensor, folds: Folds, settings: Settings) -> Masses:
+    """Take one target ``(N,)``. A classifier tells its masses from its bulk, but for those of a few rows."""
+    values = mass_values(y[is_far & table.is_first], y[~is_far].nanmean())
+    is_at = nearest_mass(y, values) * is_far[:, None]  # (N, A)
+    weight = table.weight * ~y.isnan()
+    rate = weight @ is_at / weight.sum()
+    is_learned = is_at[table.is_first].sum(0) >= MIN_CELL
+    if not is_learned.any():
+        return Masses(values, values.new_empty(len(values), 0), rate, [])
+
+    labels = pad(is_at[:, is_learned], (1, 0), value=0.5).argmax(-1)
+    found, _ = fit_labels(table, encoding, labels, 1 + int(is_learned.sum()), folds, settings)
+    network = nn.Sequential(found.network, Affine.of(found.weights.mean.mT, found.offset), nn.Softmax(-1))
+    own = pad(torch.eye(len(values)).to(values)[:, is_learned], (1, 0))
+    # A mass weighs so much in the mean that its chances must add up to its rate. A missing target was labelled as bulk.
+    with torch.no_grad():
+        chances = table.weight @ by_rows(network.double(), encoding.inputs) / table.weight.sum()
+    own = own * pad(rate[is_learned], (1, 0)) / chances
+    return Masses(values, own, rate * ~is_learned, [network])
+
+
+def joined_masses(by_target: list[Masses], start: int, num_features: int) -> FarMasses | None:
+    """Return the masses of all targets, whose networks give a model's features from ``start`` on."""
+    weights = []
+    for masses in by_target:
+        end = start + masses.weight.size(-1)
+        weights.append(pad(masses.weight, (start, num_features - end)))
+        start = end
+    values, offset = (pad_sequence([getattr(each, name) for each in by_target]) for name in ("values", "offset"))
+    return FarMasses.of(values, pad_sequence(weights), offset) if len(values) else None
+
+
+def nearest_mass(y: Tensor, masses: Tensor) -> Tensor:
+    """Return indicators ``(N, A)`` of the mass that is nearest to each target."""
+    if not len(masses):
+        return y.new_empty(len(y), 0)
+    return one_hot((y[:, None] - masses).abs().argmin(-1), len(masses)).to(y.dtype)
+
+
+def _end_of_bulk(ordered: Tensor) -> Tensor:
+    """Return the largest of the sorted values that is not cut off from those below by a huge gap."""
+    distinct = ordered.unique_consecutive()
+    least_far = distinct[-min(len(distinct), 1 + int(_MAX_SHARE * len(ordered)))]
+    size = max(int((ordered < least_far).sum()), len(ordered) // 2 + 1)
+    low, median, high = (ordered[round(share * (size - 1))] for share in (0.1, 0.5, 0.9))
+    candidates = ordered[size - 1 :]
+    reach = torch.maximum(candidates[:-1] - median, high - low)
+    # A tail that already reaches far is a heavy one, in which wide gaps are normal.
+    is_gap = candidates.diff() > _MIN_GAP * reach * reach / (high - low)
+    return candidates[is_gap.nonzero()[0, 0]] if is_gap.any() else ordered[-1]

@@ -1,0 +1,157 @@
+"""The scale on which a target is fitted, and the values that it can take."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._utils.privacy import MIN_CELL, cell_means
+from ..._utils.random import fill_uniform
+from ..._utils.scales import are_close
+from .curves import RisingCurve
+from .outcomes import Outcome
+from .pilot import Pilot
+
+# Fewer rows can all be positive by chance. And they need this many to show a shape.
+_MIN_ROWS_FOR_SIGN, _MIN_ROWS_FOR_SHAPE = 10, 100
+# An extreme value is a mass if it has this share of all rows, and this many times the next value's.
+_MASS_SHARE, _MASS_RATIO = 0.01, 3
+# Larger whole numbers are amounts, for which the rounding does not matter.
+_MAX_COUNT = 10_000
+# A less plain warp must lower the pilot's pinball loss by this part, and by this many standard errors.
+_MIN_GAIN, _MIN_ERRORS = 0.01, 2.5
+# Of stochastic EM, which draws the latent values behind a count or a mass.
+EM_ROUNDS = 8
+# The quantiles that judge a warp. Further ones would rest on a few rows.
+_LEVELS = (0.05, 0.2, 0.35, 0.5, 0.65, 0.8, 0.95)
+
+
+class LatentTarget(NamedTuple):
+    """One target, ready to be fitted with Gaussian noise.
+
+    Attributes:
+        values: The latent values ``(N,)``. Behind a mass they are drawn.
+        outcome: What turns them back into the target. Its residual is Gaussian so far.
+        is_latent: Whether they are other than the target itself.
+        has_mass: Whether some were drawn.
+    """
+
+    values: Tensor
+    outcome: Outcome
+    is_latent: bool
+    has_mass: bool
+
+
+def latent_target(y: Tensor, is_first: Tensor, pilot: Pilot, generator: torch.Generator) -> LatentTarget:
+    """Choose the warp under which the pilot's quantiles do best, for targets ``(N,)`` that may hold NaN."""
+    known = y[is_first & ~y.isnan()]
+    outcome, has_mass = _support(known)
+    if len(known) < _MIN_ROWS_FOR_SHAPE or are_close(known.min(), known.max()):
+        return LatentTarget(y, outcome, is_latent=False, has_mass=False)
+
+    identity, sample = outcome.warp, y[pilot.rows]
+    best = _try(identity, outcome, sample, has_mass, pilot, generator)
+    for warp in _warps(known, outcome, generator):
+        trial = _try(warp, outcome, sample, has_mass, pilot, generator)
+        gain = best.losses - trial.losses
+        if gain.mean() > max(_MIN_GAIN * best.losses.mean(), _MIN_ERRORS * gain.std() / len(gain) ** 0.5):
+            best = trial
+    outcome.warp = best.warp
+    values = y if best.warp is identity else best.warp.invert(y[None])[0][0]
+    if has_mass:
+        values = _draw_masses(outcome, y, values, pilot.everywhere(best.values), best.stddev, generator)
+    return LatentTarget(values, outcome, is_latent=has_mass or best.warp is not identity, has_mass=has_mass)
+
+
+def pinball_loss(y: Tensor, quantiles: Tensor, levels: Tensor) -> Tensor:
+    """Return each row's mean loss, for targets ``(N,)`` and quantiles ``(..., N, Q)``."""
+    errors = y[:, None] - quantiles
+    return torch.maximum(levels * errors, (levels - 1) * errors).mean(-1)
+
+
+class _Trial(NamedTuple):
+    """A warp, and at the pilot's rows its latent values, their residuals' deviation, and each row's loss."""
+
+    warp: RisingCurve
+    values: Tensor
+    stddev: Tensor
+    losses: Tensor
+
+
+def _try(
+    warp: RisingCurve, outcome: Outcome, y: Tensor, has_mass: bool, pilot: Pilot, generator: torch.Generator
+) -> _Trial:
+    """Alternate between fitting the latent values and drawing those behind a mass, which is stochastic EM."""
+    outcome.warp = warp
+    values = warp.invert(y[None])[0][0]
+    for rounds_left in reversed(range(EM_ROUNDS if has_mass else 1)):
+        mean = pilot.left_out(values)
+        stddev = (values - mean).square().mean().sqrt()
+        if rounds_left:
+            values = _draw_masses(outcome, y, values, mean, stddev, generator)
+    levels = y.new_tensor(_LEVELS)
+    quantiles = outcome(mean[None, :, None], stddev, torch.special.ndtri(levels)[None, None])[0]
+    return _Trial(warp, values, stddev, pinball_loss(y, quantiles, levels))
+
+
+def _draw_masses(
+    outcome: Outcome, y: Tensor, values: Tensor, mean: Tensor, stddev: Tensor, generator: torch.Generator
+) -> Tensor:
+    drawn = mean + stddev * outcome.residuals(mean[None], stddev, y[None], generator)[0]
+    return torch.where((y == outcome.lower) | (y == outcome.upper), drawn, values)
+
+
+def _support(y: Tensor) -> tuple[Outcome, bool]:
+    """Return an outcome with the bounds and the rounding, and whether a bound holds a mass."""
+    outcome, (values, counts) = Outcome(1).to(y.device), y.unique(return_counts=True)
+    if len(y) < _MIN_ROWS_FOR_SIGN or are_close(values[0], values[-1]):
+        return outcome, False
+    has_mass, may_have_shape = False, len(y) >= _MIN_ROWS_FOR_SHAPE
+    for bound, sign, end, neighbour in ((outcome.lower, 1, 0, 1), (outcome.upper, -1, -1, -2)):
+        is_frequent = may_have_shape and counts[end] >= max(MIN_CELL, _MASS_SHARE * len(y))
+        if is_frequent and (values[end] == 0 or len(values) == 2 or counts[end] >= _MASS_RATIO * counts[neighbour]):
+            bound.copy_(values[end])
+            has_mass = True
+        elif sign * values[end] >= 0:
+            bound.zero_()
+        elif values[0] >= 0 and values[-1] <= 1:  # A fraction.
+            bound.fill_(1)
+    outcome.rounding.fill_(may_have_shape and values.equal(values.round()) and values.abs().max().item() <= _MAX_COUNT)
+    return outcome, has_mass
+
+
+def _warps(y: Tensor, outcome: Outcome, generator: torch.Generator) -> Iterator[RisingCurve]:
+    """Yield the square root and the logarithm for a target that is never negative, and then the ranks."""
+    if y.min() >= 0:
+        least, most = cell_means(y.sort().values)[[0, -1]]
+        # The curves reach well past the data, so that a trend can leave it.
+        roots = _knots(least.sqrt() / 2, 1.5 * most.sqrt())
+        yield RisingCurve.through(roots, roots.square())
+        shift = cell_means(y[y > 0].sort().values, max_cells=10)[0] if y.min() == 0 else 0
+        logs = _knots((least + shift).log() - 1, (most + shift).log() + 1)
+        yield RisingCurve.through(logs, logs.exp() - shift)
+
+    is_inside = (y > outcome.lower) & (y < outcome.upper)
+    if len(y[is_inside].unique()) > 2 and is_inside.sum() >= 2 * MIN_CELL:
+        spread = y + outcome.rounding * fill_uniform(torch.empty_like(y), -0.5, 0.5, generator)
+        below = (y <= outcome.lower).sum()
+        ranks = below + 0.5 + torch.arange(int(is_inside.sum())).to(y)
+        yield curve_of_ranks(torch.special.ndtri(ranks / len(y)), spread[is_inside].sort().values)
+
+
+def curve_of_ranks(scores: Tensor, values: Tensor) -> RisingCurve:
+    """Return the curve through sorted values at their normal scores. Beyond them it is as steep as in the middle."""
+    scores, values = cell_means(scores), cell_means(values)
+    inner = _knots(scores[0], scores[-1], RisingCurve.NUM_KNOTS - 2)
+    right = torch.searchsorted(scores, inner).clamp(1, len(scores) - 1)
+    part = (inner - scores[right - 1]) / (scores[right] - scores[right - 1])
+    heights = values[right - 1].lerp(values[right], part)
+    rises, step = heights.diff(), inner[1] - inner[0]
+    first, last = (max(ends.mean(), rises.median()) for ends in (rises[:3], rises[-3:]))
+    heights = torch.cat([heights[:1] - first, heights, heights[-1:] + last])
+    return RisingCurve.through(_knots(inner[0] - step, inner[-1] + step), heights)
+
+
+def _knots(first: Tensor, last: Tensor, count: int = RisingCurve.NUM_KNOTS) -> Tensor:
+    return first + (last - first) * torch.linspace(0, 1, count, dtype=first.dtype, device=first.device)
