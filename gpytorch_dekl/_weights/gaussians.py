@@ -8,7 +8,6 @@ from typing import Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from .._utils.modes import without_autocast
 from .._utils.random import fill_normal
@@ -58,20 +57,17 @@ class Gaussian(ABC):
 
     def predict(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Return the mean ``(..., N)`` and a covariance root ``(..., N, K)`` of Φa, in the dtype of Φ."""
-        if features.dtype != self.mean.dtype:
-            mean, root = self.predict(features.to(self.mean.dtype))
-            return mean.to(features.dtype), root.to(features.dtype)
+        rows = features.to(self.mean.dtype)
         with without_autocast(features.device):
-            return (features @ self.mean.unsqueeze(-1)).squeeze(-1), self._project(features)
+            mean, root = (rows @ self.mean.unsqueeze(-1)).squeeze(-1), self._project(rows)
+        return mean.to(features.dtype), root.to(features.dtype)
 
     def marginals(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Return the means and variances ``(..., T, N)`` of T outputs, whose weights ``(..., T, F)`` share features."""
-        if features.dtype != self.mean.dtype:
-            mean, variance = self.marginals(features.to(self.mean.dtype))
-            return mean.to(features.dtype), variance.to(features.dtype)
-        columns = features.mT
+        columns = features.to(self.mean.dtype).mT
         with without_autocast(features.device):
-            return self.mean @ columns, self._variances(columns)
+            mean, variance = self.mean @ columns, self._variances(columns)
+        return mean.to(features.dtype), variance.to(features.dtype)
 
     def expected_squared_error(self, features: Tensor, targets: Tensor) -> Tensor:
         """The expectation of ‖y - Φa‖², which is the part of Eq. 8 that depends on q."""
@@ -106,8 +102,9 @@ class Gaussian(ABC):
     def _root(self) -> Tensor:
         return self.predict(torch.eye(self.mean.size(-1), dtype=self.mean.dtype, device=self.mean.device))[1]
 
+    @abstractmethod
     def _variances(self, columns: Tensor) -> Tensor:
-        return squared_norms(self._root(), columns)
+        """φᵀΣφ ``(..., T, N)``, for columns φ ``(..., F, N)``."""
 
     @abstractmethod
     def _project(self, features: Tensor) -> Tensor:
@@ -137,12 +134,6 @@ class FullRank(Gaussian):
         """N(0, I), with the dtype and device of ``like``."""
         identity = torch.eye(num_features, dtype=like.dtype, device=like.device)
         return cls(like.new_zeros(*batch_shape, num_features), identity.expand(*batch_shape, -1, -1))
-
-    def extended(self, count: int) -> "FullRank":
-        """This distribution, followed by ``count`` independent weights that are N(0, 1)."""
-        scale_tril = pad(self.scale_tril, (0, count) * 2)
-        scale_tril.diagonal(dim1=-2, dim2=-1)[..., self.mean.size(-1) :] = 1
-        return FullRank(pad(self.mean, (0, count)), scale_tril)
 
     def full_rank(self) -> "FullRank":
         """This distribution, whose root is triangular already."""
@@ -191,8 +182,27 @@ class PointMass(Gaussian):
         return self._trace() + math.inf
 
 
+class PlusLowRank(Gaussian):
+    """Σ = LLᵀ + UUᵀ, for a sparse L and a ``factor`` U ``(..., F, r)``."""
+
+    factor: Tensor
+
+    def sample(self, num_samples: int, generator: torch.Generator | None = None) -> Tensor:
+        """Draw weights without an F-by-F matrix."""
+        own, shared = (
+            fill_normal(self.mean.new_empty(num_samples, *self.mean.shape[:-1], size), generator)
+            for size in self.factor.shape[-2:]
+        )
+        with without_autocast(own.device):
+            return self.mean + self._times_root(own) + torch.einsum("...fr,s...r->s...f", self.factor, shared)
+
+    @abstractmethod
+    def _times_root(self, draws: Tensor) -> Tensor:
+        """Lz, for draws z ``(S, ..., F)``."""
+
+
 @dataclass(eq=False)
-class LowRankPlusDiagonal(Gaussian):
+class LowRankPlusDiagonal(PlusLowRank):
     """Σ = diag(s²) + UUᵀ, for s ``(..., F)`` and U ``(..., F, r)`` with r ≥ 0. Both KLs cost O(F·r²)."""
 
     stddev: Tensor
@@ -203,14 +213,8 @@ class LowRankPlusDiagonal(Gaussian):
         """Independent weights."""
         return cls(mean, stddev, mean.new_empty(*mean.shape, 0))
 
-    def sample(self, num_samples: int, generator: torch.Generator | None = None) -> Tensor:
-        """Draw weights without an F-by-F matrix."""
-        own, shared = (
-            fill_normal(self.mean.new_empty(num_samples, *self.mean.shape[:-1], size), generator)
-            for size in self.factor.shape[-2:]
-        )
-        with without_autocast(own.device):
-            return self.mean + self.stddev * own + torch.einsum("...fr,s...r->s...f", self.factor, shared)
+    def _times_root(self, draws: Tensor) -> Tensor:
+        return self.stddev * draws
 
     def _variances(self, columns: Tensor) -> Tensor:
         return self.stddev.square() @ columns.square() + squared_norms(self.factor, columns)

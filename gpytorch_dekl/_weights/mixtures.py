@@ -7,12 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._utils.modes import without_autocast
-from .._utils.random import fill_normal
-from .gaussians import Gaussian, LowRankPlusDiagonal, squared_norms, triangular_squared_norms
+from .gaussians import Gaussian, LowRankPlusDiagonal, PlusLowRank, squared_norms, triangular_squared_norms
 
 
-class BlocksPlusLowRank(Gaussian):
+class BlocksPlusLowRank(PlusLowRank):
     """Σ = LLᵀ + UUᵀ, for a block-diagonal, lower triangular L. Its KL terms are dense, as a block may be singular.
 
     Args:
@@ -58,15 +56,9 @@ class BlocksPlusLowRank(Gaussian):
         """One triangle, if a block spans half of it anyway: it takes a third of the calls, and little more work."""
         return self.full_rank() if 2 * max(root.size(-1) for root in self.roots) >= self.mean.size(-1) else self
 
-    def sample(self, num_samples: int, generator: torch.Generator | None = None) -> Tensor:
-        """Draw weights without an F-by-F matrix."""
-        own, shared = (
-            fill_normal(self.mean.new_empty(num_samples, *self.mean.shape[:-1], size), generator)
-            for size in self.factor.shape[-2:]
-        )
-        with without_autocast(own.device):
-            blocks = [torch.einsum("...bjk,s...bk->s...bj", *pair).flatten(-2) for pair in self._by_stack(own)]
-            return self.mean + torch.cat(blocks, dim=-1) + torch.einsum("...fr,s...r->s...f", self.factor, shared)
+    def _times_root(self, draws: Tensor) -> Tensor:
+        blocks = [torch.einsum("...bjk,s...bk->s...bj", *pair).flatten(-2) for pair in self._by_stack(draws)]
+        return torch.cat(blocks, dim=-1)
 
     def _variances(self, columns: Tensor) -> Tensor:
         variances = squared_norms(self.factor, columns)

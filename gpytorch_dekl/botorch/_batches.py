@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 
 import torch
-from gpytorch.means import ConstantMean
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from .._weights import FullRank
-from ..models import DEKL, from_weights
+from .._weights import BlocksPlusLowRank, FullRank
+from ..models import DEKL, constant_mean, from_weights
 from ..variational import posterior_weights
 
 
@@ -29,10 +28,11 @@ class _OwnNetworks(nn.Module):
 def as_batch(models: Sequence[DEKL]) -> DEKL:
     """Join models with constant means, each of which has features of its own."""
     size = max(model.num_features for model in models)
-    padded = [posterior_weights(model).full_rank().extended(size - model.num_features) for model in models]
-    constants = torch.stack([model.mean_module.constant for model in models])
-    mean_module = ConstantMean(batch_shape=constants.shape).to(constants)
-    mean_module.constant = constants
+    padded = [
+        BlocksPlusLowRank.of(posterior_weights(model)).extended(size - model.num_features).full_rank()
+        for model in models
+    ]
+    mean_module = constant_mean(torch.stack([model.mean_module.constant for model in models]))
     network = _OwnNetworks([model.feature_network for model in models], size)
     weights = FullRank(torch.stack([q.mean for q in padded]), torch.stack([q.scale_tril for q in padded]))
     model = from_weights(network, weights, num_outputs=models[0].num_outputs, mean_module=mean_module)

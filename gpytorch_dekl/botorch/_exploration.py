@@ -1,6 +1,6 @@
 """Regression for choosing experiments: often few rows and no noise, in a known search space."""
 
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from ..learners import Concatenated
 from ..models import DEKL, LEAST_NOISE
 from ..sklearn import Calendar, Settings, member_network
 from ._networks import SearchNetwork
+from ._record import OutcomeRecord
 from ._related import Related
 from ._search_prior import LinearModel, NoisyTargets, fit_search_prior
 from ._space import Space
@@ -31,31 +32,16 @@ _EVEN_SHARE, _WHOLE_SHARE = 0.5, 1 - 1e-9
 _NUGGET_ROUNDS = 2
 
 
-class SearchFit(NamedTuple):
-    """A posterior, with what later observations need to know. All is in the outcomes' own units.
-
-    Attributes:
-        model: The posterior.
-        noise: The variance of a new observation, ``(T,)``.
-        nugget: The variance that the features cannot follow, to add to a noise that the user gives: ``(T,)``.
-        center: The outcomes' means, ``(T,)``.
-        scale: The outcomes' deviations, ``(T,)``.
-    """
-
-    model: DEKL
-    noise: Tensor
-    nugget: Tensor
-    center: Tensor
-    scale: Tensor
-
-
 def fit_for_search(
     x: Tensor, y: Tensor, variances: Tensor, is_guess: Tensor, space: Space, related: Related | None, settings: Settings
-) -> SearchFit:
+) -> tuple[DEKL, Tensor, OutcomeRecord]:
     """Fit float64 points ``(N, D)`` to outcomes ``(N, T)`` with these noise variances. NaN in either means unknown.
 
     Unlike the regressor's, this Fourier block joins as a prior and sees the rows afterwards. It then corrects the
     members, so the mean passes through noise-free observations. Outcomes that are only guesses get more noise.
+
+    Returns:
+        The posterior, the variance ``(T,)`` of a new observation, and the record, all in the outcomes' own units.
     """
     is_missing, is_learned, is_flat = y.isnan(), variances.isnan(), are_close(*extremes(y))
     center, scale = _units(y, variances.nan_to_num(), is_flat)
@@ -103,7 +89,7 @@ def fit_for_search(
     model = model.condition(x, center + scale * observed, noise=noise * scale.square())
     typical_noise = _mean(noise, ~is_missing & ~is_guess)
     nugget = nugget.masked_fill(is_learned.all(0), LEAST_NOISE)  # It cannot be told from a noise that was learned.
-    return SearchFit(model, typical_noise * scale.square(), nugget * scale.square(), center, scale)
+    return model, typical_noise * scale.square(), OutcomeRecord(center, scale, nugget * scale.square(), is_flat)
 
 
 def _units(y: Tensor, variances: Tensor, is_flat: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._utils.scales import are_close, extremes
+from .._utils.scales import extremes
 from ..sklearn import Settings, is_code
 from ._exploration import fit_for_search
 from ._failures import in_failing_regions, penalty_sides
 from ._likelihoods import likelihood_of
 from ._observations import check_observations, check_variances
-from ._record import OutcomeRecord
 from ._related import fit_related
 from ._space import Space
 from ._surrogate import DEKLSurrogate
@@ -85,9 +84,9 @@ def fit_surrogate(
     # Where failing is the rule, the model must bend to the worst ordinary value, or the search would keep returning.
     is_guess = in_failing_regions(space.encoder(x), sides)
     y = torch.where(is_guess, y.clamp(*extremes(ordinary)), ordinary)
-    found = fit_for_search(x, y, variances, is_guess, space, known, settings)
-    surrogate = DEKLSurrogate(found.model, likelihood_of(found.noise))
-    surrogate._record = OutcomeRecord(found.center, found.scale, found.nugget, is_flat=are_close(*extremes(y)))
+    model, noise, record = fit_for_search(x, y, variances, is_guess, space, known, settings)
+    surrogate = DEKLSurrogate(model, likelihood_of(noise))
+    surrogate._record = record
     surrogate._observe_failures(x, sides.masked_fill(is_guess, 0))
     return surrogate.requires_grad_(False)
 

@@ -15,17 +15,19 @@ def check_points(X: Tensor) -> Tensor:
 def check_observations(X: Tensor, Y: Tensor, num_outputs: int | None = None) -> tuple[Tensor, Tensor]:
     """Require finite points ``(..., n, d)``, and outcomes ``(..., n, m)`` that may be NaN. ``None`` allows any m."""
     for name, value, columns in (("X", X, "d"), ("Y", Y, "m")):
-        if isinstance(value, Tensor) and value.dim() < 2:
+        if not isinstance(value, Tensor):
+            raise TypeError(
+                f"{name} must be a tensor, got {type(value).__name__}. Convert it with torch.as_tensor({name})."
+            )
+        if value.dim() < 2:
             raise ValueError(
                 f"{name} must have shape (..., n, {columns}), got {tuple(value.shape)}. "
                 f"For a single column, pass {name}.unsqueeze(-1)."
             )
-    if isinstance(X, Tensor) and isinstance(Y, Tensor) and not X.is_floating_point():
+    if not X.is_floating_point():
         Y = Y.double()
-    X = check_points(X)
-    if num_outputs is None and isinstance(Y, Tensor):
-        num_outputs = Y.size(-1)
-    if isinstance(Y, Tensor) and Y.shape[-2:] != (X.size(-2), num_outputs):
+    X, num_outputs = check_points(X), num_outputs or Y.size(-1)
+    if Y.shape[-2:] != (X.size(-2), num_outputs):
         raise ValueError(
             f"X has {X.size(-2)} rows, so Y must have shape (..., {X.size(-2)}, {num_outputs}); got {tuple(Y.shape)}."
         )

@@ -1,11 +1,10 @@
 """What a fitted surrogate remembers of its outcomes, to judge the next ones by."""
 
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor, nn
 
 from .._utils.scales import are_close, extremes
+from ._legacy import migrate_record
 
 _FIELDS = ("center", "scale", "nugget", "is_flat")
 
@@ -33,8 +32,9 @@ class OutcomeRecord(nn.Module):
             self.register_buffer(name, value)
 
     @classmethod
-    def from_state(cls, state: Mapping[str, Tensor], prefix: str) -> "OutcomeRecord | None":
-        """Return a copy of the one in a state dict, if it has one."""
+    def from_state(cls, state: dict[str, Tensor], prefix: str) -> "OutcomeRecord | None":
+        """Return a copy of the one in a state dict, if it has one. One of format 2 is first rewritten in place."""
+        migrate_record(state, prefix)
         if f"{prefix}center" not in state:
             return None
         return cls(*(state[prefix + name].detach().clone() for name in _FIELDS))

@@ -1,6 +1,7 @@
 """The surrogate behind the constructor that BoTorch's tools and Ax call."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -69,27 +70,17 @@ class SingleTaskDEKL(DEKLSurrogate, GP):
             y = torch.where(has_failed, Y, y)
         x, y = check_transformed(x, y, Y)
 
-        def fit(x: Any, y: Any, variances: Tensor | None, bounds: Tensor | None) -> DEKLSurrogate:
-            return fit_surrogate(
-                x,
-                y,
-                train_Yvar=variances,
-                bounds=bounds,
-                cat_dims=cat_dims,
-                hidden_sizes=hidden_sizes,
-                num_steps=num_steps,
-            )
-
+        fit = partial(fit_surrogate, cat_dims=cat_dims, hidden_sizes=hidden_sizes, num_steps=num_steps)
         batch_shape = broadcast_batch_shapes(train_X=x.shape[:-2], train_Y=y.shape[:-2])
         if len(batch_shape) > 1:
             raise ValueError(f"The data may have one batch dimension, but has {tuple(batch_shape)}.")
         if batch_shape:
             parts = [_unbind(each, batch_shape.numel()) for each in (x, y, variances, bounds)]
-            fits = [fit(*each) for each in zip(*parts, strict=True)]
+            fits = [fit(*data, train_Yvar=noise, bounds=ends) for *data, noise, ends in zip(*parts, strict=True)]
             model, record = as_batch([each.model for each in fits]), None
             likelihood = likelihood_of(torch.cat([each._usual_noise() for each in fits]))
         else:
-            fitted = fit(x, y, variances, bounds)
+            fitted = fit(x, y, train_Yvar=variances, bounds=bounds)
             model, likelihood, record = fitted.model, fitted.likelihood, fitted._record
         super().__init__(model, likelihood, input_transform=input_transform, outcome_transform=outcome_transform)
         self._record = record
@@ -132,5 +123,5 @@ def _transformed_bounds(bounds: Tensor | None, transform: InputTransform, X: Ten
     return transform.preprocess_transform(ends)
 
 
-def _unbind(values: Tensor | None, size: int) -> Sequence[Tensor | None]:
+def _unbind(values: Tensor | None, size: int) -> Sequence[Any]:
     return [None] * size if values is None else values.expand(size, -1, -1).unbind()

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._utils.scales import are_close, moments
 from ..learners import Concatenated
-from ..sklearn import Select, scaler_within
+from ..sklearn import InputScaler, Select
 
 # Each level is a feature, and a fit costs the cube of their number.
 _MAX_LEVELS = 1000
@@ -63,13 +64,19 @@ class Space(NamedTuple):
         columns = list(numbers)
         if numbers:
             ends = _box_around(x) if bounds is None else bounds
-            parts.append(nn.Sequential(Select(numbers), scaler_within(ends[:, numbers])))
+            parts.append(nn.Sequential(Select(numbers), _scaler_within(ends[:, numbers])))
         if categories:
             ends = torch.stack((x if bounds is None else torch.cat([bounds, *earlier])).aminmax(dim=0))
             levels = [_levels(column, ends[:, column], is_open=bounds is None) for column in categories]
             parts.append(OneHot(categories, [each.start for each in levels], [len(each) for each in levels]))
             columns += [column for column, each in zip(categories, levels, strict=True) for _ in each]
         return cls(Concatenated(parts).to(x.device), torch.tensor(columns, device=x.device), x.size(-1))
+
+
+def _scaler_within(bounds: Tensor) -> InputScaler:
+    """Return the scaler for points that are uniform between the ends ``(2, D)``."""
+    center, half_width = moments(bounds)
+    return InputScaler.of(center, (half_width / 3**0.5).masked_fill(are_close(*bounds), torch.inf))
 
 
 def _box_around(x: Tensor) -> Tensor:

@@ -27,7 +27,6 @@ from ..models import DEKL, Basis, FeaturesAndMean, weights_by_output
 from ..variational import layout_of, with_weights
 from ._failures import imputed, penalty_sides
 from ._fantasies import Fantasies
-from ._legacy import migrate_record
 from ._likelihoods import likelihood_of
 from ._networks import SearchNetwork
 from ._observations import check_noise, check_observations, check_points, check_transformed, check_variances
@@ -226,7 +225,6 @@ class DEKLSurrogate(KeepsPrecision, Model, FantasizeMixin):
         with archive.reading(path, "DEKLSurrogate") as content:
             surrogate = DEKLSurrogate(SearchNetwork.unpack_model(content["model"]), likelihood_of(content["noise"]))
             surrogate._fantasies = Fantasies.from_state(content["fantasies"], "")
-            migrate_record(content["record"], "")
             surrogate._record = OutcomeRecord.from_state(content["record"], "")
         return surrogate.requires_grad_(False).to(device)
 
@@ -238,7 +236,6 @@ class DEKLSurrogate(KeepsPrecision, Model, FantasizeMixin):
         if any(name.startswith(f"{prefix}model.") for name in state_dict):
             device = next(self.model.parameters()).device
             self._fantasies = Fantasies.from_state(state_dict, f"{prefix}_fantasies.").to(device)
-            migrate_record(state_dict, f"{prefix}_record.")
             record = OutcomeRecord.from_state(state_dict, f"{prefix}_record.")
             self._record = None if record is None else record.to(device)
         if self._has_relatives:  # They share the learners, and their own q would no longer fit them.

@@ -14,7 +14,6 @@ from torch.nn.functional import pad
 
 from ._mlp import _StackedLinear as StackedLinear
 
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 # Each thread has its own, so that several can predict at once.
 _RECORDER: ContextVar[Callable[..., Tensor | None] | None] = ContextVar("recorder", default=None)
 
@@ -29,7 +28,7 @@ class Call(NamedTuple):
 
 def is_linear(layer: nn.Module) -> bool:
     """Whether this is a layer whose gradient is that at its output times its input. Any other counts as an identity."""
-    return isinstance(layer, nn.Linear | StackedLinear) or (isinstance(layer, _CONVOLUTIONS) and layer.groups == 1)
+    return isinstance(layer, nn.Linear | StackedLinear) or _is_convolution(layer)
 
 
 def listen(layer: nn.Module, *, on: bool = True) -> None:
@@ -75,7 +74,7 @@ def slopes_at(calls: list[Call], outputs: Tensor, weight: Tensor, *, create_grap
 def project_inputs(layer: Any, inputs: Tensor, basis: Tensor) -> Tensor:
     """Return the coordinates, in a basis ``(G, width + 1, R)``, of what each output reads, followed by a 1."""
     inputs, weight, bias = inputs.to(basis.dtype), basis[:, :-1], basis[:, -1]
-    if isinstance(layer, _CONVOLUTIONS) and is_linear(layer):
+    if _is_convolution(layer):
         filters = weight[0].mT.unflatten(-1, (layer.in_channels, *layer.kernel_size))
         return _by_group(layer, layer._conv_forward(inputs, filters, bias[0]))
     inputs = _inputs_by_group(layer, inputs)
@@ -84,13 +83,17 @@ def project_inputs(layer: Any, inputs: Tensor, basis: Tensor) -> Tensor:
 
 def inputs_at(layer: Any, inputs: Tensor, places: tuple[Tensor, ...]) -> Tensor:
     """Return what the outputs at M places read, ``(G, M, width)``. For a convolution it is a patch from near there."""
-    if not (isinstance(layer, _CONVOLUTIONS) and is_linear(layer)):
+    if not _is_convolution(layer):
         return _inputs_by_group(layer, inputs).movedim(0, -2)[places].transpose(0, 1)
     patches = pad(inputs, [size // 2 for size in reversed(layer.kernel_size) for _ in range(2)])
     for dim, (size, stride) in enumerate(zip(layer.kernel_size, layer.stride, strict=True), 2):
         patches = patches.unfold(dim, size, stride)
     patches = patches.movedim(1, len(places))
     return patches[tuple(place.clamp_max(size - 1) for place, size in zip(places, patches.shape))].flatten(1)[None]  # noqa: B905
+
+
+def _is_convolution(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d) and layer.groups == 1
 
 
 def _report(*arguments: Any) -> Tensor | None:
@@ -101,8 +104,7 @@ def _report(*arguments: Any) -> Tensor | None:
 def _by_group(layer: nn.Module, outputs: Tensor) -> Tensor:
     if isinstance(layer, StackedLinear):
         return outputs.reshape(-1, layer.out_features, outputs.size(-1)).mT
-    is_convolution = isinstance(layer, _CONVOLUTIONS) and is_linear(layer)
-    return (outputs.movedim(1, -1) if is_convolution else outputs).unsqueeze(0)
+    return (outputs.movedim(1, -1) if _is_convolution(layer) else outputs).unsqueeze(0)
 
 
 def _inputs_by_group(layer: nn.Module, inputs: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ The names outside ``__all__`` are for the BoTorch adapter, whose surrogate may w
 from ._classifier import DEKLClassifier
 from ._features.calendar import Calendar
 from ._features.members import Settings, member_network
-from ._features.scaling import Select, scaler_within
+from ._features.scaling import InputScaler, Select
 from ._regressor import DEKLRegressor
 from ._saving.networks import TableNetwork
 from ._targets.codes import is_code

@@ -3,7 +3,7 @@
 import copy
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 from weakref import WeakKeyDictionary
@@ -14,11 +14,12 @@ from scipy import sparse
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._data.copies import check_groups, first_copies, label_copies
 from .._files import archive
 from .._utils.memory import CHUNK_NUMEL, CHUNK_ROWS, join_rows
+from .._utils.modes import frozen_copy
 from ..models import DEKL, Predictor
 from ..variational import family_of
 from ._columns.cells import column_names, split_table
@@ -116,6 +117,15 @@ class Estimator(BaseEstimator):
             raise ValueError("This estimator came from a file of format 1, which has no novelty_score. Fit it again.")
         return self._map_rows(X, lambda _, x: scorer(x)).cpu().numpy()
 
+    def to_module(self) -> nn.Module:
+        """Return a frozen copy as a plain module, which ``torch.export`` can take.
+
+        It takes the result of :meth:`encode`, and gives float64: a regressor's mean and variance of y, with the noise,
+        or a classifier's probabilities, as from ``predict_proba``.
+        """
+        check_is_fitted(self)
+        return frozen_copy(self._make_predictor(self._present()))
+
     def save(self, path: archive.FilePath) -> None:
         """Write the fitted estimator to one file, atomically.
 
@@ -152,7 +162,7 @@ class Estimator(BaseEstimator):
         estimator.cv = unpack_cv(estimator.cv)
         estimator.__dict__.update(fitted.arrays, n_features_in_=len(fitted.columns), hidden_sizes_=fitted.hidden_sizes)
         estimator._columns = fitted.columns
-        torch.nn.ModuleList(part for part in fitted.function if part is not None).to(device)
+        nn.ModuleList(part for part in fitted.function if part is not None).to(device)
         estimator._adopt(fitted.function)
         return estimator
 
@@ -209,8 +219,7 @@ class Estimator(BaseEstimator):
     def _training(self, x: np.ndarray, y: np.ndarray, weights: np.ndarray, groups: Any) -> Training:
         """Check the folds that the user asks for, and keep the rows that have weight."""
         subjects = None if groups is None else check_groups(groups, len(x))
-        splits = [] if self.cv is None else read_splits(self.cv, x, y, groups, classifier=is_classifier(self))
-        folds, backtests = (splits, []) if isinstance(splits, np.ndarray) else (None, splits)
+        folds, backtests = read_splits(self.cv, x, y, groups, classifier=is_classifier(self))
         places = np.flatnonzero(weights)
         if len(places) < len(x):
             x, y = x[places], y[places]
@@ -262,18 +271,19 @@ class Estimator(BaseEstimator):
         numel = max(self.n_features_in_, (model.num_features + _NUMEL_OF_OUTCOME) * (model.num_outputs or 1))
         size = min(CHUNK_ROWS, max(1, CHUNK_NUMEL // numel))
         block_size = size * max(1, _BLOCK_NUMEL // (size * self.n_features_in_))
+        blocks: Iterable[np.ndarray]
         if len(getattr(X, "shape", ())) == 2 and (num_rows := X.shape[0]) > block_size:
             rows = sparse.csr_array(X) if sparse.issparse(X) else getattr(X, "iloc", X)
             blocks = (self._read(rows[start : start + block_size], start) for start in range(0, num_rows, block_size))
         else:
             num_rows = len(x := self._read(X))
-            blocks = (block for block in [x])
+            blocks = [x]
         chunks = (chunk for block in blocks for chunk in self._tensor(block).split(size))
         with torch.inference_mode():
             return join_rows((function(predictor, chunk) for chunk in chunks), num_rows)
 
     def _tensor(self, values: np.ndarray) -> Tensor:
-        return torch.as_tensor(values, device=next(family_of(self.model_).parameters()).device)
+        return torch.as_tensor(values, device=family_of(self.model_).variational_mean.device)
 
 
 def make_seed(random_state: RandomState) -> int:

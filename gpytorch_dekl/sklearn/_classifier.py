@@ -8,14 +8,13 @@ import torch
 from sklearn.base import ClassifierMixin
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._utils.memory import CHUNK_SIZE
-from .._utils.modes import frozen_copy
 from ._base import Estimator, RandomState, Training
 from ._classification import fit_classifier, recalibrated_link
 from ._inputs import check_labels, check_weights
+from ._legacy.links import NoveltyProbabilities, NoveltySoftmax
 from ._predictors import ClassProbabilities
 from ._saving.estimators import FittedFunction
 
@@ -107,7 +106,7 @@ class DEKLClassifier(ClassifierMixin, Estimator):
         with self._updating():
             function = self._present()
             numbers = self._tensor(np.array([places[label] for label in labels]))
-            self._adopt(function._replace(noise=recalibrated_link(function.noise, _logits(function, x), numbers)))
+            self._adopt(function._replace(noise=recalibrated_link(function.noise, self._logits(function, x), numbers)))
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -124,19 +123,19 @@ class DEKLClassifier(ClassifierMixin, Estimator):
 
         The model's part is what more rows could remove: the mutual information between the label and the logits.
         """
-        model, noise = self._map_rows(X, ClassProbabilities.entropies).cpu().numpy()
+        model, noise = self._map_rows(X, lambda predictor, x: predictor.entropies(x)).cpu().numpy()
         return model, noise
 
-    def to_module(self) -> nn.Module:
-        """Return a frozen copy as a plain module, which ``torch.export`` can take.
-
-        It maps the result of :meth:`encode` to the float64 probabilities of :meth:`predict_proba`.
-        """
-        check_is_fitted(self)
-        return frozen_copy(self._make_predictor(self._present()))
-
     def _make_predictor(self, function: FittedFunction) -> ClassProbabilities:
-        return ClassProbabilities(*function)
+        if isinstance(function.noise, NoveltySoftmax):
+            return NoveltyProbabilities(*function)
+        return ClassProbabilities(function.model, function.noise)
+
+    @torch.no_grad()
+    def _logits(self, function: FittedFunction, x: Tensor) -> Tensor:
+        """Return the logits before calibration."""
+        predictor = self._make_predictor(function)
+        return torch.cat([function.noise.moderate(*predictor.logits(rows)) for rows in x.split(CHUNK_SIZE)])
 
     def _split_weights(self, labels: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, Tensor]:
         """Return row weights that average 1 in every class, and the classes' weights.
@@ -159,12 +158,4 @@ class DEKLClassifier(ClassifierMixin, Estimator):
         """Fit some of the rows, and return the logits and labels of others."""
         settings = self._settings(len(train))
         function = fit_classifier(training.table.take(train), training.y[train], class_weight, settings)
-        return _logits(function, training.table.x[test]), training.y[test]
-
-
-@torch.no_grad()
-def _logits(function: FittedFunction, x: Tensor) -> Tensor:
-    """Return the logits before calibration."""
-    predictor = ClassProbabilities(*function)
-    chunks = map(predictor.logits, x.split(CHUNK_SIZE))
-    return torch.cat([function.noise.moderate(*moments) for moments in chunks])
+        return self._logits(function, training.table.x[test]), training.y[test]

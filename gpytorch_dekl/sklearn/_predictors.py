@@ -1,7 +1,7 @@
 """Fitted estimators as plain modules."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._utils.inputs import Inputs
 from .._utils.random import fill_normal
@@ -50,30 +50,36 @@ class RegressionMoments(Predictor):
 class ClassProbabilities(Predictor):
     """Maps x ``(N, D)`` to the probability of each class, ``(N, C)``."""
 
-    def __init__(self, model: DEKL, link: Softmax, novelty: nn.Module | None) -> None:
+    def __init__(self, model: DEKL, link: Softmax) -> None:
         super().__init__(model)
-        self.link, self.novelty = link, novelty if link.needs_novelty else None
+        self.link = link
 
     def forward(self, x: Inputs) -> Tensor:  # type: ignore[override]
         """Pass the moments of the logits through the link."""
         return self.link(*self.logits(x))
 
-    def logits(self, x: Inputs) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Return their means and variances ``(N, C)``, and the rows' novelty ``(N,)``."""
-        return *super().forward(x), None if self.novelty is None else self.novelty(x)
+    def logits(self, x: Inputs) -> tuple[Tensor, Tensor]:
+        """Return their means and variances, ``(N, C)``."""
+        return super().forward(x)
 
     def entropies(self, x: Inputs) -> Tensor:
         """Return the model's part of the entropy and the noise's, ``(2, N)``."""
-        mean, variance, novelty = self.logits(x)
-        total = torch.special.entr(self.link(mean, variance, novelty)).sum(-1)
-        stddev = (variance + self.link.doubt_variance(novelty)).sqrt()
+        mean, variance = self.logits(x)
+        return self._split_entropy(self.link(mean, variance), mean, variance)
+
+    def _split_entropy(self, predicted: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        """The model's part is the mutual information H(E[p]) - E[H(p)], over draws of the logits."""
         # The same draws for every row, so that the result is a smooth function of it.
         draws = fill_normal(mean.new_empty(_NUM_DRAWS // 2, mean.size(-1)), torch.Generator().manual_seed(0))
+        stddev, total = variance.sqrt(), _entropy(predicted)
         average, average_entropy = torch.zeros_like(mean), torch.zeros_like(total)
         for draw in torch.cat([draws, -draws]):
             probabilities = self.link(mean + stddev * draw, torch.zeros_like(variance))
             average += probabilities / _NUM_DRAWS
-            average_entropy += torch.special.entr(probabilities).sum(-1) / _NUM_DRAWS
-        information = torch.special.entr(average).sum(-1) - average_entropy
-        information = torch.minimum(information.clamp_min(0), total)
+            average_entropy += _entropy(probabilities) / _NUM_DRAWS
+        information = (_entropy(average) - average_entropy).clamp_min(0).minimum(total)
         return torch.stack([information, total - information])
+
+
+def _entropy(probabilities: Tensor) -> Tensor:
+    return torch.special.entr(probabilities).sum(-1)

@@ -63,8 +63,8 @@ def fit_regressor(table: Table, y: Tensor, settings: Settings) -> FittedFunction
     model = TableNetwork.model_in_target_units(encoding.calendar, network, weights, found.center, found.scale)
 
     observation = _observation(targets, found, model.num_features, num_departures, table.num_distinct)
-    masses = [each._replace(weight=each.weight / found.scale.max()) for each in masses]
-    observation.masses = joined_masses(masses, found.weights.mean.size(-1) + y.size(-1), model.num_features)
+    first_mass = found.weights.mean.size(-1) + y.size(-1)
+    observation.masses = joined_masses(masses, first_mass, model.num_features, found.scale.max())
     observation.correlation_root = correlation_root(scores, found.folds) if y.size(-1) > 1 else None
     return FittedFunction(model, observation, fit_novelty(table, encoding, generator))
 

@@ -6,13 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 from sklearn.base import MultiOutputMixin, RegressorMixin
-from sklearn.utils.validation import check_is_fitted
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._data.copies import first_copies, label_copies
 from .._utils.checks import check_count
 from .._utils.checksums import fingerprint
-from .._utils.modes import frozen_copy
 from .._utils.random import fill_normal
 from ..models import weights_by_output
 from ._base import Estimator, RandomState, Training, make_seed
@@ -130,11 +128,9 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         The model must not have seen them, so call this before you :meth:`update` with the same rows.
         """
         with self._updating():
-            model, observation, novelty = self._present()
+            function = self._present()
             x, targets = self._new_rows(X, y)
-            rows = LaterRows.of(model, observation, x, targets, torch.Generator().manual_seed(0))
-            spread = best_spread(rows.observation, rows.residuals)
-            self._adopt(FittedFunction(model, with_spread(rows.observation, spread), novelty))
+            self._adopt(function._replace(noise=with_spread(*best_spread(function, x, targets))))
             self._calibrated_on = fingerprint(x, targets)  # An update with the same rows must not count them again.
         return self
 
@@ -214,18 +210,10 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
             moments = predictor.marginals(x)
             errors = model.feature_network(x) @ weight_errors + moments.latent_noise.sqrt()[..., None] * normal(len(x))
             # The latent draws set the dependence between the rows, and each row's own distribution sets its shape.
-            scores = errors.movedim(-1, 0) / moments.latent_stddev
-            return TargetDistribution(observation, moments)._at_scores(scores).transpose(0, 1)
+            scores = errors.mT / moments.latent_stddev[:, None]
+            return TargetDistribution(observation, moments)._at_scores(scores)
 
         return self._map_rows(X, draw).movedim(-1, 0).squeeze(1).cpu().numpy()
-
-    def to_module(self) -> nn.Module:
-        """Return a frozen copy as a plain module, which ``torch.export`` can take.
-
-        It maps the result of :meth:`encode` to the float64 mean and variance of y, with the noise.
-        """
-        check_is_fitted(self)
-        return frozen_copy(self._make_predictor(self._present()))
 
     def _adopt(self, function: FittedFunction) -> None:
         self.__dict__.update(_function=function, model_=model_of_the_mean(function.model, function.noise))
@@ -235,10 +223,9 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
 
     def _backtest(self, training: Training, train: Tensor, test: Tensor) -> Tensor:
         """Fit some of the rows, and return the factors on the spread that others ask for."""
-        model, observation, _ = fit_regressor(training.table.take(train), training.y[train], self._settings(len(train)))
-        generator = torch.Generator().manual_seed(0)
-        rows = LaterRows.of(model, observation, training.table.x[test], training.y[test], generator)
-        return best_spread(rows.observation, rows.residuals)
+        function = fit_regressor(training.table.take(train), training.y[train], self._settings(len(train)))
+        _, spread = best_spread(function, training.table.x[test], training.y[test])
+        return spread
 
     def _new_rows(self, X: Any, y: Any) -> tuple[Tensor, Tensor]:
         x = self.encode(X)

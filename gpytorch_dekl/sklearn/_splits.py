@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from sklearn import model_selection
@@ -12,27 +12,27 @@ _MAX_BACKTESTS = 3
 _NOT_SAVED = "not saved"
 
 
-class Backtest(NamedTuple):
-    """Rows to fit, and rows to measure that fit's error on, such as earlier and later ones."""
+def read_splits(
+    cv: Any, x: np.ndarray, y: np.ndarray, groups: Any, *, classifier: bool
+) -> tuple[np.ndarray | None, list[tuple[np.ndarray, np.ndarray]]]:
+    """Return each row's fold if the test sets partition the rows, and else the backtests.
 
-    train: np.ndarray
-    test: np.ndarray
-
-
-def read_splits(cv: Any, x: np.ndarray, y: np.ndarray, groups: Any, *, classifier: bool) -> np.ndarray | list[Backtest]:
-    """Return each row's fold if the test sets partition the rows, and else the backtests."""
+    A backtest is a pair: rows to fit, and rows to measure that fit's error on, such as earlier and later ones.
+    """
+    if cv is None:
+        return None, []
     if isinstance(cv, str) and cv == _NOT_SAVED:
         raise ValueError("This estimator was fitted with a cv that its file could not hold. Set cv again, or to None.")
     rows, splitter = np.arange(len(x)), model_selection.check_cv(cv, y, classifier=classifier)
     # Indexing reads a mask as a mask.
-    splits = [Backtest(rows[np.asarray(train)], rows[np.asarray(test)]) for train, test in splitter.split(x, y, groups)]
-    tested = np.concatenate([split.test for split in splits])
+    splits = [(rows[np.asarray(train)], rows[np.asarray(test)]) for train, test in splitter.split(x, y, groups)]
+    tests = [test for _, test in splits]
+    tested = np.concatenate(tests)
     if np.array_equal(np.sort(tested), rows):
-        return np.repeat(np.arange(len(splits)), [len(split.test) for split in splits])[tested.argsort()]
+        return np.repeat(np.arange(len(tests)), list(map(len, tests)))[tested.argsort()], []
     # A model is used for longer than one test set, so each is also tested on those of the later splits.
-    last = splits[-_MAX_BACKTESTS:]
-    later = [np.concatenate([split.test for split in last[place:]]) for place in range(len(last))]
-    return [Backtest(split.train, np.setdiff1d(test, split.train)) for split, test in zip(last, later, strict=True)]
+    last = list(enumerate(splits))[-_MAX_BACKTESTS:]
+    return None, [(train, np.setdiff1d(np.concatenate(tests[index:]), train)) for index, (train, _) in last]
 
 
 def keeping_whole(folds: np.ndarray, groups: np.ndarray) -> np.ndarray:

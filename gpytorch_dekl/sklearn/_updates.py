@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.nn.utils.rnn import pad_sequence
 
 from .._utils.memory import CHUNK_SIZE, join_rows
 from .._utils.privacy import MIN_CELL
@@ -18,6 +17,7 @@ from ..variational import posterior_weights, with_weights
 from ._features.extrapolation import Departures
 from ._new_levels import layer_of
 from ._predictors import RegressionMoments
+from ._saving.estimators import FittedFunction
 from ._targets.masses import FarMasses, far_rows, mass_values, nearest_mass
 from ._targets.observation import Moments, ObservationModel
 from ._targets.warps import pinball_loss
@@ -105,8 +105,12 @@ def usual_targets(model: DEKL, observation: ObservationModel, x: Tensor) -> Tens
     return torch.cat(values, dim=-1).mT
 
 
-def best_spread(observation: ObservationModel, residuals: Tensor) -> Tensor:
-    """Return each target's factor ``(T,)`` on the spread that suits these residuals ``(T, N)``, which may hold NaN."""
+def best_spread(function: FittedFunction, x: Tensor, y: Tensor) -> tuple[ObservationModel, Tensor]:
+    """Return the observation model after unseen rows, and the factors ``(T,)`` on its spread that suit them.
+
+    Each factor minimises the pinball loss of the residuals' quantiles, and is then shrunk towards 1.
+    """
+    observation, _, residuals = LaterRows.of(function.model, function.noise, x, y, torch.Generator().manual_seed(0))
     levels = residuals.new_tensor(_LEVELS)
     quantiles = observation.outcome.residual(torch.special.ndtri(levels).repeat(len(residuals), 1))
     log_factors, best = torch.linspace(-3, 5, 401).to(residuals), []
@@ -114,7 +118,7 @@ def best_spread(observation: ObservationModel, residuals: Tensor) -> Tensor:
         known = values[~values.isnan()]
         losses = torch.stack([pinball_loss(known, factor * own, levels).sum() for factor in log_factors.exp()])
         best.append(log_factors[losses.argmin()] * len(known) / (len(known) + _PRIOR_ROWS))
-    return torch.stack(best).exp()
+    return observation, torch.stack(best).exp()
 
 
 def with_spread(observation: ObservationModel, factor: Tensor) -> ObservationModel:
@@ -174,6 +178,6 @@ def _add_to_masses(observation: ObservationModel, y: Tensor, is_far: Tensor, med
         weight, offset = (torch.cat([part, part.new_zeros(added, *part.shape[1:])]) for part in (weight, offset))
         by_target.append((known, kept * weight, kept * offset + counts / total))
     if observation.masses is not None or is_counted.any():
-        observation.masses = FarMasses.of(*(pad_sequence(list(parts)) for parts in zip(*by_target, strict=True)))
+        observation.masses = FarMasses.stack(by_target)
     observation.num_rows += len(y)
     return is_counted

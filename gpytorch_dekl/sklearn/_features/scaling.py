@@ -50,6 +50,13 @@ class InputScaler(nn.Module):
         for name, value in {"median": 0, "spread": 1, "mean": 0, "stddev": 1}.items():
             self.register_buffer(name, torch.full((in_features,), value, dtype=torch.float64))
 
+    @classmethod
+    def of(cls, center: Tensor, spread: Tensor) -> Self:
+        """Take each column's centre and spread, ``(D,)``. An infinite spread maps a column to zero."""
+        scaler = cls(len(center), _LINEAR_RANGE).to(center.device)
+        scaler.median, scaler.spread = center.clone(), spread.clone()
+        return scaler
+
     def forward(self, x: Tensor) -> Tensor:
         """Scale ``(..., N, D)``."""
         check_width(x, self.in_features)
@@ -99,9 +106,7 @@ class Excess(Clamp):
 
 def scaler_of(x: Tensor) -> InputScaler:
     """Return the scaler for these rows. It maps a constant column to zero, whatever that holds later."""
-    scaler = InputScaler(x.size(-1), _LINEAR_RANGE).to(x.device)
-    scaler.median, scaler.spread = map(Tensor.clone, by_columns(_center_and_spread, x))
-    return scaler
+    return InputScaler.of(*by_columns(_center_and_spread, x))
 
 
 def _center_and_spread(x: Tensor) -> Tensor:
@@ -113,11 +118,3 @@ def _center_and_spread(x: Tensor) -> Tensor:
     steps = (x - center).abs().masked_fill(are_close(x, center), torch.nan)
     spread = torch.where(are_close(low, high), roughly(steps.nanmedian(0).values), stddev / _CLAMPED_NORMAL_STDDEV)
     return torch.stack([center, spread.nan_to_num(torch.inf)])
-
-
-def scaler_within(bounds: Tensor) -> InputScaler:
-    """Return the scaler for rows that are uniform between the ends ``(2, D)``."""
-    scaler = InputScaler(bounds.size(-1), _LINEAR_RANGE).to(bounds.device)
-    scaler.median, half_width = moments(bounds)
-    scaler.spread = (half_width / 3**0.5).masked_fill(are_close(*bounds), torch.inf)
-    return scaler

@@ -18,11 +18,12 @@ class TargetDistribution:
     Its shape is ``(N,)`` or ``(N, T)``, and every argument broadcasts against that.
     """
 
-    # Inside, values are (S, T, N) for S arguments of each row, and the far masses' (A, 1, T, N).
+    # Inside, values are (T, S, N) for S arguments of each row, and the far masses' (A, T, 1, N).
     def __init__(self, observation: ObservationModel, moments: Moments) -> None:
         self._outcome, self._moments = observation.outcome, moments
         self._shape = targets_last(moments.mean).shape
-        self._values, self._chances = observation.mass_values[:, None, :, None], moments.chances[:, None]
+        self._latent = moments.latent_mean[:, None], moments.latent_stddev[:, None]
+        self._values, self._chances = observation.mass_values[..., None, None], moments.chances.unsqueeze(-2)
         self._rest = 1 - self._chances.sum(0)
 
     def mean(self) -> np.ndarray:
@@ -57,7 +58,7 @@ class TargetDistribution:
     def logpdf(self, y: Any) -> np.ndarray:
         """Return the log density. At a count, or at a value that holds a mass, it is the log probability."""
         y, shape = self._align(y)
-        in_bulk = self._of_bulk(self._outcome.log_prob, y) + self._rest.log()
+        in_bulk = self._outcome.log_prob(*self._latent, y) + self._rest.log()
         chance = self._chance_where(self._values == y)
         return _restore(torch.where(chance > 0, chance.log(), in_bulk), shape)
 
@@ -69,7 +70,7 @@ class TargetDistribution:
         return self.ppf(np.random.default_rng(random_state).random(shape))
 
     def _at_scores(self, scores: Tensor) -> Tensor:
-        """Return the quantiles at standard normal scores ``(S, T, N)``."""
+        """Return the quantiles at standard normal scores ``(T, S, N)``."""
         return self._quantiles(_normal_cdf(scores))
 
     def _quantiles(self, q: Tensor) -> Tensor:
@@ -84,23 +85,19 @@ class TargetDistribution:
         return y
 
     def _bulk_quantiles(self, q: Tensor) -> Tensor:
-        y = self._of_bulk(self._outcome, torch.special.ndtri(q.clamp(0, 1)).clamp(-_ENDLESS, _ENDLESS))
-        y = torch.where(q == 0, self._outcome.lower[:, None], torch.where(q == 1, self._outcome.upper[:, None], y))
+        y = self._outcome(*self._latent, torch.special.ndtri(q.clamp(0, 1)).clamp(-_ENDLESS, _ENDLESS))
+        lower, upper, _ = self._outcome.support(y)
+        y = torch.where(q == 0, lower, torch.where(q == 1, upper, y))
         return y.masked_fill(~(q <= 1), torch.inf)
 
     def _score(self, y: Tensor) -> Tensor:
-        return self._of_bulk(lambda *arguments: self._outcome.interval(*arguments)[1], y)
-
-    def _of_bulk(self, method: Any, values: Tensor) -> Tensor:
-        """Call a method of the outcome, which has the targets first."""
-        mean, stddev = self._moments.latent_mean[:, None], self._moments.latent_stddev[:, None]
-        return method(mean, stddev, values.transpose(0, 1).contiguous()).transpose(0, 1)
+        return self._outcome.interval(*self._latent, y)[1]
 
     def _chance_where(self, is_counted: Tensor) -> Tensor:
         return (self._chances * is_counted).sum(0)
 
     def _align(self, values: Any) -> tuple[Tensor, tuple[int, ...]]:
-        """Return the values as ``(S, T, N)``, and the shape that they broadcast to."""
+        """Return the values as ``(T, S, N)``, and the shape that they broadcast to."""
         values = np.asarray(values, dtype=np.float64)
         try:
             values = np.broadcast_to(values, np.broadcast_shapes(values.shape, self._shape))
@@ -109,7 +106,8 @@ class TargetDistribution:
                 f"The shape {values.shape} does not broadcast with the distribution's, {self._shape}. Put several "
                 f"values for each row in front, as in {(3, *[1] * len(self._shape))}."
             ) from None
-        return self._moments.mean.new_tensor(values).reshape(-1, *self._moments.mean.mT.shape).mT, values.shape
+        by_argument = self._moments.mean.new_tensor(values).reshape(-1, *self._moments.mean.mT.shape)  # (S, N, T)
+        return by_argument.movedim(-1, 0).contiguous(), values.shape
 
 
 def targets_last(values: Tensor) -> np.ndarray:
@@ -118,7 +116,7 @@ def targets_last(values: Tensor) -> np.ndarray:
 
 
 def _restore(values: Tensor, shape: tuple[int, ...]) -> np.ndarray:
-    return values.mT.reshape(shape).cpu().numpy()
+    return values.movedim(0, -1).reshape(shape).cpu().numpy()
 
 
 def _normal_cdf(score: Tensor) -> Tensor:

@@ -18,7 +18,6 @@ class Softmax(nn.Module):
     sharpness: Tensor
     bias: Tensor
     log_weight: Tensor
-    needs_novelty = False
 
     def __init__(self, num_classes: int) -> None:
         super().__init__()
@@ -27,17 +26,13 @@ class Softmax(nn.Module):
         for name in ("bias", "log_weight"):
             self.register_buffer(name, torch.zeros(num_classes, dtype=torch.float64))
 
-    def forward(self, mean: Tensor, variance: Tensor, novelty: Tensor | None = None) -> Tensor:
+    def forward(self, mean: Tensor, variance: Tensor) -> Tensor:
         """Return the probabilities."""
-        return (self.sharpness * self.moderate(mean, variance, novelty) + self.bias + self.log_weight).softmax(-1)
+        return (self.sharpness * self.moderate(mean, variance) + self.bias + self.log_weight).softmax(-1)
 
-    def moderate(self, mean: Tensor, variance: Tensor, novelty: Tensor | None) -> Tensor:
+    def moderate(self, mean: Tensor, variance: Tensor) -> Tensor:
         """Return the logits before the temperature and the bias."""
         raise NotImplementedError
-
-    def doubt_variance(self, novelty: Tensor | None) -> Tensor | float:
-        """Return the variance that the link adds to the model's."""
-        return 0.0
 
 
 class BaseRateSoftmax(Softmax):
@@ -49,6 +44,6 @@ class BaseRateSoftmax(Softmax):
         super().__init__(num_classes)
         self.register_buffer("log_base", torch.zeros(num_classes, dtype=torch.float64))
 
-    def moderate(self, mean: Tensor, variance: Tensor, novelty: Tensor | None) -> Tensor:
+    def moderate(self, mean: Tensor, variance: Tensor) -> Tensor:
         """As :class:`~gpytorch_dekl.CategoricalLikelihood` does."""
         return moderated_logits(mean, variance, self.log_base)

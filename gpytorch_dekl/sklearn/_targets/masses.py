@@ -1,5 +1,6 @@
 """Values of a target that lie far from its bulk, such as a timeout."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -44,8 +45,9 @@ class FarMasses(nn.Module):
             self.register_buffer(name, torch.zeros(num_masses, num_targets, *shape, dtype=torch.float64))
 
     @classmethod
-    def of(cls, values: Tensor, weight: Tensor, offset: Tensor) -> "FarMasses":
-        """Return the masses with these attributes."""
+    def stack(cls, by_target: Sequence[tuple[Tensor, Tensor, Tensor]]) -> "FarMasses":
+        """Join each target's ``values`` ``(a,)``, ``weight`` ``(a, F)`` and ``offset`` ``(a,)``."""
+        values, weight, offset = (pad_sequence(list(each)) for each in zip(*by_target, strict=True))
         masses = cls(*weight.shape)
         masses.values, masses.weight, masses.offset = values, weight, offset
         return masses
@@ -112,15 +114,15 @@ def fit_masses(table: Table, encoding: Encoding, y: Tensor, is_far: Tensor, fold
     return Masses(values, own, rate * ~is_learned, [network])
 
 
-def joined_masses(by_target: list[Masses], start: int, num_features: int) -> FarMasses | None:
-    """Return the masses of all targets, whose networks give a model's features from ``start`` on."""
-    weights = []
-    for masses in by_target:
-        end = start + masses.weight.size(-1)
-        weights.append(pad(masses.weight, (start, num_features - end)))
+def joined_masses(by_target: list[Masses], start: int, num_features: int, scale: Tensor) -> FarMasses | None:
+    """Return the masses of all targets. From ``start`` on, a model's features are their networks' times ``scale``."""
+    padded = []
+    for values, weight, offset, _ in by_target:
+        end = start + weight.size(-1)
+        padded.append((values, pad(weight / scale, (start, num_features - end)), offset))
         start = end
-    values, offset = (pad_sequence([getattr(each, name) for each in by_target]) for name in ("values", "offset"))
-    return FarMasses.of(values, pad_sequence(weights), offset) if len(values) else None
+    masses = FarMasses.stack(padded)
+    return masses if len(masses.values) else None
 
 
 def nearest_mass(y: Tensor, masses: Tensor) -> Tensor:

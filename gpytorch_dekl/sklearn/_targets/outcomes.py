@@ -54,15 +54,15 @@ class Outcome(nn.Module):
 
     def moments(self, mean: Tensor, stddev: Tensor, *, is_warped: bool = True) -> tuple[Tensor, Tensor]:
         """Return the mean and the variance of y, ``(T, N)``. A warp that is the identity would be half of the work."""
-        latent = torch.addcmul(mean.unsqueeze(-1), stddev.unsqueeze(-1), self._residual_nodes())
+        latent = self._latent_nodes(mean, stddev)
         y = self._round_and_clamp(self.warp(latent) if is_warped else latent)
         y_mean = y @ self._weights
         return y_mean, (y - y_mean.unsqueeze(-1)).square() @ self._weights
 
     def unrounded_mean(self, mean: Tensor, stddev: Tensor) -> Tensor:
         """Return the mean of y without the rounding, which is smooth in the latent mean: ``(T, N)``."""
-        y = self.warp(torch.addcmul(mean.unsqueeze(-1), stddev.unsqueeze(-1), self._residual_nodes()))
-        return y.clamp(*self._limits(y)[:2]) @ self._weights
+        y = self.warp(self._latent_nodes(mean, stddev))
+        return y.clamp(*self.support(y)[:2]) @ self._weights
 
     def residual_moments(self) -> tuple[Tensor, Tensor]:
         """Return the mean and the mean square of the residual, ``(T, 1)``."""
@@ -71,7 +71,7 @@ class Outcome(nn.Module):
 
     def interval(self, mean: Tensor, stddev: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """Return the normal scores of P(Y < y) and P(Y ≤ y). They are equal unless y has a mass of its own."""
-        lower, upper, rounding = self._limits(y)
+        lower, upper, rounding = self.support(y)
         below = self._score(mean, stddev, torch.where(rounding > 0, y.ceil() - 0.5, y))[0]
         above = self._score(mean, stddev, torch.where(rounding > 0, y.floor() + 0.5, y))[0]
         below = torch.where(y <= lower, -math.inf, torch.where(y > upper, math.inf, below))
@@ -85,7 +85,7 @@ class Outcome(nn.Module):
         _, near, far = _in_lower_tail(*self.interval(mean, stddev, y))
         log_near, log_far = torch.special.log_ndtr(near), torch.special.log_ndtr(far)
         log_mass = torch.where(near == far, -math.inf, log_near + (-(log_far - log_near).expm1()).log())
-        lower, upper, rounding = self._limits(y)
+        lower, upper, rounding = self.support(y)
         return torch.where((rounding > 0) | (y <= lower) | (y >= upper), log_mass, log_density)
 
     def residuals(self, mean: Tensor, stddev: Tensor, y: Tensor, generator: torch.Generator | None) -> Tensor:
@@ -101,11 +101,18 @@ class Outcome(nn.Module):
         drawn = torch.special.ndtri(low.lerp(high, place))
         return self.residual(sign * torch.where((near == far) | drawn.isinf(), near, drawn))
 
+    def support(self, like: Tensor) -> list[Tensor]:
+        """Return ``lower``, ``upper`` and ``rounding``, shaped to broadcast with a tensor ``(T, ...)``."""
+        return [part.view(-1, *[1] * (like.dim() - 1)) for part in (self.lower, self.upper, self.rounding)]
+
+    def _latent_nodes(self, mean: Tensor, stddev: Tensor) -> Tensor:
+        return torch.addcmul(mean.unsqueeze(-1), stddev.unsqueeze(-1), self._residual_nodes())
+
     def _residual_nodes(self) -> Tensor:
         return self.residual(self._nodes.expand(self.lower.size(0), 1, -1))
 
     def _round_and_clamp(self, y: Tensor) -> Tensor:
-        lower, upper, rounding = self._limits(y)
+        lower, upper, rounding = self.support(y)
         return torch.where(rounding > 0, (y + 0.5).floor_(), y).clamp(lower, upper)  # round would give -0.
 
     def _score(self, mean: Tensor, stddev: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -113,9 +120,6 @@ class Outcome(nn.Module):
         latent, warp_slope = self.warp.invert(y)
         score, residual_slope = self.residual.invert((latent - mean) / stddev)
         return score, warp_slope * stddev * residual_slope
-
-    def _limits(self, like: Tensor) -> list[Tensor]:
-        return [part.view(-1, *[1] * (like.dim() - 1)) for part in (self.lower, self.upper, self.rounding)]
 
 
 def _in_lower_tail(below: Tensor, above: Tensor) -> tuple[Tensor, Tensor, Tensor]:
