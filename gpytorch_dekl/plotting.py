@@ -1,6 +1,6 @@
 """Plots of predictions, calibration, learner correlations and training. Each takes and returns matplotlib axes."""
 
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,15 +17,6 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError("gpytorch_dekl.plotting needs matplotlib. Run: pip install matplotlib") from error
 
 __all__ = ["plot_calibration", "plot_correlation", "plot_history", "plot_prediction"]
-
-
-@runtime_checkable
-class _FrozenDistribution(Protocol):
-    """A distribution under SciPy's names, as from ``predict_distribution``. Those of torch have no ``ppf``."""
-
-    def mean(self) -> np.ndarray: ...
-    def cdf(self, y: Any) -> np.ndarray: ...
-    def ppf(self, q: Any) -> np.ndarray: ...
 
 
 @torch.no_grad()
@@ -68,7 +59,7 @@ def plot_prediction(
 
 @torch.no_grad()
 def plot_calibration(
-    prediction: Distribution | _FrozenDistribution,
+    prediction: Any,
     y: Any,
     *,
     num_bins: int = 10,
@@ -91,7 +82,7 @@ def plot_calibration(
     if num_bins < 1:
         raise ValueError(f"num_bins must be at least 1, got {num_bins}.")
     y = y if isinstance(y, Tensor) else torch.tensor(np.asarray(y))
-    if isinstance(prediction, MultivariateNormal | Normal | _FrozenDistribution):
+    if isinstance(prediction, MultivariateNormal | Normal) or hasattr(prediction, "ppf"):
         claimed, observed = _coverage(*_probabilities_below(prediction, y), num_bins)
         names = "Claimed coverage", "Observed coverage"
     elif isinstance(prediction, Bernoulli | Categorical):
@@ -150,9 +141,9 @@ def plot_history(history: History, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def _probabilities_below(prediction: Distribution | _FrozenDistribution, y: Tensor) -> tuple[Tensor, Tensor]:
+def _probabilities_below(prediction: Any, y: Tensor) -> tuple[Tensor, Tensor]:
     """Return P(Y < y) and P(Y ≤ y)."""
-    if not isinstance(prediction, Distribution):
+    if hasattr(prediction, "ppf"):  # It has SciPy's methods, as a regressor's distribution does.
         values = _as_targets(y, torch.Size(prediction.mean().shape)).double().cpu().numpy()
         return torch.tensor(prediction.cdf(np.nextafter(values, -np.inf))), torch.tensor(prediction.cdf(values))
     y = _as_targets(y, prediction.mean.shape).to(prediction.mean.device)

@@ -35,7 +35,7 @@ def network(state: dict[str, Tensor], given: Sequence[nn.Module], dtype: torch.d
 
     def read_each(state: dict[str, Tensor]) -> list[nn.Module]:
         count = 1 + max(int(name.split(".")[0]) for name in state)
-        return [read(take(state, f"{place}.")) for place in range(count)]
+        return [read(take(state, f"{index}.")) for index in range(count)]
 
     return read(state)
 

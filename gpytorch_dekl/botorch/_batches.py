@@ -28,10 +28,8 @@ class _OwnNetworks(nn.Module):
 def as_batch(models: Sequence[DEKL]) -> DEKL:
     """Join models with constant means, each of which has features of its own."""
     size = max(model.num_features for model in models)
-    padded = [
-        BlocksPlusLowRank.of(posterior_weights(model)).extended(size - model.num_features).full_rank()
-        for model in models
-    ]
+    posteriors = [BlocksPlusLowRank.of(posterior_weights(model)) for model in models]
+    padded = [q.extended(size - q.mean.size(-1)).full_rank() for q in posteriors]
     mean_module = constant_mean(torch.stack([model.mean_module.constant for model in models]))
     network = _OwnNetworks([model.feature_network for model in models], size)
     weights = FullRank(torch.stack([q.mean for q in padded]), torch.stack([q.scale_tril for q in padded]))

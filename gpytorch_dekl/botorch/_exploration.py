@@ -1,4 +1,11 @@
-"""Regression for choosing experiments: often few rows and no noise, in a known search space."""
+"""The surrogate's posterior, for choosing experiments: often few rows and no noise, in a known search space.
+
+    y = f(x) + ε,    Var ε = the given or learned noise + a nugget
+
+The prior of f is that of ``_search_prior``. From 100 rows on, it is mixed with a cross-fit's members if they predict
+held-out rows better. The nugget is the variance that finitely many features cannot follow. The result is conditioned on
+all the rows in closed form.
+"""
 
 from typing import cast
 
@@ -15,13 +22,13 @@ from ..models import DEKL, LEAST_NOISE
 from ..sklearn import Calendar, Settings, member_network
 from ._networks import SearchNetwork
 from ._record import OutcomeRecord
-from ._related import Related
+from ._related import RelatedPrior
 from ._search_prior import LinearModel, NoisyTargets, fit_search_prior
 from ._space import Space
 
-# The noise of an outcome that was guessed, and of one that was not measured, in variances of the outcome. The second is
-# not endless, because it enters the evidence, whose optimiser stops at a relative gain.
-_GUESS_NOISE, _MISSING_NOISE = 0.25, 1e12
+# The noise of an outcome that was imputed, and of one that was not measured, in variances of the outcome. The second is
+# not infinite, because it enters the evidence, whose optimiser stops at a relative gain.
+_IMPUTED_NOISE, _MISSING_NOISE = 0.25, 1e12
 # Scales that were fitted to few rows suit those rows too well, so variances grow by this number over the rows.
 _MARGIN_ROWS = 15
 # Fewer rows than this cannot show that the members do better than the prior.
@@ -33,21 +40,29 @@ _NUGGET_ROUNDS = 2
 
 
 def fit_for_search(
-    x: Tensor, y: Tensor, variances: Tensor, is_guess: Tensor, space: Space, related: Related | None, settings: Settings
+    x: Tensor,
+    y: Tensor,
+    variances: Tensor,
+    is_imputed: Tensor,
+    space: Space,
+    related: RelatedPrior | None,
+    settings: Settings,
 ) -> tuple[DEKL, Tensor, OutcomeRecord]:
     """Fit float64 points ``(N, D)`` to outcomes ``(N, T)`` with these noise variances. NaN in either means unknown.
 
     Unlike the regressor's, this Fourier block joins as a prior and sees the rows afterwards. It then corrects the
-    members, so the mean passes through noise-free observations. Outcomes that are only guesses get more noise.
+    members, so the mean passes through noise-free observations. Imputed outcomes get more noise.
 
     Returns:
         The posterior, the variance ``(T,)`` of a new observation, and the record, all in the outcomes' own units.
     """
     is_missing, is_learned, is_flat = y.isnan(), variances.isnan(), are_close(*extremes(y))
-    center, scale = _units(y, variances.nan_to_num(), is_flat)
+    center, scale = _center_and_scale(y, variances.nan_to_num(), is_flat)
     if related is not None:  # It is the better guess at the scale of outcomes that are all equal so far.
         scale = related.scale.where(is_flat & related.scale.isfinite(), scale)
-    given = (variances.nan_to_num() / scale.square() + _GUESS_NOISE * is_guess).masked_fill(is_missing, _MISSING_NOISE)
+    given = (variances.nan_to_num() / scale.square() + _IMPUTED_NOISE * is_imputed).masked_fill(
+        is_missing, _MISSING_NOISE
+    )
     outcomes = NoisyTargets(((y - center) / scale).nan_to_num(), given, is_learned)
     inputs = space.encoder(x)
 
@@ -64,14 +79,14 @@ def fit_for_search(
     network, weights = block
 
     if len(x) >= _MIN_ROWS_FOR_MEMBERS and not is_flat.all():
-        nugget, block_error = _check_block(block, inputs, outcomes, learned)
+        nugget, block_error = _nugget_and_error(block, inputs, outcomes, learned)
         folds = Folds.draw(inputs.new_ones(len(inputs)), NUM_FOLDS, settings.generator, groups=label_copies(x, y))
         untrained = member_network(inputs, {}, 2 * y.size(-1), settings)
         problem = Problem([untrained], inputs.float(), nn.Sequential(), folds, settings.schedule, settings.generator)
-        members, error = _try_members(problem, outcomes)
+        members, error = _fit_members(problem, outcomes)
         if (is_better := (error < block_error) & ~is_flat).any():
             learned = torch.where(is_better, learned.minimum(error), learned)
-            unexplained = error - _mean(outcomes.noise(learned), _is_plain(outcomes))
+            unexplained = error - _masked_mean(outcomes.noise(learned), _is_reliable(outcomes))
             nugget = torch.where(is_better, unexplained.clamp_min(LEAST_NOISE), nugget)
             share = torch.full_like(scale, _WHOLE_SHARE).masked_fill(is_better, _EVEN_SHARE)
             # Whatever its share, the prior keeps its own covariance.
@@ -87,12 +102,12 @@ def fit_for_search(
     model = SearchNetwork.model_in_target_units(Calendar(x.size(-1), []), features, weights, center, scale)
     noise = outcomes.noise(learned) + nugget
     model = model.condition(x, center + scale * observed, noise=noise * scale.square())
-    typical_noise = _mean(noise, ~is_missing & ~is_guess)
+    typical_noise = _masked_mean(noise, ~is_missing & ~is_imputed)
     nugget = nugget.masked_fill(is_learned.all(0), LEAST_NOISE)  # It cannot be told from a noise that was learned.
     return model, typical_noise * scale.square(), OutcomeRecord(center, scale, nugget * scale.square(), is_flat)
 
 
-def _units(y: Tensor, variances: Tensor, is_flat: Tensor) -> tuple[Tensor, Tensor]:
+def _center_and_scale(y: Tensor, variances: Tensor, is_flat: Tensor) -> tuple[Tensor, Tensor]:
     """Return each outcome's centre and scale, in which a very noisy row counts for little."""
     typical_variance = variances.masked_fill(y.isnan(), torch.nan).nanmedian(0).values
     typical_square = (y - y.nanmedian(0).values).square().nanmedian(0).values + typical_variance
@@ -101,14 +116,16 @@ def _units(y: Tensor, variances: Tensor, is_flat: Tensor) -> tuple[Tensor, Tenso
     center, stddev = map(torch.cat, zip(*by_outcome, strict=True))
     # Equal outcomes have no spread. Their size stands in for it until one differs.
     stddev = torch.where(is_flat, center.abs().masked_fill(center == 0, 1), stddev)
-    noise = _mean(weights * variances, ~y.isnan()) / _mean(weights, ~y.isnan())
+    noise = _masked_mean(weights * variances, ~y.isnan()) / _masked_mean(weights, ~y.isnan())
     return center, stddev.maximum(noise.sqrt())
 
 
-def _check_block(block: LinearModel, inputs: Tensor, outcomes: NoisyTargets, learned: Tensor) -> tuple[Tensor, Tensor]:
+def _nugget_and_error(
+    block: LinearModel, inputs: Tensor, outcomes: NoisyTargets, learned: Tensor
+) -> tuple[Tensor, Tensor]:
     """Return the variance that the block's finitely many features cannot follow, and its error on unseen rows."""
     features, stddevs = block.network(inputs), cast(LowRankPlusDiagonal, block.weights).stddev
-    nugget, is_plain = torch.full_like(learned, LEAST_NOISE), _is_plain(outcomes)
+    nugget, is_reliable = torch.full_like(learned, LEAST_NOISE), _is_reliable(outcomes)
     for _ in range(_NUGGET_ROUNDS):
         noise = outcomes.noise(learned) + nugget
         design = features * stddevs[:, None] * noise.mT.rsqrt()[..., None]  # (T, N, F)
@@ -119,25 +136,25 @@ def _check_block(block: LinearModel, inputs: Tensor, outcomes: NoisyTargets, lea
         unexplained = (1 - root.square().sum(-1).mT).clamp_min(torch.finfo(noise.dtype).eps)
         squares, variance = noise * (residuals / unexplained).square(), noise / unexplained
         # An average that is weighted by precision, since the quiet rows show a nugget best.
-        excess = _mean(squares / variance - 1, is_plain) / _mean(1 / noise, is_plain)
+        excess = _masked_mean(squares / variance - 1, is_reliable) / _masked_mean(1 / noise, is_reliable)
         nugget = (nugget + excess).clamp_min(LEAST_NOISE)
-    return nugget, _mean(squares, is_plain)
+    return nugget, _masked_mean(squares, is_reliable)
 
 
-def _try_members(problem: Problem, outcomes: NoisyTargets) -> tuple[Members, Tensor]:
+def _fit_members(problem: Problem, outcomes: NoisyTargets) -> tuple[Members, Tensor]:
     """Return the members, and the mean squared error ``(T,)`` of their average on unseen rows."""
-    is_plain, folds = _is_plain(outcomes), problem.folds
-    targets = outcomes.values.masked_fill(~is_plain, torch.nan)
+    is_reliable, folds = _is_reliable(outcomes), problem.folds
+    targets = outcomes.values.masked_fill(~is_reliable, torch.nan)
     members = train_on_real_targets(problem, targets)
     by_outcome = zip(members.held_out(folds).unbind(1), targets[folds.held_out].unbind(1), strict=True)
-    return members, torch.stack([squared_error(*each, folds) for each in by_outcome]) / is_plain.double().mean(0)
+    return members, torch.stack([squared_error(*each, folds) for each in by_outcome]) / is_reliable.double().mean(0)
 
 
-def _is_plain(outcomes: NoisyTargets) -> Tensor:
-    """Which outcomes are neither missing nor lost in their noise, and so can train and judge the members."""
+def _is_reliable(outcomes: NoisyTargets) -> Tensor:
+    """Which outcomes are neither missing nor much noisier than the others, and so can train and judge the members."""
     typical = outcomes.given.masked_fill(outcomes.given >= _MISSING_NOISE, torch.nan).nanmedian(0).values
     return outcomes.given <= 1 + typical
 
 
-def _mean(values: Tensor, is_counted: Tensor) -> Tensor:
+def _masked_mean(values: Tensor, is_counted: Tensor) -> Tensor:
     return values.masked_fill(~is_counted, torch.nan).nanmean(0)

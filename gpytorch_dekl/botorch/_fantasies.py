@@ -13,9 +13,9 @@ class Fantasies(nn.Module):
 
     def __init__(self, updates: Iterable[Update] = ()) -> None:
         super().__init__()
-        for place, update in enumerate(updates):
+        for index, update in enumerate(updates):
             for field, value in update._asdict().items():
-                self.register_buffer(f"{field}_{place}", value)
+                self.register_buffer(f"{field}_{index}", value)
 
     @classmethod
     def from_state(cls, state: Mapping[str, Tensor], prefix: str) -> "Fantasies":
@@ -29,5 +29,5 @@ class Fantasies(nn.Module):
 
 
 def _read(tensors: Mapping[str, Tensor], prefix: str) -> list[Update]:
-    places = takewhile(lambda place: f"{prefix}step_{place}" in tensors, count())
-    return [Update(*(tensors[f"{prefix}{field}_{place}"] for field in Update._fields)) for place in places]
+    indices = takewhile(lambda index: f"{prefix}step_{index}" in tensors, count())
+    return [Update(*(tensors[f"{prefix}{field}_{index}"] for field in Update._fields)) for index in indices]

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from .._utils.scales import extremes
-from ..sklearn import Settings, is_code
+from ..sklearn import Settings, is_missing_code
 from ._exploration import fit_for_search
-from ._failures import in_failing_regions, penalty_sides
+from ._failures import failure_signs, in_failing_regions
 from ._likelihoods import likelihood_of
 from ._observations import check_observations, check_variances
 from ._related import fit_related
@@ -76,18 +76,18 @@ def fit_surrogate(
         num_steps = min(_LEAST_STEPS + len(x), Settings.for_rows(len(x), seed).schedule.num_steps)
     settings = Settings.for_rows(len(x), seed, hidden_sizes=hidden_sizes, num_steps=num_steps)
     campaigns = _check_related(related or (), x, y)
-    space, sides = Space.around(x, bounds, cat_dims, [points for points, _ in campaigns]), penalty_sides(y)
+    space, signs = Space.around(x, bounds, cat_dims, [points for points, _ in campaigns]), failure_signs(y)
     known = (
         fit_related([(space.encoder(points), values) for points, values in campaigns], settings) if campaigns else None
     )
-    ordinary = y.masked_fill(sides != 0, torch.nan)
+    ordinary = y.masked_fill(signs != 0, torch.nan)
     # Where failing is the rule, the model must bend to the worst ordinary value, or the search would keep returning.
-    is_guess = in_failing_regions(space.encoder(x), sides)
-    y = torch.where(is_guess, y.clamp(*extremes(ordinary)), ordinary)
-    model, noise, record = fit_for_search(x, y, variances, is_guess, space, known, settings)
+    is_imputed = in_failing_regions(space.encoder(x), signs)
+    y = torch.where(is_imputed, y.clamp(*extremes(ordinary)), ordinary)
+    model, noise, record = fit_for_search(x, y, variances, is_imputed, space, known, settings)
     surrogate = DEKLSurrogate(model, likelihood_of(noise))
     surrogate._record = record
-    surrogate._observe_failures(x, sides.masked_fill(is_guess, 0))
+    surrogate._observe_failures(x, signs.masked_fill(is_imputed, 0))
     return surrogate.requires_grad_(False)
 
 
@@ -103,5 +103,5 @@ def _check_related(related: Sequence[tuple[Tensor, Tensor]], x: Tensor, y: Tenso
             raise type(error)(f"In related[{number}]: {error}") from None
         if points.shape[1:] != x.shape[1:] or values.dim() != 2:
             raise ValueError(f"X of related[{number}] must have shape (n, {x.size(-1)}), got {tuple(points.shape)}.")
-        campaigns.append((points, values.masked_fill(is_code(values), torch.nan)))
+        campaigns.append((points, values.masked_fill(is_missing_code(values), torch.nan)))
     return campaigns

@@ -1,4 +1,8 @@
-"""What earlier campaigns say of a new one, whose outcomes may have another offset and scale."""
+"""What earlier campaigns say of a new one, whose outcomes may have another offset and scale.
+
+Each standardised campaign is a task f(x) = φ(x)ᵀa, with shared features φ and weights a ~ N(μ, Σ), as in ``fit_prior``.
+The new one gets the prior mean φᵀμ, and the covariance φᵀ(Σ + μμᵀ/4)φ, whose second term frees that mean's scale.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,7 +23,7 @@ _MEAN_STDDEV = 0.5
 _MIN_TASKS = 4
 
 
-class Related(NamedTuple):
+class RelatedPrior(NamedTuple):
     """A part of the prior of T standardised outcomes.
 
     Attributes:
@@ -38,7 +42,7 @@ class Related(NamedTuple):
 
 
 @torch.no_grad()
-def fit_related(campaigns: Sequence[tuple[Tensor, Tensor]], settings: Settings) -> Related | None:
+def fit_related(campaigns: Sequence[tuple[Tensor, Tensor]], settings: Settings) -> RelatedPrior | None:
     """Take each one's float64 inputs and outcomes ``(n, T)``. Return ``None`` if no outcome varies in any of them."""
     num_outcomes = campaigns[0][1].size(-1)
     means, spreads, owners, unexplained = [], [], [], campaigns[0][1].new_ones(num_outcomes)
@@ -65,7 +69,7 @@ def fit_related(campaigns: Sequence[tuple[Tensor, Tensor]], settings: Settings) 
     stddev = torch.cat(owners, dim=-1).clamp_min(KNOWN)
     scales = torch.stack([moments(y)[1].masked_fill(are_close(*extremes(y)), torch.nan) for _, y in campaigns])
     mean = nn.Sequential(Concatenated(means), total)
-    return Related(mean, Concatenated(spreads), stddev, unexplained, scales.nanmedian(0).values)
+    return RelatedPrior(mean, Concatenated(spreads), stddev, unexplained, scales.nanmedian(0).values)
 
 
 def _tasks(campaigns: list[tuple[Tensor, Tensor]], generator: torch.Generator) -> list[tuple[Tensor, Tensor]]:

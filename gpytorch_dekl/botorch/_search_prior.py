@@ -1,4 +1,10 @@
-"""The surrogate's prior, an RBF kernel plus a bowl, with the scales that the observations make most probable."""
+"""The surrogate's Gaussian process prior: an RBF kernel plus a quadratic trend, the bowl.
+
+    k(x, x') = rbf_variance·exp(-‖(x - x') / lengthscale‖² / 2) + 1 + bowl_variance·b(x)ᵀb(x') + related(x, x')
+
+b holds the bowl's square and slopes. The scales have log-normal priors, and are set to their posterior mode under the
+exact marginal likelihood. Random Fourier features then stand for the RBF kernel.
+"""
 
 import math
 from typing import NamedTuple
@@ -10,7 +16,7 @@ from .._utils.minimize import minimize
 from .._weights import Gaussian, LowRankPlusDiagonal
 from ..learners import Concatenated, FourierFeatures
 from ..models import LEAST_NOISE, gp_evidence, sample_for_kernel
-from ._related import Related
+from ._related import RelatedPrior
 from ._space import Space
 
 # Each update costs their cube, and fewer would hold too little detail near an optimum.
@@ -89,7 +95,7 @@ class SearchPrior(NamedTuple):
     rbf_variance: Tensor
     bowl_variance: Tensor
     noise: Tensor
-    related: Related | None
+    related: RelatedPrior | None
 
     def covariance(self, space: Space, inputs: Tensor) -> Tensor:
         """Return that of the noise-free outcomes, ``(T, N, N)``."""
@@ -143,7 +149,7 @@ def fit_search_prior(
     inputs: Tensor,
     outcomes: NoisyTargets,
     is_flat: Tensor,
-    related: Related | None,
+    related: RelatedPrior | None,
     generator: torch.Generator,
 ) -> tuple[SearchPrior, float]:
     """Return the most probable prior, and its loss. Flat outcomes ``(T,)`` keep the median variances, with no noise."""

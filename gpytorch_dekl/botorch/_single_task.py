@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._utils.checks import broadcast_batch_shapes
 from .._utils.checksums import fingerprint
-from ..sklearn import is_code
+from ..sklearn import is_missing_code
 from ._batches import as_batch
 from ._fit import fit_surrogate
 from ._likelihoods import likelihood_of
@@ -65,7 +65,9 @@ class SingleTaskDEKL(DEKLSurrogate, GP):
             x = input_transform.to(X).train()(X)
             bounds = _transformed_bounds(bounds, input_transform.eval(), X)
         if outcome_transform is not None:
-            has_failed = is_code(Y.movedim(-2, 0)).movedim(0, -2)  # A transform would make a code a measurement.
+            has_failed = is_missing_code(Y.movedim(-2, 0)).movedim(
+                0, -2
+            )  # A transform would make a code a measurement.
             y, variances = outcome_transform.train()(Y.masked_fill(has_failed, torch.nan), variances, X=x)
             y = torch.where(has_failed, Y, y)
         x, y = check_transformed(x, y, Y)
@@ -78,7 +80,7 @@ class SingleTaskDEKL(DEKLSurrogate, GP):
             parts = [_unbind(each, batch_shape.numel()) for each in (x, y, variances, bounds)]
             fits = [fit(*data, train_Yvar=noise, bounds=ends) for *data, noise, ends in zip(*parts, strict=True)]
             model, record = as_batch([each.model for each in fits]), None
-            likelihood = likelihood_of(torch.cat([each._usual_noise() for each in fits]))
+            likelihood = likelihood_of(torch.cat([each._likelihood_noise() for each in fits]))
         else:
             fitted = fit(x, y, train_Yvar=variances, bounds=bounds)
             model, likelihood, record = fitted.model, fitted.likelihood, fitted._record

@@ -28,13 +28,13 @@ class OneHot(nn.Module):
         """Map ``(..., N, D)`` to ``(..., N, sum(num_levels))``. An optimiser's value between two levels is rounded."""
         indicators = []
         for column, lowest, size in zip(self.columns, self.lowest, self.num_levels, strict=True):
-            places = x[..., column].detach().round().long() - lowest
-            if (is_unknown := (places < 0) | (places >= size)).any():
+            indices = x[..., column].detach().round().long() - lowest
+            if (is_unknown := (indices < 0) | (indices >= size)).any():
                 raise ValueError(
                     f"Column {column} has the levels {lowest} to {lowest + size - 1}, but X holds "
                     f"{x[..., column][is_unknown][0].item():g} there. Fit with bounds that include every level."
                 )
-            indicators.append(nn.functional.one_hot(places, size))
+            indicators.append(nn.functional.one_hot(indices, size))
         return torch.cat(indicators, dim=-1).to(x.dtype)
 
 
@@ -102,8 +102,8 @@ def _levels(column: int, ends: Tensor, *, is_open: bool) -> range:
 def _check_cat_dims(cat_dims: Sequence[int] | None, x: Tensor) -> list[int]:
     width = x.size(-1)
     given = [] if cat_dims is None else cat_dims.tolist() if hasattr(cat_dims, "tolist") else list(cat_dims)
-    places = range(-width, width)
-    if not all(isinstance(each, Integral) and not isinstance(each, bool) and each in places for each in given):
+    indices = range(-width, width)
+    if not all(isinstance(each, Integral) and not isinstance(each, bool) and each in indices for each in given):
         raise ValueError(f"cat_dims must list places among the {width} columns, got {given}.")
     categories = sorted({int(each) % width for each in given})
     for column in categories:

@@ -25,7 +25,7 @@ from .._weights import FullRank, Update
 from ..likelihoods import constant_noise, without_gaps
 from ..models import DEKL, Basis, FeaturesAndMean, weights_by_output
 from ..variational import layout_of, with_weights
-from ._failures import imputed, penalty_sides
+from ._failures import failure_signs, imputed
 from ._fantasies import Fantasies
 from ._likelihoods import likelihood_of
 from ._networks import SearchNetwork
@@ -79,7 +79,7 @@ class DEKLSurrogate(KeepsPrecision, Model, FantasizeMixin):
         constant_noise(likelihood, self.num_outputs)
         self._fantasies = Fantasies()
         self._record: OutcomeRecord | None = None
-        self._has_relatives = False
+        self._shares_modules = False
         # BoTorch asks whether these attributes exist.
         if input_transform is not None:
             self.input_transform = input_transform
@@ -135,7 +135,7 @@ class DEKLSurrogate(KeepsPrecision, Model, FantasizeMixin):
         mean, root = self._predict(x)
         noise = _JITTER * root.square().sum(-1) + torch.finfo(X.dtype).tiny
         if isinstance(observation_noise, Tensor) or observation_noise:
-            added = observation_noise if isinstance(observation_noise, Tensor) else self._usual_noise()
+            added = observation_noise if isinstance(observation_noise, Tensor) else self._likelihood_noise()
             noise = noise + check_noise(added, mean.mT.shape, allow_zero=True)
 
         transform = getattr(self, "outcome_transform", None)
@@ -170,7 +170,7 @@ class DEKLSurrogate(KeepsPrecision, Model, FantasizeMixin):
             noise: Their variances ``(..., n, m)``, in the transformed outcomes. By default, and where it is NaN, they
                 are the likelihood's.
         """
-        result = self._relative()
+        result = self._shallow_copy()
         if isinstance(X, Tensor) and X.dim() > 1 and X.size(-2) == 0 == Y.numel():
             return result
         X, Y = (widen(part, self.model.covar_module) for part in check_observations(X, Y, self.num_outputs))
@@ -181,17 +181,17 @@ class DEKLSurrogate(KeepsPrecision, Model, FantasizeMixin):
             result._observe(x, self._transform_outcomes(x, Y), self._noise_of(given))
             return result
 
-        sides = penalty_sides(Y, known=self._ordinary_outcomes(x))
-        y = self._transform_outcomes(x, Y.masked_fill(sides != 0, torch.nan))
+        signs = failure_signs(Y, known=self._ordinary_outcomes(x))
+        y = self._transform_outcomes(x, Y.masked_fill(signs != 0, torch.nan))
         if not self._fantasies.updates:  # They are in units of the model's present spread.
             result._adopt_record(self._record.after(y.detach()))
         result._observe(x, y, result._noise_of(given))
-        result._observe_failures(x, sides)
+        result._observe_failures(x, signs)
         return result
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """Return the state, which reveals what :meth:`save` says a file does."""
-        return Model.state_dict(self._settled(), *args, **kwargs)
+        return Model.state_dict(self._with_updates_absorbed(), *args, **kwargs)
 
     def save(self, path: archive.FilePath) -> None:
         """Write the surrogate to one file, atomically.
@@ -210,10 +210,10 @@ class DEKLSurrogate(KeepsPrecision, Model, FantasizeMixin):
         """
         if hasattr(self, "input_transform") or hasattr(self, "outcome_transform"):
             raise TypeError("A file cannot hold BoTorch's transforms. Use state_dict instead.")
-        settled = self._settled()
+        settled = self._with_updates_absorbed()
         content = {
             "model": SearchNetwork.pack_model(settled.model),
-            "noise": self._usual_noise().expand(1, self.num_outputs)[0].cpu(),
+            "noise": self._likelihood_noise().expand(1, self.num_outputs)[0].cpu(),
             "fantasies": dict(settled._fantasies.state_dict()),
             "record": {} if self._record is None else dict(self._record.state_dict()),
         }
@@ -238,20 +238,20 @@ class DEKLSurrogate(KeepsPrecision, Model, FantasizeMixin):
             self._fantasies = Fantasies.from_state(state_dict, f"{prefix}_fantasies.").to(device)
             record = OutcomeRecord.from_state(state_dict, f"{prefix}_record.")
             self._record = None if record is None else record.to(device)
-        if self._has_relatives:  # They share the learners, and their own q would no longer fit them.
+        if self._shares_modules:  # They share the learners, and their own q would no longer fit them.
             self._modules.update(copy.deepcopy(self._modules))
-            self._has_relatives = False
+            self._shares_modules = False
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
-    def _relative(self) -> "DEKLSurrogate":
+    def _shallow_copy(self) -> "DEKLSurrogate":
         """Return a copy that shares this one's modules, until it is given others."""
-        self._has_relatives = True
+        self._shares_modules = True
         result = copy.copy(self)
         result._modules = dict(self._modules)
         return result
 
     @torch.no_grad()
-    def _settled(self) -> "DEKLSurrogate":
+    def _with_updates_absorbed(self) -> "DEKLSurrogate":
         """Return this posterior with no correction for a single row, as far as it can be had without a batch."""
         updates = self._fantasies.updates
         plain = list(takewhile(lambda update: update.step.dim() == 3, updates))
@@ -264,7 +264,7 @@ class DEKLSurrogate(KeepsPrecision, Model, FantasizeMixin):
         rotation, triangle = torch.linalg.qr(root.mT)
         signs = triangle.diagonal(dim1=-2, dim2=-1).sign().unsqueeze(-2)  # A Cholesky factor's diagonal is positive.
         rotation, scale_tril = rotation * signs, triangle.mT * signs
-        result = self._relative()
+        result = self._shallow_copy()
         result._set_weights(FullRank(mean, scale_tril))
         later = updates[len(plain) :]
         result._fantasies = Fantasies(
@@ -278,7 +278,7 @@ class DEKLSurrogate(KeepsPrecision, Model, FantasizeMixin):
 
     @torch.no_grad()
     def _ordinary_outcomes(self, x: Tensor) -> Tensor:
-        """Return untransformed values ``(K, m)`` that are no surprise: the usual range, and the predictions at x."""
+        """Return untransformed values ``(K, m)`` that are ordinary: the usual range, and the predictions at x."""
         predicted = self._predict(x)[0].mT
         values = torch.stack(torch.broadcast_tensors(predicted, *cast(OutcomeRecord, self._record).usual_range))
         if hasattr(self, "outcome_transform"):
@@ -296,13 +296,13 @@ class DEKLSurrogate(KeepsPrecision, Model, FantasizeMixin):
             self.model = self.model.condition(x, y, noise=noise)
 
     @torch.no_grad()
-    def _observe_failures(self, x: Tensor, sides: Tensor) -> None:
-        """Condition in place on a poor result wherever ``sides`` ``(n, m)`` is not 0."""
-        has_failed = sides.any(-1)
+    def _observe_failures(self, x: Tensor, signs: Tensor) -> None:
+        """Condition in place on a poor result wherever ``signs`` ``(n, m)`` is not 0."""
+        has_failed = signs.any(-1)
         if has_failed.any():
-            x, sides = x[..., has_failed, :], sides[has_failed]
+            x, signs = x[..., has_failed, :], signs[has_failed]
             mean, root = self._predict(x)
-            self._observe(x, *imputed(mean.mT, root.square().sum(-1).mT, sides, cast(OutcomeRecord, self._record)))
+            self._observe(x, *imputed(mean.mT, root.square().sum(-1).mT, signs, cast(OutcomeRecord, self._record)))
 
     def _set_weights(self, weights: FullRank) -> None:
         """Replace the model by one with these weights ``(m, F)``."""
@@ -313,7 +313,7 @@ class DEKLSurrogate(KeepsPrecision, Model, FantasizeMixin):
     def _noise_of(self, given: Tensor) -> Tensor:
         """Return the variances to condition with, from the user's, which may be NaN."""
         nugget = 0 if self._record is None else self._record.nugget
-        return torch.where(given.isnan(), self._usual_noise(), given + nugget)
+        return torch.where(given.isnan(), self._likelihood_noise(), given + nugget)
 
     def _adopt_record(self, record: OutcomeRecord) -> None:
         """Take a later record, and give the model any new scale that it has."""
@@ -321,7 +321,7 @@ class DEKLSurrogate(KeepsPrecision, Model, FantasizeMixin):
         if ((factor := record.scale / earlier.scale) != 1).any():
             weights = weights_by_output(self.model).full_rank()
             self._set_weights(weights.times(factor))
-            known_noise = (self._usual_noise()[0] - earlier.nugget * (1 + _ROUNDING)).clamp_min(0)
+            known_noise = (self._likelihood_noise()[0] - earlier.nugget * (1 + _ROUNDING)).clamp_min(0)
             self.likelihood = likelihood_of(known_noise + record.nugget)
 
     def _predict(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -338,7 +338,7 @@ class DEKLSurrogate(KeepsPrecision, Model, FantasizeMixin):
             mean, root = update.apply(mean, root)
         return mean, root
 
-    def _usual_noise(self) -> Tensor:
+    def _likelihood_noise(self) -> Tensor:
         return constant_noise(self.likelihood, self.num_outputs).detach().double()
 
 

@@ -11,7 +11,7 @@ from .._utils.inputs import Inputs, at_least_float32, leaves, rows_shape, select
 from .._utils.layouts import Joined, whole_batch
 from .._utils.memory import CHUNK_NUMEL, CHUNK_ROWS
 from .._utils.random import fill_normal, fill_uniform
-from ..learners import Call, LayerBases, Tangent, inputs_at, is_linear, listen, recording, slopes_at
+from ..learners import Call, LayerBases, Tangent, grad_outputs_at, inputs_at, is_linear, recording, set_recording_hook
 from ._functions import Trained
 
 # Layers are taken from the last, until they hold this many weights. A backward pass through more gains little.
@@ -37,7 +37,7 @@ def choose_tangent(trained: Trained, sample: list[Inputs], generator: torch.Gene
     example, _ = whole_batch(select_rows(sample[0], Tensor.index_select, four_rows))
     heard = [*filter(is_linear, names), *trained.layers]
     for layer in heard:
-        listen(layer)
+        set_recording_hook(layer)
     with recording(dict.fromkeys(heard, Tensor.numel)) as calls:
         outputs = function(example)
         row_numel = sum(call.kept + call.shift.numel() for call in calls) // outputs.size(-1)
@@ -47,7 +47,7 @@ def choose_tangent(trained: Trained, sample: list[Inputs], generator: torch.Gene
         calls = [call for call in calls if call.layer in trained.layers]
         row_dims = _row_dims(calls if trained.are_named else _last(calls), outputs, blend, is_joined)
     for layer in heard:
-        listen(layer, on=layer in row_dims)
+        set_recording_hook(layer, on=layer in row_dims)
     if trained.are_named and not row_dims:
         raise ValueError("layers= names no linear or convolutional layer that acts on each row. Name a later one.")
 
@@ -87,7 +87,7 @@ def _row_dims(calls: list[Call], outputs: Tensor, blend: Tensor, is_joined: bool
     is_even = torch.arange(num_rows, device=outputs.device) % 2 == 0
     # Unequal weights, since outputs that always sum to one have no gradient together.
     weight = (blend * torch.arange(1, len(blend) + 1).to(blend)[:, None]).sum(0)[:, None] * is_even
-    for call, slopes in zip(calls, slopes_at(calls, outputs, weight) if calls else [], strict=True):
+    for call, slopes in zip(calls, grad_outputs_at(calls, outputs, weight) if calls else [], strict=True):
         found = set()
         for dim, size in enumerate(slopes.shape[1:-1], 1):
             may_count_rows = size == num_rows or (size % num_rows == 0 and not is_joined)
@@ -114,7 +114,7 @@ def _vectors(
     with recording(dict.fromkeys(layers, lambda inputs: inputs.detach().clone())) as calls:
         outputs = function(x)
         calls = list(calls)
-        by_blend = [slopes_at(calls, outputs, each[:, None]) for each in blend]
+        by_blend = [grad_outputs_at(calls, outputs, each[:, None]) for each in blend]
     for call, *parts in zip(calls, *by_blend, strict=True):
         slopes = torch.cat(parts, dim=-1)
         sizes = slopes.float().norm(dim=-1).sum(0)

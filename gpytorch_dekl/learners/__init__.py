@@ -5,6 +5,7 @@ from ._concatenated import Concatenated
 from ._ensemble import Ensemble
 from ._folded import FoldedTangent
 from ._fourier import FourierFeatures
+from ._hooks import Call, grad_outputs_at, inputs_at, is_linear, recording, set_recording_hook
 from ._mixed import MixedFeatures
 from ._mlp import MLPEnsemble
 from ._mlp import _StackedLinear as StackedLinear
@@ -14,7 +15,6 @@ from ._projection import MAX_TABLE_WIDTH, Standardized, projection_for
 from ._remoteness import Remoteness
 from ._sharded import ShardedEnsemble, own_state, sharded_ensembles, whole_state
 from ._tangent import LayerBases, Tangent, outside_inference_mode
-from ._taps import Call, inputs_at, is_linear, listen, recording, slopes_at
 from ._traced import RowTraced
 from ._units import Units
 

@@ -47,11 +47,11 @@ class Ensemble(nn.Module):
         self.learners = nn.ModuleList(learners)
         if not self.learners:
             raise ValueError("An Ensemble needs at least 1 learner, got 0.")
-        first_places: dict[nn.Module, int] = {}
-        for place, learner in enumerate(self.learners):
-            if first_places.setdefault(learner, place) != place:
+        first_indices: dict[nn.Module, int] = {}
+        for index, learner in enumerate(self.learners):
+            if first_indices.setdefault(learner, index) != index:
                 raise ValueError(
-                    f"Learners {first_places[learner]} and {place} are the same module, listed twice. "
+                    f"Learners {first_indices[learner]} and {index} are the same module, listed twice. "
                     "Build each one separately: [make_learner() for _ in range(H)]."
                 )
         self.num_learners = len(self.learners)
@@ -72,17 +72,17 @@ class Ensemble(nn.Module):
         if self.input_shape and isinstance(x, Tensor):
             check_width(x, math.prod(self.input_shape))
             rows = x.reshape(-1, *self.input_shape)
-        features = [self._features(place, rows, math.prod(shape)) for place in range(self.num_learners)]
+        features = [self._features(index, rows, math.prod(shape)) for index in range(self.num_learners)]
         return torch.cat(features, dim=-1).view(*shape, self.out_features)
 
-    def _features(self, place: int, rows: Inputs, num_rows: int) -> Tensor:
-        features = run_network(self.learners[place], rows)
+    def _features(self, index: int, rows: Inputs, num_rows: int) -> Tensor:
+        features = run_network(self.learners[index], rows)
         if features.dim() == 1:
             features = features.unsqueeze(-1)
         expected = (num_rows, self.features_per_learner)
         if features.shape != expected:
             raise ValueError(
-                f"Learner {place} returned shape {tuple(features.shape)}, but {expected} was expected. Every learner "
+                f"Learner {index} returned shape {tuple(features.shape)}, but {expected} was expected. Every learner "
                 f"must have the width features_per_learner={self.features_per_learner}."
                 + (f" {IMAGE_HINT}" if features.shape[:-1] != expected[:-1] else "")
             )

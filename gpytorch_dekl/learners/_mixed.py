@@ -22,7 +22,7 @@ class MixedFeatures(nn.Module):
 
     Args:
         in_features: The input width D. The numbers should be standardised.
-        num_levels: For each column of categories, its place and its number of levels L. It holds codes from 0 to L - 1.
+        num_levels: For each column of categories, its index and its number of levels L. It holds codes from 0 to L - 1.
             Any other value, such as -1 or NaN, gets the average of that column's vectors.
         embedding_size: The length E of the vectors.
         num_frequencies: The number of cosines K for each number.
@@ -74,7 +74,7 @@ class MixedFeatures(nn.Module):
         self.batch_shape = check_shape("batch_shape", batch_shape)
 
         numbers = [column for column in range(in_features) if column not in self.num_levels]
-        owners = [place for place, size in enumerate(self.num_levels.values()) for _ in range(size)]
+        owners = [index for index, size in enumerate(self.num_levels.values()) for _ in range(size)]
         indices = {"_numbers": numbers, "_categories": [*self.num_levels], "_sizes": [*self.num_levels.values()]}
         for name, values in {**indices, "_owners": owners}.items():
             self.register_buffer(name, torch.tensor(values, dtype=torch.long, device=device), persistent=False)
@@ -109,10 +109,10 @@ class MixedFeatures(nn.Module):
         is_known = (codes >= 0) & (codes < self._sizes) & (codes == codes.round())
         first_level = self._sizes.cumsum(0) - self._sizes
         typical_level = len(self._owners) + torch.arange(len(self._sizes), device=codes.device)
-        places = torch.where(is_known, first_level + codes.nan_to_num().long(), typical_level)
+        indices = torch.where(is_known, first_level + codes.nan_to_num().long(), typical_level)
         if self.batch_shape:
             broadcast_batch_shapes(x=codes.shape[:-2], network=self.batch_shape)
             members = torch.arange(self.batch_shape.numel(), device=codes.device).view(*self.batch_shape, 1, 1)
-            places = places + members * table.size(-2)
-        rows = table.flatten(0, -2).index_select(0, places.flatten())
-        return rows.unflatten(0, places.shape).sum(-2)
+            indices = indices + members * table.size(-2)
+        rows = table.flatten(0, -2).index_select(0, indices.flatten())
+        return rows.unflatten(0, indices.shape).sum(-2)

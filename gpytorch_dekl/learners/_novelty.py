@@ -1,4 +1,7 @@
-"""How unlike the training rows a row is."""
+"""How unlike the training rows a row is.
+
+score(x) = min ‖x - c‖ / q over the centres c of k-means, where q is that distance's 95% quantile on held-out rows.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -93,17 +96,17 @@ class NoveltyScorer(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         """Return the scores. Before :meth:`fit` they are NaN."""
         check_width(features, self.in_features)
-        return _distance_and_place(features - self.origin, self.centers)[0] / self.unit
+        return _distance_and_index(features - self.origin, self.centers)[0] / self.unit
 
 
-def _distance_and_place(rows: Tensor, centers: Tensor) -> tuple[Tensor, Tensor]:
-    squares, places = (centers.square().sum(-1) - 2 * rows @ centers.mT).min(-1)
-    return (squares + rows.square().sum(-1)).clamp_min(0).sqrt(), places
+def _distance_and_index(rows: Tensor, centers: Tensor) -> tuple[Tensor, Tensor]:
+    squares, indices = (centers.square().sum(-1) - 2 * rows @ centers.mT).min(-1)
+    return (squares + rows.square().sum(-1)).clamp_min(0).sqrt(), indices
 
 
 def _nearest(rows: Tensor, centers: Tensor) -> tuple[Tensor, Tensor]:
-    distances, places = zip(*(_distance_and_place(chunk, centers) for chunk in rows.split(CHUNK_ROWS)), strict=True)
-    return torch.cat(distances), torch.cat(places)
+    distances, indices = zip(*(_distance_and_index(chunk, centers) for chunk in rows.split(CHUNK_ROWS)), strict=True)
+    return torch.cat(distances), torch.cat(indices)
 
 
 def cluster_means(rows: Tensor, centers: Tensor) -> tuple[Tensor, Tensor]:
@@ -112,9 +115,9 @@ def cluster_means(rows: Tensor, centers: Tensor) -> tuple[Tensor, Tensor]:
     The smaller half of the clusters with too few rows give them up, until there are none.
     """
     while True:
-        places = _nearest(rows, centers)[1]
-        counts = places.bincount(minlength=len(centers))
+        indices = _nearest(rows, centers)[1]
+        counts = indices.bincount(minlength=len(centers))
         num_small = int((counts < min(MIN_CELL, len(rows))).sum())
         if not num_small:
-            return torch.zeros_like(centers).index_add(0, places, rows) / counts[:, None], places
+            return torch.zeros_like(centers).index_add(0, indices, rows) / counts[:, None], indices
         centers = centers[counts.argsort(stable=True)[(num_small + 1) // 2 :]]

@@ -1,4 +1,4 @@
-"""How far a row lies outside the data, in the columns that matter."""
+"""How far a row lies outside the data, in the columns that matter: (Σ (rate·max(|x| - reach, 0))²)²."""
 
 import torch
 from torch import Tensor, nn

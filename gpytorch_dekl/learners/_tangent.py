@@ -1,7 +1,8 @@
-"""The gradient of a trained function in the weights of its layers, as features.
+"""The gradient of a trained function in the weights of its layers, as features: the neural tangent features.
 
-For one row, a linear layer's gradient is the slope at its output times its input, summed over any positions. One pass
-each way gives both for all rows. Each is shortened to its leading directions before they are multiplied.
+For one row, a linear layer's gradient is ∂f/∂W = Σ g·hᵀ over any positions, where h is its input and g the gradient at
+its output. One pass each way gives both for all rows. Each is projected on its leading directions before they are
+multiplied.
 """
 
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .._utils.inputs import Inputs, leaves, map_inputs
-from ._taps import listen, project_inputs, recording, slopes_at
+from ._hooks import grad_outputs_at, project_inputs, recording, set_recording_hook
 from ._traced import RowTraced, as_one_row
 
 
@@ -24,8 +25,8 @@ class LayerBases(nn.Module):
     Args:
         name: The layer's, in the function.
         row_dim: The dimension that counts rows in its values ``(G, ..., width)``.
-        of_inputs: ``(G, in + 1, R)``. The last entry is the bias's.
-        of_slopes: ``(B, G, out, S)``, for B blends of the function's outputs.
+        of_inputs: The basis of the inputs, ``(G, in + 1, R)``. The last entry is the bias's.
+        of_slopes: The basis of the output gradients, ``(B, G, out, S)``, for B blends of the function's outputs.
     """
 
     of_inputs: Tensor
@@ -37,14 +38,16 @@ class LayerBases(nn.Module):
         self.register_buffer("of_inputs", of_inputs.contiguous())
         self.register_buffer("of_slopes", of_slopes.contiguous())
 
-    def forward(self, inputs: Tensor, slopes: Tensor, num_rows: int) -> Tensor:
+    def forward(self, inputs: Tensor, grad_outputs: Tensor, num_rows: int) -> Tensor:
         """Multiply out the coordinates of one call, to ``(N, G·S·R)``."""
-        inputs, slopes = (self._by_row(part, num_rows) for part in (inputs, slopes))
-        return (slopes.mT * inputs if inputs.size(-2) == 1 else slopes.mT @ inputs).flatten(1)
+        inputs, grad_outputs = (self._by_row(part, num_rows) for part in (inputs, grad_outputs))
+        return (grad_outputs.mT * inputs if inputs.size(-2) == 1 else grad_outputs.mT @ inputs).flatten(1)
 
-    def project_slopes(self, slopes: Tensor, blend: int) -> Tensor:
-        """Return one blend's part of the coordinates of slopes ``(G, ..., out)``."""
-        return (slopes.flatten(1, -2).to(self.of_slopes.dtype) @ self.of_slopes[blend]).unflatten(1, slopes.shape[1:-1])
+    def project_grad_outputs(self, grad_outputs: Tensor, blend: int) -> Tensor:
+        """Return one blend's part of the coordinates of output gradients ``(G, ..., out)``."""
+        return (grad_outputs.flatten(1, -2).to(self.of_slopes.dtype) @ self.of_slopes[blend]).unflatten(
+            1, grad_outputs.shape[1:-1]
+        )
 
     def _by_row(self, values: Tensor, num_rows: int) -> Tensor:
         """Return ``(N, G, positions, width)``."""
@@ -70,7 +73,7 @@ class Tangent(RowTraced):
         self.layers: Any = nn.ModuleList(layers)
         self.register_buffer("blend", blend)
         for bases in layers:
-            listen(function.get_submodule(bases.name))
+            set_recording_hook(function.get_submodule(bases.name))
 
     def forward(self, x: Inputs) -> Tensor:
         """Run the function once, and go back through it once for each blend."""
@@ -93,11 +96,11 @@ class Tangent(RowTraced):
         with attention, recording({layer: partial(keep, layer) for layer in bases}) as calls:
             outputs = self.function(map_inputs(outside_inference_mode, x))
             calls = list(calls)
-            slopes: list[Any] = [0] * len(calls)
-            for place, blend in enumerate(self.blend):
-                found = slopes_at(calls, outputs, blend[:, None], create_graph=needs_graph)
-                for at, (call, slope) in enumerate(zip(calls, found, strict=True)):
-                    slopes[at] = slopes[at] + bases[call.layer].project_slopes(slope, place)
+            grad_outputs: list[Any] = [0] * len(calls)
+            for index, blend in enumerate(self.blend):
+                found = grad_outputs_at(calls, outputs, blend[:, None], create_graph=needs_graph)
+                for at, (call, grad_output) in enumerate(zip(calls, found, strict=True)):
+                    grad_outputs[at] = grad_outputs[at] + bases[call.layer].project_grad_outputs(grad_output, index)
 
         if needs_graph:
             calls = [
@@ -106,7 +109,7 @@ class Tangent(RowTraced):
         num_rows, columns = outputs.size(-1), [(outputs if needs_graph else outputs.detach()).mT]
         for layer, own in bases.items():  # A layer may have run many times, or never.
             zero = own.of_inputs.new_zeros(num_rows, own.of_inputs[:, 0].numel() * own.of_slopes.size(-1))
-            terms = (own(call.kept, each, num_rows) for call, each in zip(calls, slopes) if call.layer is layer)  # noqa: B905
+            terms = (own(call.kept, each, num_rows) for call, each in zip(calls, grad_outputs) if call.layer is layer)  # noqa: B905
             columns.append(sum(terms, zero))
         return torch.cat(columns, dim=-1)
 

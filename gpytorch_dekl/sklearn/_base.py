@@ -50,13 +50,13 @@ class Training(NamedTuple):
     Attributes:
         table: Their inputs.
         y: Their targets.
-        places: Their places in what the user gave.
+        indices: Their row numbers in what the user gave.
         backtests: Pairs of rows to fit and rows to calibrate on, such as earlier and later ones.
     """
 
     table: Table
     y: Tensor
-    places: np.ndarray
+    indices: np.ndarray
     backtests: list[tuple[Tensor, Tensor]]
 
 
@@ -100,7 +100,7 @@ class Estimator(BaseEstimator):
         """Return a table as the float64 tensor ``(N, D)`` that ``model_`` and :meth:`to_module` take.
 
         Numbers stay as they are, and a missing one is NaN. A date becomes seconds since 1970 on the local clock of the
-        fit, and a duration seconds. A category becomes its place among the sorted levels that the fit kept, followed
+        fit, and a duration seconds. A category becomes its index among the sorted levels that the fit kept, followed
         by any that ``update`` added, or else -1.
         """
         check_is_fitted(self)
@@ -124,7 +124,7 @@ class Estimator(BaseEstimator):
         or a classifier's probabilities, as from ``predict_proba``.
         """
         check_is_fitted(self)
-        return frozen_copy(self._make_predictor(self._present()))
+        return frozen_copy(self._make_predictor(self._current_function()))
 
     def save(self, path: archive.FilePath) -> None:
         """Write the fitted estimator to one file, atomically.
@@ -145,7 +145,7 @@ class Estimator(BaseEstimator):
         arrays = {
             name: value for name, value in vars(self).items() if name.endswith("_") and isinstance(value, np.ndarray)
         }
-        fitted = FittedEstimator(options, arrays, self._columns, self.hidden_sizes_, self._present())
+        fitted = FittedEstimator(options, arrays, self._columns, self.hidden_sizes_, self._current_function())
         save_estimator(path, self._kind, fitted)
 
     @classmethod
@@ -170,7 +170,7 @@ class Estimator(BaseEstimator):
         """Predict with this from now on."""
         self.__dict__.update(_function=function, model_=function.model)
 
-    def _present(self) -> FittedFunction:
+    def _current_function(self) -> FittedFunction:
         """Return the fitted function, with any model that the user has put in ``model_``."""
         return self._function._replace(model=self.model_)
 
@@ -220,27 +220,29 @@ class Estimator(BaseEstimator):
         """Check the folds that the user asks for, and keep the rows that have weight."""
         subjects = None if groups is None else check_groups(groups, len(x))
         folds, backtests = read_splits(self.cv, x, y, groups, classifier=is_classifier(self))
-        places = np.flatnonzero(weights)
-        if len(places) < len(x):
-            x, y = x[places], y[places]
+        indices = np.flatnonzero(weights)
+        if len(indices) < len(x):
+            x, y = x[indices], y[indices]
 
         def tensor(values: Any) -> Tensor:
             return torch.as_tensor(values, device=self.device)
 
         copies = label_copies(tensor(x), tensor(y).view(len(y), -1))
         is_first = first_copies(copies).cpu().numpy()
-        subjects = None if subjects is None else subjects[places]
-        units = copies.cpu().numpy() if subjects is None else subjects
-        blocks = units if folds is None else keeping_whole(folds[places], units)
-        pairs = [[np.flatnonzero(np.isin(places, rows)) for rows in backtest] for backtest in backtests]
-        for own in [blocks, *(units[train] for train, _ in pairs)]:
+        subjects = None if subjects is None else subjects[indices]
+        group_ids = copies.cpu().numpy() if subjects is None else subjects
+        blocks = group_ids if folds is None else keeping_whole(folds[indices], group_ids)
+        pairs = [[np.flatnonzero(np.isin(indices, rows)) for rows in backtest] for backtest in backtests]
+        for own in [blocks, *(group_ids[train] for train, _ in pairs)]:
             if (count := len(np.unique(own))) < 2:
                 raise ValueError(f"groups and cv must leave 2 or more groups or rows to train on; they leave {count}.")
 
         self._columns = without_rare_values(x, self._columns, is_first, subjects)
-        weight = tensor(weights[places] / weights.max())
-        table = Table(tensor(x), self._columns, weight, tensor(units), tensor(is_first), tensor(blocks))
-        return Training(table, tensor(y), places, [(tensor(train), tensor(test)) for train, test in pairs if len(test)])
+        weight = tensor(weights[indices] / weights.max())
+        table = Table(tensor(x), self._columns, weight, tensor(group_ids), tensor(is_first), tensor(blocks))
+        return Training(
+            table, tensor(y), indices, [(tensor(train), tensor(test)) for train, test in pairs if len(test)]
+        )
 
     def _settings(self, num_rows: int) -> Settings:
         """Return the sizes of a fit, and record the widths."""
@@ -251,7 +253,7 @@ class Estimator(BaseEstimator):
 
     def _predictor(self) -> Any:
         """Return the plain module that predicts. It copies Σ's root, so it is kept until the model changes."""
-        function = self._present()
+        function = self._current_function()
         root = [
             (part.data_ptr(), part.is_inference() or part._version) for part in family_of(function.model).parameters()
         ]

@@ -1,4 +1,10 @@
-"""Classification: a cross-fit of the logits, which falls back on the base rates at unfamiliar rows."""
+"""The classifier's fit: a cross-fit of the logits, which falls back on the base rates at unfamiliar rows.
+
+    logits(x) = cross-fit(x) + extrapolation(x)
+
+The extrapolation term has a mean of zero, and a variance that grows outside the data. The link draws uncertain logits
+towards the log base rates.
+"""
 
 import copy
 
@@ -12,7 +18,7 @@ from ..learners import Concatenated
 from ..likelihoods import CategoricalLikelihood, LikelihoodParameters, response_of
 from ._columns.table import Table
 from ._features.encoding import encode
-from ._features.extrapolation import fit_departures
+from ._features.extrapolation import fit_extrapolation
 from ._features.members import Settings, fit_labels
 from ._features.novelty import fit_novelty
 from ._saving.estimators import FittedFunction
@@ -30,9 +36,9 @@ def fit_classifier(table: Table, labels: Tensor, class_weight: Tensor, settings:
     # Logits need no more than float32, which halves a file.
     features = nn.Sequential(encoding.encoder, found.network.float()).double()
     found = found._replace(weights=found.weights.map(lambda part: part.float().double()))
-    departures = fit_departures(table, encoding, lambda x: features(x) @ found.weights.mean.mT, generator)
-    network = nn.Sequential(encoding.calendar, Concatenated([features, departures.module]))
-    weights = found.weights.extended(departures.module.out_features)
+    extrapolation = fit_extrapolation(table, encoding, lambda x: features(x) @ found.weights.mean.mT, generator)
+    network = nn.Sequential(encoding.calendar, Concatenated([features, extrapolation.module]))
+    weights = found.weights.extended(extrapolation.module.out_features)
     link = BaseRateSoftmax(num_classes).to(labels.device)
     link.log_weight, link.log_base = class_weight.log(), log_base
     model = TableNetwork.model_of(network, encoding.calendar.in_features, weights, found.offset)

@@ -99,13 +99,13 @@ class DEKLClassifier(ClassifierMixin, Estimator):
     def calibrate(self, X: Any, y: Any) -> "DEKLClassifier":
         """Fit the sharpness of the probabilities and the classes' biases to rows that the model has not seen."""
         x = self.encode(X)
-        places = {label: place for place, label in enumerate(self.classes_.tolist())}
+        indices = {label: index for index, label in enumerate(self.classes_.tolist())}
         labels = check_labels(y, len(x)).tolist()
-        if strangers := [label for label in labels if label not in places]:
-            raise ValueError(f"y holds the label {strangers[0]!r}, which the fit did not have.")
+        if unknown := [label for label in labels if label not in indices]:
+            raise ValueError(f"y holds the label {unknown[0]!r}, which the fit did not have.")
         with self._updating():
-            function = self._present()
-            numbers = self._tensor(np.array([places[label] for label in labels]))
+            function = self._current_function()
+            numbers = self._tensor(np.array([indices[label] for label in labels]))
             self._adopt(function._replace(noise=recalibrated_link(function.noise, self._logits(function, x), numbers)))
         return self
 
@@ -115,8 +115,8 @@ class DEKLClassifier(ClassifierMixin, Estimator):
 
     def predict(self, X: Any) -> np.ndarray:
         """Return the most probable labels, ``(N,)``."""
-        places = self._map_rows(X, lambda predictor, x: predictor(x).argmax(-1))
-        return self.classes_[places.cpu().numpy()]
+        indices = self._map_rows(X, lambda predictor, x: predictor(x).argmax(-1))
+        return self.classes_[indices.cpu().numpy()]
 
     def predict_uncertainty(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
         """Return the model's part of each prediction's entropy, and the noise's, in nats: ``(N,)`` each.

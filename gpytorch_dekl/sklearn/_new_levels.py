@@ -1,4 +1,8 @@
-"""Levels that first come after the fit. Each gets a weight of its own, with a wide prior."""
+"""Levels that first come after the fit, as random effects.
+
+Each adds a term b·1[x = level] to the latent function, with b ~ N(0, s²). The deviation s is the column's effect, or
+that of a column of which nothing is known if that is larger. An update then conditions b on the level's rows.
+"""
 
 import copy
 from typing import TypeVar, cast
@@ -12,7 +16,7 @@ from .._weights import BlocksPlusLowRank
 from ..learners import Concatenated, Scale
 from ..models import DEKL, weights_by_output
 from ._features.categories import Indicators
-from ._features.extrapolation import UNKNOWN_EFFECT, Departures
+from ._features.extrapolation import UNKNOWN_EFFECT, ExtrapolationFeatures
 from ._saving.networks import TableNetwork
 from ._targets.observation import ObservationModel
 
@@ -31,14 +35,14 @@ def with_levels(
     """Return copies that know these further codes, of these columns. Each column's codes follow on from its last."""
     stored = cast(StoredNetwork, model.feature_network)
     network = copy.deepcopy(stored.network)
-    departures, scale = layer_of(network, Departures), layer_of(network, Scale)
+    extrapolation, scale = layer_of(network, ExtrapolationFeatures), layer_of(network, Scale)
     for column, code in zip(columns, codes, strict=True):
-        departures.low[1, column] = code  # Where its unknown codes begin.
+        extrapolation.low[1, column] = code  # Where its unknown codes begin.
     indicators = nn.Sequential(Indicators(columns, codes), Scale(scale.factor.clone()))
 
-    # The departures' own features come before any earlier indicators, and hold each target's part of the scale.
-    first_departure = int(observation.departures[0].nonzero()[0])
-    unit, effect = observation.departures[:, [first_departure]], departures.limit[columns]
+    # The extrapolation features come before any earlier indicators, and hold each target's part of the scale.
+    first_extrapolation = int(observation.departures[0].nonzero()[0])
+    unit, effect = observation.departures[:, [first_extrapolation]], extrapolation.limit[columns]
     variances = unit * effect.square()
     # A level may differ even if the earlier ones did not. Under a narrow prior, their weights would have to explain it.
     stddev = unit.sqrt() * effect.clamp_min(UNKNOWN_EFFECT)

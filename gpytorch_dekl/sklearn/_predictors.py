@@ -1,4 +1,4 @@
-"""Fitted estimators as plain modules."""
+"""Fitted estimators as plain modules, from an encoded table to the moments of y or the classes' probabilities."""
 
 import torch
 from torch import Tensor

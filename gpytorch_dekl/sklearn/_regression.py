@@ -1,4 +1,11 @@
-"""Regression: a cross-fit of each target's bulk on a suitable scale, and the shape of its distribution."""
+"""The regressor's fit: a cross-fit of each target's bulk on a latent scale, and then the shape of its distribution.
+
+    f(x) = cross-fit(x) + trend(x) + extrapolation(x)
+    y = a point mass, with a probability that depends on x, or else outcome(f(x) + noise)
+
+The trend and the extrapolation term are zero inside the data. The warp is chosen before the cross-fit, by a pilot
+regression, and the residuals' shape after it, from the held-out rows. See :class:`Outcome`.
+"""
 
 from typing import cast
 
@@ -16,17 +23,17 @@ from ..likelihoods import PowerNoise
 from ..models import DEKL, weights_by_output
 from ._columns.table import Table
 from ._features.encoding import Encoding, encode
-from ._features.extrapolation import Departures, fit_departures
-from ._features.members import Settings, pose
+from ._features.extrapolation import ExtrapolationFeatures, fit_extrapolation
+from ._features.members import Settings, cross_fit_problem
 from ._features.novelty import fit_novelty
 from ._features.scaling import Excess
 from ._saving.estimators import FittedFunction
 from ._saving.networks import TableNetwork
 from ._targets.linearised import Linearised
-from ._targets.masses import far_rows, fit_masses, joined_masses
+from ._targets.masses import far_targets, fit_masses, joined_masses
 from ._targets.observation import ObservationModel
 from ._targets.outcomes import Outcome
-from ._targets.pilot import Pilot
+from ._targets.pilot import PilotRidge
 from ._targets.residuals import correlation_root, fit_residual
 from ._targets.warps import LatentTarget, latent_target
 
@@ -35,7 +42,7 @@ _LACK_OF_FIT = 0.15
 # About the error that rounding alone would make.
 _MIN_ERROR_OF_COUNTS = 0.25
 # In deviations of the target. An error of this much covers all the values that it has had.
-_LEAST_ROOM = 2.0
+_MIN_ERROR_LIMIT = 2.0
 
 
 def fit_regressor(table: Table, y: Tensor, settings: Settings) -> FittedFunction:
@@ -45,24 +52,25 @@ def fit_regressor(table: Table, y: Tensor, settings: Settings) -> FittedFunction
     encoding = encode(table, torch.stack([normal_scores(target) for target in y.mT], dim=-1), folds, generator)
     targets, is_far = _latent_targets(y, table, encoding, generator)
     latent = torch.stack([target.values for target in targets], dim=-1)
-    found = fit_real(pose(encoding, 2 * y.size(-1), folds, settings), latent)
-    scores = _fit_shapes(targets, found, y.masked_fill(is_far, torch.nan), generator)
+    found = fit_real(cross_fit_problem(encoding, 2 * y.size(-1), folds, settings), latent)
+    scores = _fit_residuals(targets, found, y.masked_fill(is_far, torch.nan), generator)
 
     features = nn.Sequential(encoding.encoder, found.network).double()
-    departures = fit_departures(table, encoding, lambda x: features(x) @ found.weights.mean.mT, generator)
-    _limit_by_bounds(departures.module, targets, found)
+    extrapolation = fit_extrapolation(table, encoding, lambda x: features(x) @ found.weights.mean.mT, generator)
+    _limit_by_bounds(extrapolation.module, targets, found)
     masses = [fit_masses(table, encoding, *each, folds, settings) for each in zip(y.mT, is_far.mT, strict=True)]
 
-    # The cross-fit's features are followed by a trend for each target, the masses' chances, and the departures.
-    trend = _trend(encoding, departures.trend * found.member_share)
+    # The cross-fit's features are followed by a trend for each target, the masses' probabilities, and the
+    # extrapolation features.
+    trend = _trend(encoding, extrapolation.trend * found.member_share)
     features[1] = Concatenated([found.network, trend, *(network for each in masses for network in each.networks)])
     known = torch.eye(y.size(-1), y.size(-1) + sum(each.weight.size(-1) for each in masses)).to(y)
-    num_departures = departures.module.out_features
-    weights = found.weights.followed_by(known, torch.full_like(known, KNOWN)).extended(num_departures)
-    network = Concatenated([features.double(), departures.module])
+    num_extrapolation = extrapolation.module.out_features
+    weights = found.weights.followed_by(known, torch.full_like(known, KNOWN)).extended(num_extrapolation)
+    network = Concatenated([features.double(), extrapolation.module])
     model = TableNetwork.model_in_target_units(encoding.calendar, network, weights, found.center, found.scale)
 
-    observation = _observation(targets, found, model.num_features, num_departures, table.num_distinct)
+    observation = _observation(targets, found, model.num_features, num_extrapolation, table.num_distinct)
     first_mass = found.weights.mean.size(-1) + y.size(-1)
     observation.masses = joined_masses(masses, first_mass, model.num_features, found.scale.max())
     observation.correlation_root = correlation_root(scores, found.folds) if y.size(-1) > 1 else None
@@ -75,16 +83,16 @@ def _latent_targets(
     """Return each target's bulk on its own scale, with NaN for the far values, and which those are."""
     numbers, targets, far = encoding.numbers(encoding.inputs), [], []
     for values in y.mT:
-        pilot = Pilot(numbers, table.is_first & ~values.isnan(), generator)
-        far.append(is_far := far_rows(values, pilot))
+        pilot = PilotRidge(numbers, table.is_first & ~values.isnan(), generator)
+        far.append(is_far := far_targets(values, pilot))
         if is_far.any():
             values = values.masked_fill(is_far, torch.nan)
-            pilot = Pilot(numbers, table.is_first & ~values.isnan(), generator)
+            pilot = PilotRidge(numbers, table.is_first & ~values.isnan(), generator)
         targets.append(latent_target(values, table.is_first, pilot, generator))
     return targets, torch.stack(far, dim=-1)
 
 
-def _fit_shapes(targets: list[LatentTarget], found: RealFit, y: Tensor, generator: torch.Generator) -> Tensor:
+def _fit_residuals(targets: list[LatentTarget], found: RealFit, y: Tensor, generator: torch.Generator) -> Tensor:
     """Settle each outcome's rounding and residual, and return the held-out rows' normal scores ``(M, T)``."""
     y = y[found.folds.origin[found.folds.held_out]]
     means, stddevs = found.center + found.scale * found.mean, found.scale * found.variance.sqrt()
@@ -103,12 +111,14 @@ def _fit_shapes(targets: list[LatentTarget], found: RealFit, y: Tensor, generato
     return torch.stack(scores, dim=-1)
 
 
-def _limit_by_bounds(departures: Departures, targets: list[LatentTarget], found: RealFit) -> None:
+def _limit_by_bounds(extrapolation: ExtrapolationFeatures, targets: list[LatentTarget], found: RealFit) -> None:
     """Beside a bound, a mean can only have so wide a distribution round it before most of that lies on the bound."""
     bounds = torch.cat([torch.stack([target.outcome.lower, target.outcome.upper], dim=-1) for target in targets])
     is_latent = bounds.new_tensor([target.is_latent for target in targets], dtype=torch.bool)
     room = ((bounds - found.center[:, None]).abs().amin(-1) / found.scale).masked_fill(is_latent, 0)
-    departures.limit = departures.limit.where(departures.limit.isfinite(), room.max().clamp_min(_LEAST_ROOM))
+    extrapolation.limit = extrapolation.limit.where(
+        extrapolation.limit.isfinite(), room.max().clamp_min(_MIN_ERROR_LIMIT)
+    )
 
 
 def _trend(encoding: Encoding, slopes: Tensor) -> nn.Module:
@@ -121,9 +131,9 @@ def _trend(encoding: Encoding, slopes: Tensor) -> nn.Module:
 
 
 def _observation(
-    targets: list[LatentTarget], found: RealFit, num_features: int, num_departures: int, num_rows: int
+    targets: list[LatentTarget], found: RealFit, num_features: int, num_extrapolation: int, num_rows: int
 ) -> ObservationModel:
-    """Return what goes with a model whose features begin with those of the cross-fit, and end with the departures."""
+    """Return the observation model for features that begin with the cross-fit's, and end with the extrapolation's."""
     outcome, is_latent = Outcome.stack([target.outcome for target in targets]), any(each.is_latent for each in targets)
     is_free = bool((outcome.lower.isinf() & outcome.upper.isinf() & (outcome.rounding == 0)).all())
     observation = ObservationModel(
@@ -135,7 +145,7 @@ def _observation(
         num_rows=num_rows,
     ).to(found.scale.device)
     observation.outcome = outcome
-    observation.departures[:, -num_departures:] = (found.scale / found.scale.max()).square()[:, None]
+    observation.departures[:, -num_extrapolation:] = (found.scale / found.scale.max()).square()[:, None]
     log_noise = pad(found.log_noise / found.scale.max(), (0, num_features - found.log_noise.size(-1)))
     observation.noise = PowerNoise.of(log_noise, found.noise.times(found.scale.square()))
     return observation

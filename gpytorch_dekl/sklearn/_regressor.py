@@ -21,10 +21,10 @@ from ._new_levels import with_levels
 from ._predictors import RegressionMoments
 from ._regression import fit_regressor, model_of_the_mean
 from ._saving.estimators import FittedFunction
-from ._targets.codes import is_code
+from ._targets.codes import is_missing_code
 from ._targets.distribution import TargetDistribution, targets_last
 from ._targets.observation import Moments
-from ._updates import LaterRows, best_spread, update_regressor, usual_targets, with_spread
+from ._updates import NewObservations, best_spread, update_regressor, usual_targets, with_spread
 
 
 class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
@@ -37,8 +37,8 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         hidden_sizes: The widths of each learner's hidden layers. The default follows the number of rows.
         num_steps: Training steps, rounded up to whole epochs. The default follows the number of rows.
         lr: The peak learning rate.
-        categorical_features: The columns whose values are levels: their names, their places or a mask. By default they
-            are those of a categorical dtype. Columns of text always are.
+        categorical_features: The columns whose values are levels: their names, their indices or a mask. By default
+            they are those of a categorical dtype. Columns of text always are.
         cv: A scikit-learn splitter, for rows that are not independent. If its test sets partition the rows, they become
             the members' folds. Otherwise, as with ``TimeSeriesSplit``, its last three splits are each fitted once more,
             and their test rows calibrate the result.
@@ -78,7 +78,7 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
             weights = check_weights(sample_weight, len(x))
             targets = check_targets(y, len(x), is_counted=weights > 0)
             training = draft._training(x, targets, weights, groups)
-            training = training._replace(y=_without_codes(training.y, training.places))
+            training = training._replace(y=_without_missing_codes(training.y, training.indices))
             spreads = [draft._backtest(training, *rows) for rows in training.backtests]
             function = fit_regressor(training.table, training.y, draft._settings(len(training.y)))
             if spreads:  # The rows of one test set share their drift, so a calm one proves little.
@@ -96,26 +96,26 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         """
         with self._updating():
             x, targets = self._new_rows(X, y)
-            model, observation, novelty = self._present()
+            model, observation, novelty = self._current_function()
             table = split_table(as_dense(X), "X")
             is_first = first_copies(label_copies(x, targets))
             columns = with_new_levels(table, self._columns, ((x < 0) & is_first[:, None]).cpu().numpy())
             added = [
-                (place, code)
-                for place, (old, new) in enumerate(zip(self._columns, columns, strict=True))
+                (index, code)
+                for index, (old, new) in enumerate(zip(self._columns, columns, strict=True))
                 for code in range(len(old.levels), len(new.levels))
             ]
             are_counted = fingerprint(x, targets) == self._calibrated_on
             if added:
                 model, observation = with_levels(model, observation, *map(list, zip(*added, strict=True)))
                 x = self._tensor(encode_table(table, columns))
-            rows = LaterRows.of(model, observation, x, targets, None, are_counted=are_counted)
-            categories = [place for place, column in enumerate(columns) if column.kind == "categories"]
+            rows = NewObservations.of(model, observation, x, targets, None, are_counted=are_counted)
+            categories = [index for index, column in enumerate(columns) if column.kind == "categories"]
             model, is_far = update_regressor(model, rows, x, categories)
             if is_far.any():
                 warnings.warn(
-                    f"y is far from its prediction at {_name(is_far, targets, np.arange(len(x)))}. Such values count "
-                    "for less. If they are real, fit again with them.",
+                    f"y is far from its prediction at {_describe_rows(is_far, targets, np.arange(len(x)))}. Such "
+                    "values count for less. If they are real, fit again with them.",
                     stacklevel=2,
                 )
             self._adopt(FittedFunction(model, rows.observation, novelty))
@@ -128,7 +128,7 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         The model must not have seen them, so call this before you :meth:`update` with the same rows.
         """
         with self._updating():
-            function = self._present()
+            function = self._current_function()
             x, targets = self._new_rows(X, y)
             self._adopt(function._replace(noise=with_spread(*best_spread(function, x, targets))))
             self._calibrated_on = fingerprint(x, targets)  # An update with the same rows must not count them again.
@@ -192,7 +192,7 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         For draws without the noise, use ``model_.sample_functions``.
         """
         check_count("n_samples", n_samples)
-        x, (model, observation, _) = self.encode(X), self._present()
+        x, (model, observation, _) = self.encode(X), self._current_function()
         size = 2 * n_samples * observation.num_targets * (len(x) + model.num_features)
         require_memory(size, f"Drawing {n_samples:,} samples", "Draw fewer at a time, or use predict_distribution.")
         generator = torch.Generator().manual_seed(make_seed(random_state))
@@ -218,8 +218,8 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
     def _adopt(self, function: FittedFunction) -> None:
         self.__dict__.update(_function=function, model_=model_of_the_mean(function.model, function.noise))
 
-    def _present(self) -> FittedFunction:
-        return super()._present() if self._function.noise.keeps_mean else self._function
+    def _current_function(self) -> FittedFunction:
+        return super()._current_function() if self._function.noise.keeps_mean else self._function
 
     def _backtest(self, training: Training, train: Tensor, test: Tensor) -> Tensor:
         """Fit some of the rows, and return the factors on the spread that others ask for."""
@@ -232,7 +232,7 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         targets = self._tensor(check_targets(y, len(x)))
         if targets.size(1) != (num_targets := self.model_.num_outputs or 1):
             raise ValueError(f"The regressor was fitted to {num_targets} target(s), but y has {targets.size(1)}.")
-        return x, _without_codes(targets, np.arange(len(x)), usual_targets(*self._present()[:2], x))
+        return x, _without_missing_codes(targets, np.arange(len(x)), usual_targets(*self._current_function()[:2], x))
 
     def _make_predictor(self, function: FittedFunction) -> RegressionMoments:
         return RegressionMoments(function.model, function.noise)
@@ -248,19 +248,19 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         return np.stack(columns, axis=-1) if levels.ndim else columns[0]
 
 
-def _without_codes(y: Tensor, places: np.ndarray, known: Tensor | None = None) -> Tensor:
-    if (is_left_out := is_code(y, known)).any():
+def _without_missing_codes(y: Tensor, indices: np.ndarray, known: Tensor | None = None) -> Tensor:
+    if (is_left_out := is_missing_code(y, known)).any():
         warnings.warn(
-            f"y holds a number of nines far from its other values at {_name(is_left_out, y, places)}. Such a code for "
-            "a missing value is left out. If it is a measurement, change it slightly.",
+            f"y holds a number of nines far from its other values at {_describe_rows(is_left_out, y, indices)}. "
+            "Such a code for a missing value is left out. If it is a measurement, change it slightly.",
             stacklevel=3,
         )
     return y.masked_fill(is_left_out, torch.nan)
 
 
-def _name(is_chosen: Tensor, y: Tensor, places: np.ndarray) -> str:
+def _describe_rows(is_chosen: Tensor, y: Tensor, indices: np.ndarray) -> str:
     """Return the first few rows with their values, as in "row 7 (-9999)"."""
-    rows = places[is_chosen.nonzero()[:, 0].cpu().numpy()]
+    rows = indices[is_chosen.nonzero()[:, 0].cpu().numpy()]
     named = [f"{row} ({value:g})" for row, value in zip(rows[:5], y[is_chosen].tolist(), strict=False)]
     more = f" and {len(rows) - len(named)} more" if len(rows) > len(named) else ""
     return f"row{'s' * (len(rows) > 1)} {', '.join(named)}{more}"

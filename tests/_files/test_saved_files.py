@@ -239,3 +239,13 @@ def test_the_files_name_every_part(tmp_path):
         (folder := tmp_path / version.name).mkdir()
         found |= names_in([torch.load(path, weights_only=True) for path in unpack(version, folder).iterdir()])
     assert found == {*SearchNetwork.kinds, *parts._ACTIVATIONS, "chain", "concat", "given"}
+
+
+def test_a_part_is_packed_and_built_only_from_the_list_that_the_caller_hands_over():
+    select = SearchNetwork.kinds["select"].module([1])
+    part = parts.pack(select, kinds=SearchNetwork.kinds)
+    assert parts.unpack(part, kinds=SearchNetwork.kinds).columns == [1]
+    with pytest.raises(TypeError, match="cannot hold the Select"):
+        parts.pack(select)
+    with pytest.raises(archive.RefusedError, match="part 'select'"):
+        parts.unpack(part)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from estimators import regressor, table
 
-from gpytorch_dekl.sklearn import is_code
+from gpytorch_dekl.sklearn import is_missing_code
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +30,7 @@ def fitted():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_only_far_nines_are_codes(values, expected, dtype):
     y = torch.tensor(values, dtype=dtype)[:, None]
-    assert y[is_code(y)].tolist() == pytest.approx(expected)
+    assert y[is_missing_code(y)].tolist() == pytest.approx(expected)
 
 
 def test_a_code_is_named_and_left_out_everywhere(fitted):

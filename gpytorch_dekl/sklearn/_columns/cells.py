@@ -24,7 +24,7 @@ class Cells(NamedTuple):
         where: How a message names it.
         values: Of any dtype. Among objects, a missing value is ``None``.
         is_categorical: Whether its dtype said so.
-        first_row: The place of its first value in the user's table.
+        first_row: The index of its first value in the user's table.
     """
 
     where: str
@@ -97,7 +97,7 @@ def split_table(table: Any, name: str) -> list[Cells]:
         objects = check_array(table if array.dtype.kind != "S" else array.astype(str), dtype=object, **options)
         array = np.frompyfunc(_or_none, 1, 1)(objects)
     columns = array.reshape(len(array), -1).T
-    return [Cells(f"Column {place} of {name}", column) for place, column in enumerate(columns)]
+    return [Cells(f"Column {index} of {name}", column) for index, column in enumerate(columns)]
 
 
 def column_names(table: Any) -> np.ndarray | None:

@@ -12,7 +12,7 @@ class Column(NamedTuple):
 
     Attributes:
         kind: What it holds.
-        levels: A category is coded by its place among these, or as -1.
+        levels: A category is coded by its index among these, or as -1.
         has_words: Whether most levels are words, so that a column of numbers must be another column.
         zone: The time zone whose clock counts: a name or an offset. If it is empty, each date keeps its own.
         takes_missing: Whether the model can read NaN in it.

@@ -26,9 +26,9 @@ class Level(NamedTuple):
 
 
 def level_codes(levels: Sequence[Level], texts: Iterable[str]) -> list[int]:
-    """Return each text's place among the levels, or -1. Its own spelling comes before any other of the same value."""
-    by_spelling = {level.spelling: place for place, level in enumerate(levels)}
-    by_value = {level.value: place for place, level in enumerate(levels)}
+    """Return each text's index among the levels, or -1. Its own spelling comes before any other of the same value."""
+    by_spelling = {level.spelling: index for index, level in enumerate(levels)}
+    by_value = {level.value: index for index, level in enumerate(levels)}
     found = map(Level.named, texts)
     return [by_spelling.get(level.spelling, by_value.get(level.value, -1)) for level in found]
 

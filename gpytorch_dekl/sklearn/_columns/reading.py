@@ -32,15 +32,15 @@ def choose_columns(table: list[Cells], names: Sequence[str], categorical_feature
     """Decide what each column of a training table is."""
     declared = _declared(table, names, categorical_features)
     return tuple(
-        _categories(cells.texts()) if place in declared else _choose(cells) for place, cells in enumerate(table)
+        _categories(cells.texts()) if index in declared else _choose(cells) for index, cells in enumerate(table)
     )
 
 
 def encode_table(table: list[Cells], columns: Sequence[Column]) -> np.ndarray:
     """Return ``(N, D)`` in float64."""
     encoded = np.empty((len(table[0].values), len(table)))
-    for place, (cells, column) in enumerate(zip(table, columns, strict=True)):
-        encoded[:, place] = _encode(cells, column)
+    for index, (cells, column) in enumerate(zip(table, columns, strict=True)):
+        encoded[:, index] = _encode(cells, column)
     return encoded
 
 
@@ -50,17 +50,17 @@ def _declared(table: list[Cells], names: Sequence[str], option: Any) -> set[int]
     if isinstance(option, str):
         if option != "from_dtype":
             raise ValueError(f"categorical_features must be 'from_dtype', None or a list of columns; got {option!r}.")
-        return {place for place, cells in enumerate(table) if cells.is_categorical}
+        return {index for index, cells in enumerate(table) if cells.is_categorical}
     items = np.atleast_1d(np.asarray(option, dtype=object)).tolist()
     if len(items) == len(table) and all(isinstance(item, bool | np.bool_) for item in items):
-        return {place for place, item in enumerate(items) if item}
-    places = {name: place for place, name in enumerate(names)} | {place: place for place in range(len(table))}
+        return {index for index, item in enumerate(items) if item}
+    indices = {name: index for index, name in enumerate(names)} | {index: index for index in range(len(table))}
     for item in items:
-        if isinstance(item, bool) or not isinstance(item, str | Integral) or item not in places:
+        if isinstance(item, bool) or not isinstance(item, str | Integral) or item not in indices:
             raise ValueError(
                 f"categorical_features lists {item!r}, which is no name or place of X's {len(table)} columns."
             )
-    return {places[item] for item in items}
+    return {indices[item] for item in items}
 
 
 def without_rare_values(
@@ -71,28 +71,28 @@ def without_rare_values(
     That is a level of few rows or of one group, and a column of numbers that only a few rows have.
     """
     kept_columns = list(columns)
-    for place, column in enumerate(columns):
+    for index, column in enumerate(columns):
         if column.kind == "categories":
-            codes, size = x[:, place].astype(int), len(column.levels)
+            codes, size = x[:, index].astype(int), len(column.levels)
             codes = _with_rare_spellings_joined(codes, column.levels)
             is_kept = np.bincount(codes[is_first], minlength=size) >= MIN_CELL
             if groups is not None:
                 is_kept &= np.bincount(np.unique(np.stack([codes, groups]), axis=1)[0], minlength=size) > 1
-            x[:, place] = np.where(is_kept, is_kept.cumsum() - 1, -1)[codes]
-            kept_columns[place] = column._replace(levels=tuple(compress(column.levels, is_kept)))
-        elif np.count_nonzero(~np.isnan(x[is_first, place])) < min(MIN_CELL, is_first.sum() / 2):
-            x[:, place] = np.nan
+            x[:, index] = np.where(is_kept, is_kept.cumsum() - 1, -1)[codes]
+            kept_columns[index] = column._replace(levels=tuple(compress(column.levels, is_kept)))
+        elif np.count_nonzero(~np.isnan(x[is_first, index])) < min(MIN_CELL, is_first.sum() / 2):
+            x[:, index] = np.nan
     return tuple(kept_columns)
 
 
 def with_new_levels(table: list[Cells], columns: Sequence[Column], counts_in: np.ndarray) -> tuple[Column, ...]:
     """Append the levels that enough of the chosen cells ``(N, D)`` hold."""
     longer_columns = list(columns)
-    for place, (cells, column) in enumerate(zip(table, columns, strict=True)):
+    for index, (cells, column) in enumerate(zip(table, columns, strict=True)):
         if column.kind == "categories":
-            counts = Counter(compress(cells.texts(), counts_in[:, place]))
+            counts = Counter(compress(cells.texts(), counts_in[:, index]))
             added = [Level.named(name) for name in sorted(counts) if counts[name] >= MIN_CELL]
-            longer_columns[place] = column._replace(levels=(*column.levels, *added))
+            longer_columns[index] = column._replace(levels=(*column.levels, *added))
     return tuple(longer_columns)
 
 

@@ -14,7 +14,7 @@ CALENDAR_LEVELS = (0, 0, 0, 0, 7, 24)
 
 
 class Calendar(nn.Module):
-    """Takes a table in, as float64, and appends each date's place in the year, the day and the week."""
+    """Takes a table in, as float64, and appends each date's position in the year, the day and the week."""
 
     def __init__(self, in_features: int, dates: Sequence[int]) -> None:
         super().__init__()

@@ -1,4 +1,12 @@
-"""Categories as numbers."""
+"""Categorical columns as numbers: target encoding, dummy variables, and codes for the networks' embeddings.
+
+The target encoding of a level l with n rows is its mean target, shrunk towards the overall mean m:
+
+    e(l) = Σ (y - m) / (n + λ),    over the rows of l
+
+λ is the variance within the levels over that between them, as in a model of random intercepts. It is cross-fitted: a
+training row's encoding comes from the other folds. A column with few levels gets dummy variables instead.
+"""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -63,7 +71,7 @@ class Indicators(nn.Module):
 
 
 class Factor(NamedTuple):
-    """A column's place, each row's level, and the number of levels. Level 0 is the unknown one."""
+    """A categorical column: its index, each row's level, and the number of levels. Level 0 is the unknown one."""
 
     column: int
     of_rows: Tensor
@@ -86,7 +94,7 @@ def target_encoding(levels: Factor, targets: Tensor, weight: Tensor, folds: Fold
     """Return each target's shrunken mean by level, and if some levels are rare, how rare each one is."""
 
     def by_level(weight: Tensor) -> Tensor:
-        prior_rows = _prior_rows(levels._replace(of_rows=levels.of_rows[weight > 0]), targets[weight > 0])
+        prior_rows = _shrinkage_rows(levels._replace(of_rows=levels.of_rows[weight > 0]), targets[weight > 0])
         center = weight @ targets / weight.sum()
         weight = weight * (levels.of_rows > 0)  # The unknown level may be that of one row.
         counts, centred = levels.totals(weight[:, None]), targets - center
@@ -100,7 +108,7 @@ def target_encoding(levels: Factor, targets: Tensor, weight: Tensor, folds: Fold
     is_rare = (levels.of_rows.bincount()[levels.of_rows] < _MIN_ROWS) | (levels.of_rows == 0)
     has_rare_levels = is_rare.sum() >= _MIN_ROWS
     width = targets.size(-1) + int(has_rare_levels)
-    return [EncodedColumn(levels.column, values[:, place], of_rows[:, place]) for place in range(width)]
+    return [EncodedColumn(levels.column, values[:, index], of_rows[:, index]) for index in range(width)]
 
 
 def dummy_encoding(levels: Factor) -> list[EncodedColumn]:
@@ -113,7 +121,7 @@ def dummy_encoding(levels: Factor) -> list[EncodedColumn]:
     ]
 
 
-def _prior_rows(levels: Factor, targets: Tensor) -> Tensor:
+def _shrinkage_rows(levels: Factor, targets: Tensor) -> Tensor:
     """Return the variance within the levels over that between them."""
     counts = levels.totals(torch.ones_like(targets[:, :1]))
     residuals = targets - (levels.totals(targets) / counts)[levels.of_rows]

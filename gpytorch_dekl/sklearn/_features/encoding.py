@@ -1,4 +1,4 @@
-"""What the learners read of a table: scaled numbers, statistics of each level's targets, and the frequent levels."""
+"""The learners' inputs: a table's scaled numbers, then its categories' encodings, and then codes for embeddings."""
 
 from typing import NamedTuple
 
@@ -30,8 +30,8 @@ class Encoding(NamedTuple):
         scaler: Theirs.
         encoder: From the columns to the inputs.
         inputs: The training rows' inputs. No row's own target is in them, as it would be in the encoder's.
-        ranges: The ends of each scaled number's values, and endless ones for the other inputs: ``(2, P)``.
-        num_codes: For each input that is a code, its place and its number of levels.
+        ranges: The ends of each scaled number's values, and infinite ones for the other inputs: ``(2, P)``.
+        num_codes: For each input that is a code, its index and its number of levels.
     """
 
     calendar: Calendar
@@ -51,7 +51,7 @@ class Encoding(NamedTuple):
 
 def encode(table: Table, targets: Tensor, folds: Folds, generator: torch.Generator) -> Encoding:
     """Choose the encoding, for targets ``(N, T)`` on a scale of about 1."""
-    dates = [place for place, column in enumerate(table.columns) if column.is_date]
+    dates = [index for index, column in enumerate(table.columns) if column.is_date]
     calendar = Calendar(len(table.columns), dates)
     x = calendar(table.x)
     # A category whose levels are all too rare to be kept still holds codes.
@@ -59,16 +59,16 @@ def encode(table: Table, targets: Tensor, folds: Folds, generator: torch.Generat
     num_levels += CALENDAR_LEVELS * len(dates)
     is_missing = x.isnan()
     varies = (~are_close(*extremes(x)) | (is_missing.any(0) & ~is_missing.all(0))).tolist()
-    numbers = [place for place, size in enumerate(num_levels) if varies[place] and not size]
-    categories = [place for place, size in enumerate(num_levels) if varies[place] and size]
+    numbers = [index for index, size in enumerate(num_levels) if varies[index] and not size]
+    categories = [index for index, size in enumerate(num_levels) if varies[index] and size]
 
     if targets.size(-1) > _MAX_STATISTICS:
         blend = fill_normal(targets.new_empty(targets.size(-1), _MAX_STATISTICS), generator)
         targets = targets @ blend / targets.size(-1) ** 0.5
     statistics, codes = [], []
-    for place in categories:
-        levels = Factor(place, (x[:, place].nan_to_num(-1) + 1).long(), num_levels[place] + 1)
-        if num_levels[place] > max(targets.size(-1), 2):
+    for index in categories:
+        levels = Factor(index, (x[:, index].nan_to_num(-1) + 1).long(), num_levels[index] + 1)
+        if num_levels[index] > max(targets.size(-1), 2):
             statistics += target_encoding(levels, targets, table.weight / table.weight.mean(), folds)
         else:
             statistics += dummy_encoding(levels)
@@ -85,7 +85,7 @@ def encode(table: Table, targets: Tensor, folds: Folds, generator: torch.Generat
         parts.append(lookup.to(x.device))
         inputs += [each.of_rows[:, None] for each in looked_up]
     first_code = len(select.columns) + len(statistics)
-    num_codes = {first_code + place: int(each.values.max()) + 1 for place, each in enumerate(codes)}
+    num_codes = {first_code + index: int(each.values.max()) + 1 for index, each in enumerate(codes)}
     joined = torch.cat(inputs, dim=-1)
     ranges = joined.new_tensor([[-torch.inf], [torch.inf]]).repeat(1, joined.size(-1))
     if numbers:
@@ -94,7 +94,7 @@ def encode(table: Table, targets: Tensor, folds: Folds, generator: torch.Generat
 
 
 def _ends(scaled: Tensor) -> Tensor:
-    """Return each column's range on a grid, without any stragglers beyond it, whose values it would give away."""
+    """Return each column's range on a grid, without any outliers beyond it, whose values it would give away."""
     both = torch.stack([-scaled, scaled]).nan_to_num(0).topk(min(MIN_CELL, len(scaled)), dim=1).values
     ends = torch.minimum(both[:, 0], both[:, -1] + 1.5).clamp_min(0)
     return GRID_STEP * (ends / GRID_STEP).ceil() * ends.new_tensor([[-1], [1]])

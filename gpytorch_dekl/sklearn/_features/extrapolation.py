@@ -1,4 +1,13 @@
-"""Features that are zero wherever a column has had data."""
+"""The variance of extrapolation: a value that a column has never held adds as much as that column matters.
+
+The latent function gains a term Σ a·e(x) over the columns, with standard normal weights a. For a column whose value
+lies a distance d outside its range, or inside one of its widest gaps,
+
+    e = min(slope·d, limit) + min(local_slope·d, roughness)
+
+So e is zero wherever the column has had data. A new level or a first missing value gives e the column's whole effect.
+The slopes and the effects are permutation importances of the fitted mean.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -21,23 +30,23 @@ _INNER_FACTOR = 2.5
 # A prediction costs the square of the features, so the columns of a wide table share this many.
 _MAX_FEATURES = 16
 # The rows that measure each column's effect, and the most rows times columns.
-_NUM_PROBES, _MAX_PROBE_CELLS = 200, 20_000
+_SAMPLE_ROWS, _MAX_SAMPLE_CELLS = 200, 20_000
 # Nothing is known of a column that was constant. A change in it may bring half of the target's variance.
 UNKNOWN_EFFECT = 0.5**0.5
 
 
-class Departures(nn.Module):
+class ExtrapolationFeatures(nn.Module):
     """How far each column lies from all its training values, in units of the error that this may bring.
 
-    With standard normal weights they add a variance that keeps growing, as the error of a trend does. Columns take
-    turns among the features, so a wide table has no more of them.
+    With standard normal weights they add a variance that keeps growing, as the error of a trend does. Column j goes
+    to feature j mod ``out_features``, so a wide table has no more of them.
 
     Args:
         in_features: D.
         num_gaps: The number of intervals for each column, with the two beyond its ends.
         out_features: The number of features.
-        inner_factor: How many times the slope holds between values.
-        has_ramp: Whether it has the last two attributes.
+        inner_factor: The factor on a distance inside a gap between values.
+        has_ramp: Whether it has ``local_slope`` and ``roughness``, which older files lack.
 
     Attributes:
         low: With ``high``, each column's empty intervals, ``(num_gaps, D)``. The first two lie below and
@@ -45,7 +54,8 @@ class Departures(nn.Module):
         slope: The error for each unit of distance from an interval's nearer end, ``(D,)``.
         limit: The most that a column gives, ``(D,)``.
         if_missing: What NaN gives, ``(D,)``.
-        local_slope: The error also grows this fast, ``(D,)``: a rough effect, as of a subject's number, is soon lost.
+        local_slope: The error also grows this fast, ``(D,)``. A rough effect, as of a subject's number, soon
+            decorrelates.
         roughness: The most that ``local_slope`` gives, ``(D,)``.
     """
 
@@ -79,63 +89,65 @@ class Departures(nn.Module):
         errors = torch.where(x.isnan(), self.if_missing, errors)
         if self.in_features == self.out_features:
             return errors
-        turns = pad(errors, (0, -self.in_features % self.out_features)).unflatten(-1, (-1, self.out_features))
-        return torch.linalg.vector_norm(turns, dim=-2)  # In a plain sum, two departures could cancel.
+        by_feature = pad(errors, (0, -self.in_features % self.out_features)).unflatten(-1, (-1, self.out_features))
+        return torch.linalg.vector_norm(by_feature, dim=-2)  # In a plain sum, two columns' terms could cancel.
 
 
-class Effects(NamedTuple):
-    """The features of the departures, and how each of T outputs rises with each scaled number, ``(D, T)``."""
+class Extrapolation(NamedTuple):
+    """The features, and the slope of each of T outputs in each scaled number, ``(D, T)``."""
 
-    module: Departures
+    module: ExtrapolationFeatures
     trend: Tensor
 
 
 @torch.no_grad()
-def fit_departures(
+def fit_extrapolation(
     table: Table, encoding: Encoding, predict: Callable[[Tensor], Tensor], generator: torch.Generator
-) -> Effects:
+) -> Extrapolation:
     """Take a function from the calendar's columns to standardised means ``(N, T)``.
 
     A column's effect is how much a prediction changes when the column takes another row's value.
     """
     x, numbers = encoding.calendar(table.x), encoding.scaled_columns
-    size = max(2, min(_NUM_PROBES, _MAX_PROBE_CELLS // x.size(-1)))
-    probes = x[permutation(len(x), x.device, generator)[:size]]
-    others, usual = probes.roll(1, 0), predict(probes)
+    size = max(2, min(_SAMPLE_ROWS, _MAX_SAMPLE_CELLS // x.size(-1)))
+    sample = x[permutation(len(x), x.device, generator)[:size]]
+    permuted, baseline = sample.roll(1, 0), predict(sample)
 
     def changes_at(values: Tensor) -> Tensor:
         """Return ``(D, n, T)``, for each column alone at these values."""
         is_changed = torch.eye(x.size(-1), dtype=torch.bool, device=x.device).unsqueeze(-2)
         blocks = is_changed.split(max(1, CHUNK_ROWS // size))
-        changed = torch.cat([predict(values.where(block, probes).flatten(0, 1)) for block in blocks])
-        return changed.unflatten(0, (x.size(-1), -1)) - usual
+        changed = torch.cat([predict(values.where(block, sample).flatten(0, 1)) for block in blocks])
+        return changed.unflatten(0, (x.size(-1), -1)) - baseline
 
-    changes = changes_at(others)
+    changes = changes_at(permuted)
     effect = _root_mean_square(changes) / 2**0.5  # Of a difference of two.
-    slope = (effect / ((others - probes).square().nanmean(0) / 2).sqrt()).nan_to_num(0, posinf=0)
-    departures = departures_of(x, encoding, slope, effect, UNKNOWN_EFFECT)
+    slope = (effect / ((permuted - sample).square().nanmean(0) / 2).sqrt()).nan_to_num(0, posinf=0)
+    extrapolation = extrapolation_features(x, encoding, slope, effect, UNKNOWN_EFFECT)
     if not numbers:
-        return Effects(departures, usual[:0])
+        return Extrapolation(extrapolation, baseline[:0])
 
-    steps = (encoding.scaler(others[:, numbers]) - encoding.scaler(probes[:, numbers])).nan_to_num().mT.unsqueeze(-1)
+    steps = (encoding.scaler(permuted[:, numbers]) - encoding.scaler(sample[:, numbers])).nan_to_num().mT.unsqueeze(-1)
     trend = ((steps * changes[numbers]).sum(-2) / steps.square().sum(-2)).nan_to_num()
     line = steps * trend.unsqueeze(-2)
     linear_part = (line.square().sum(-2) / changes[numbers].square().sum(-2)).nan_to_num()
-    departures.roughness[numbers] = _root_mean_square(changes[numbers] - line)
+    extrapolation.roughness[numbers] = _root_mean_square(changes[numbers] - line)
 
-    nudge = torch.zeros_like(effect)
-    nudge[numbers] = 2 * GRID_STEP * encoding.scaler.spread
-    inwards = -nudge * (probes - probes.nanmedian(0).values).sign()
-    local = _root_mean_square(changes_at(probes + inwards))[numbers] / nudge[numbers]
-    departures.local_slope[numbers] = (local - slope[numbers]).clamp_min(0)
-    return Effects(departures, linear_part * trend)
+    step_size = torch.zeros_like(effect)
+    step_size[numbers] = 2 * GRID_STEP * encoding.scaler.spread
+    inwards = -step_size * (sample - sample.nanmedian(0).values).sign()
+    local = _root_mean_square(changes_at(sample + inwards))[numbers] / step_size[numbers]
+    extrapolation.local_slope[numbers] = (local - slope[numbers]).clamp_min(0)
+    return Extrapolation(extrapolation, linear_part * trend)
 
 
 def _root_mean_square(changes: Tensor) -> Tensor:
     return changes.square().mean((-2, -1)).sqrt()
 
 
-def departures_of(x: Tensor, encoding: Encoding, slope: Tensor, effect: Tensor, unknown_effect: float) -> Departures:
+def extrapolation_features(
+    x: Tensor, encoding: Encoding, slope: Tensor, effect: Tensor, unknown_effect: float
+) -> ExtrapolationFeatures:
     """A number gives ``slope`` times its distance. A new level or a first NaN gives ``effect``."""
     sizes, (low, high) = x.new_tensor(encoding.num_levels), extremes(x)
     is_category, is_constant = sizes > 0, are_close(low, high)
@@ -149,24 +161,26 @@ def departures_of(x: Tensor, encoding: Encoding, slope: Tensor, effect: Tensor, 
         low[columns], high[columns] = encoding.scaler.invert(ranges)
         gaps[..., columns] = encoding.scaler.invert(by_columns(_inner_gaps, scaled.clamp(*ranges)))
 
-    endless = torch.full_like(low, torch.inf)
-    departures = Departures(x.size(-1), 2 + gaps.size(1), min(x.size(-1), _MAX_FEATURES), _INNER_FACTOR, has_ramp=True)
-    departures.to(x.device)
-    departures.low = torch.stack([-endless, high, *gaps[0]])
-    departures.high = torch.stack([low, endless, *gaps[1]])
+    infinite = torch.full_like(low, torch.inf)
+    extrapolation = ExtrapolationFeatures(
+        x.size(-1), 2 + gaps.size(1), min(x.size(-1), _MAX_FEATURES), _INNER_FACTOR, has_ramp=True
+    )
+    extrapolation.to(x.device)
+    extrapolation.low = torch.stack([-infinite, high, *gaps[0]])
+    extrapolation.high = torch.stack([low, infinite, *gaps[1]])
     is_unknown = is_constant & ~(is_category & has_unknown_levels)
     effect, is_flag = torch.where(is_unknown, unknown_effect, effect), is_category | is_constant
-    departures.slope = torch.where(is_flag, 1 / torch.finfo(torch.float32).tiny, slope)
-    departures.limit = torch.where(is_flag, effect, torch.inf)
-    departures.if_missing = torch.where((x.isnan().sum(0) >= MIN_CELL) | is_constant, 0, effect)
-    return departures
+    extrapolation.slope = torch.where(is_flag, 1 / torch.finfo(torch.float32).tiny, slope)
+    extrapolation.limit = torch.where(is_flag, effect, torch.inf)
+    extrapolation.if_missing = torch.where((x.isnan().sum(0) >= MIN_CELL) | is_constant, 0, effect)
+    return extrapolation
 
 
 def _inner_gaps(x: Tensor) -> Tensor:
     """Return the ends of each column's widest gaps, less the width of the next one, which any sample would have."""
     ordered = x.sort(0).values
-    widths, places = ordered.diff(dim=0).nan_to_num(0).topk(min(_NUM_INNER_GAPS + 1, len(x) - 1), dim=0)
+    widths, indices = ordered.diff(dim=0).nan_to_num(0).topk(min(_NUM_INNER_GAPS + 1, len(x) - 1), dim=0)
     margin = widths[-1] / 2
-    low = ((ordered.gather(0, places[:-1]) + margin) / GRID_STEP).ceil()
-    high = ((ordered.gather(0, places[:-1] + 1) - margin) / GRID_STEP).floor()
+    low = ((ordered.gather(0, indices[:-1]) + margin) / GRID_STEP).ceil()
+    high = ((ordered.gather(0, indices[:-1] + 1) - margin) / GRID_STEP).floor()
     return GRID_STEP * torch.stack([low, high]).where(low < high, 0)

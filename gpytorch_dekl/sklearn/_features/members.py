@@ -1,4 +1,4 @@
-"""The estimators' members, and the problem that they pose to a cross-fit."""
+"""The members of the estimators' cross-fit: for each fold, embeddings of the inputs and then small MLPs."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
@@ -48,8 +48,8 @@ class Settings(NamedTuple):
         return cls(tuple(check_shape("hidden_sizes", hidden_sizes)), schedule, torch.Generator().manual_seed(seed))
 
 
-def pose(encoding: Encoding, num_outputs: int, folds: Folds, settings: Settings) -> Problem:
-    """Return the problem of a table."""
+def cross_fit_problem(encoding: Encoding, num_outputs: int, folds: Folds, settings: Settings) -> Problem:
+    """Return the untrained members, the inputs and the folds, as a cross-fit takes them."""
     network = member_network(encoding.inputs, encoding.num_codes, num_outputs, settings)
     # What a network makes of a value beyond all that it has seen is an accident, so it gets the nearest one.
     network = network._replace(module=nn.Sequential(Clamp.of(encoding.ranges.float()), *network.module.children()))
@@ -81,7 +81,7 @@ def fit_labels(
     table: Table, encoding: Encoding, labels: Tensor, num_classes: int, folds: Folds, settings: Settings
 ) -> tuple[LatentFit, Tensor]:
     """Return the cross-fit of the logits, and the log base rates."""
-    likelihood, problem = CategoricalLikelihood(num_classes), pose(encoding, num_classes, folds, settings)
+    likelihood, problem = CategoricalLikelihood(num_classes), cross_fit_problem(encoding, num_classes, folds, settings)
     adopt_base_rates(likelihood, labels, table.weight)
     found = fit_latent(problem, response_of(likelihood), labels[:, None].double(), num_classes)
     return found, cast(Tensor, likelihood.log_base)

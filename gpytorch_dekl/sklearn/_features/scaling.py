@@ -1,4 +1,8 @@
-"""Between the user's units and the standardised ones that the networks see."""
+"""Robust standardisation of a table's numbers, which may hold NaN, and the clamps that keep them in their range.
+
+With a centre c and a spread s from the column winsorised at its first and last deciles, z = (x - c) / s. Beyond the
+linear range r, the scaled value is sign(z)·(r + log(1 + |z| - r)).
+"""
 
 from collections.abc import Sequence
 from typing import Self
@@ -69,7 +73,7 @@ class InputScaler(nn.Module):
         compressed = scaled * self.stddev + self.mean
         inner = compressed.clamp(-self.linear_range, self.linear_range)
         z = inner + compressed.sign() * (compressed - inner).abs().expm1()
-        return self.median + (self.spread * z).nan_to_num()  # A constant column's spread is endless.
+        return self.median + (self.spread * z).nan_to_num()  # A constant column's spread is infinite.
 
 
 class Clamp(nn.Module):

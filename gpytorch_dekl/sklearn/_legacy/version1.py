@@ -20,7 +20,7 @@ from .links import ProbitSoftmax
 State = dict[str, Tensor]
 
 _LINEAR_RANGE, _ACTIVATION, _RADIUS_SCALE, _PROBIT_SLOPE = 3.0, "silu", 2.0, math.pi / 8
-_MEMBERS, _FOURIER = (f"network.parts.{place}.kernel.feature_network." for place in range(2))
+_MEMBERS, _FOURIER = (f"network.parts.{index}.kernel.feature_network." for index in range(2))
 
 
 def is_network(state: State) -> bool:
@@ -66,7 +66,7 @@ def estimator(content: dict[str, Any]) -> tuple[parts.Part, FullRank, Tensor | N
 def _members(state: State, width: int) -> parts.Part:
     periodic, mlp = take(state, "0."), take(state, "1.")
     num_members, num_frequencies, _ = periodic["frequency"].shape
-    *hidden, last = (mlp[f"layers.{place}.bias"] for place in range(len(mlp) // 2))
+    *hidden, last = (mlp[f"layers.{index}.bias"] for index in range(len(mlp) // 2))
     sizes = {
         "in_features": width * (1 + num_frequencies),
         "hidden_sizes": [bias.size(-1) for bias in hidden],

@@ -20,7 +20,7 @@ from ...variational import (
 )
 from .._features.calendar import Calendar
 from .._features.categories import Indicators, Lookup
-from .._features.extrapolation import Departures
+from .._features.extrapolation import ExtrapolationFeatures
 from .._features.scaling import Clamp, Excess, InputScaler, Select
 from .._legacy import version1, version2
 from .._legacy.links import NoveltySoftmax, ProbitSoftmax
@@ -38,7 +38,7 @@ TABLE_KINDS = {
     "excess": parts.Kind(Excess),
     "lookup": parts.Kind(Lookup),
     "indicators": parts.Kind(Indicators),
-    "departures": parts.Kind(Departures),
+    "departures": parts.Kind(ExtrapolationFeatures),
     "linearised": parts.Kind(
         Linearised, lambda part: parts.constructor_arguments(part.observation), version2.linearised
     ),

@@ -9,7 +9,7 @@ _NINES = [100 * 10**digits - last for digits in range(3, 13) for last in (100, 1
 _FAR = 3
 
 
-def is_code(y: Tensor, known: Tensor | None = None) -> Tensor:
+def is_missing_code(y: Tensor, known: Tensor | None = None) -> Tensor:
     """Return which of the targets ``(N, T)`` are numbers of nines that lie far from all other values.
 
     Args:

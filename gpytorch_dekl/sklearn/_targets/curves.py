@@ -1,10 +1,10 @@
-"""Increasing functions of one number."""
+"""Monotone, piecewise linear functions of one number, which can be inverted exactly."""
 
 import torch
 from torch import Tensor, nn
 
 
-class RisingCurve(nn.Module):
+class MonotoneCurve(nn.Module):
     """For each of T targets, a line through values at even steps. It goes straight on beyond its ends.
 
     Its methods take and return ``(T, ...)``. A new one is the identity.
@@ -27,7 +27,7 @@ class RisingCurve(nn.Module):
         self.register_buffer("values", torch.arange(self.NUM_KNOTS, dtype=torch.float64).repeat(num_targets, 1))
 
     @classmethod
-    def through(cls, knots: Tensor, values: Tensor) -> "RisingCurve":
+    def through(cls, knots: Tensor, values: Tensor) -> "MonotoneCurve":
         """Return one target's curve. Values that do not rise are raised a little, so that it can be inverted."""
         least_rise = 1e-6 * (values.max() - values.min()) * torch.arange(len(values), device=values.device)
         curve = cls(1)

@@ -1,4 +1,7 @@
-"""A regressor's predictive distribution, under SciPy's names."""
+"""A regressor's predictive distribution, under SciPy's names.
+
+It is a mixture of point masses at values v and the bulk: P(Y ≤ y) = Σ π·1[v ≤ y] + (1 - Σ π)·P(bulk ≤ y).
+"""
 
 from typing import Any
 
@@ -9,7 +12,7 @@ from torch import Tensor
 from .observation import Moments, ObservationModel
 
 # The normal score that stands for the probabilities 0 and 1.
-_ENDLESS = 1e300
+_INFINITE_SCORE = 1e300
 
 
 class TargetDistribution:
@@ -18,13 +21,14 @@ class TargetDistribution:
     Its shape is ``(N,)`` or ``(N, T)``, and every argument broadcasts against that.
     """
 
-    # Inside, values are (T, S, N) for S arguments of each row, and the far masses' (A, T, 1, N).
+    # Inside, values are (T, S, N) for S arguments of each row, and the point masses' (A, T, 1, N).
     def __init__(self, observation: ObservationModel, moments: Moments) -> None:
         self._outcome, self._moments = observation.outcome, moments
         self._shape = targets_last(moments.mean).shape
         self._latent = moments.latent_mean[:, None], moments.latent_stddev[:, None]
-        self._values, self._chances = observation.mass_values[..., None, None], moments.chances.unsqueeze(-2)
-        self._rest = 1 - self._chances.sum(0)
+        self._values = observation.mass_values[..., None, None]
+        self._probabilities = moments.mass_probabilities.unsqueeze(-2)
+        self._bulk_share = 1 - self._probabilities.sum(0)
 
     def mean(self) -> np.ndarray:
         """Return the means."""
@@ -41,12 +45,12 @@ class TargetDistribution:
     def cdf(self, y: Any) -> np.ndarray:
         """Return P(Y ≤ y)."""
         y, shape = self._align(y)
-        return _restore(self._rest * _normal_cdf(self._score(y)) + self._chance_where(self._values <= y), shape)
+        return _restore(self._bulk_share * _normal_cdf(self._score(y)) + self._mass_where(self._values <= y), shape)
 
     def sf(self, y: Any) -> np.ndarray:
         """Return P(Y > y)."""
         y, shape = self._align(y)
-        return _restore(self._rest * _normal_cdf(-self._score(y)) + self._chance_where(self._values > y), shape)
+        return _restore(self._bulk_share * _normal_cdf(-self._score(y)) + self._mass_where(self._values > y), shape)
 
     def ppf(self, q: Any) -> np.ndarray:
         """Return the quantiles at the probabilities ``q``."""
@@ -58,9 +62,9 @@ class TargetDistribution:
     def logpdf(self, y: Any) -> np.ndarray:
         """Return the log density. At a count, or at a value that holds a mass, it is the log probability."""
         y, shape = self._align(y)
-        in_bulk = self._outcome.log_prob(*self._latent, y) + self._rest.log()
-        chance = self._chance_where(self._values == y)
-        return _restore(torch.where(chance > 0, chance.log(), in_bulk), shape)
+        in_bulk = self._outcome.log_prob(*self._latent, y) + self._bulk_share.log()
+        at_mass = self._mass_where(self._values == y)
+        return _restore(torch.where(at_mass > 0, at_mass.log(), in_bulk), shape)
 
     def rvs(self, size: int | tuple[int, ...] | None = None, random_state: Any = None) -> np.ndarray:
         """Draw independent values. As in SciPy, ``size`` is the whole shape, such as ``(100, N)``."""
@@ -75,17 +79,15 @@ class TargetDistribution:
 
     def _quantiles(self, q: Tensor) -> Tensor:
         """The least y that gathers q: from the bulk alone, or from a far value, those below it and the bulk."""
-        y = self._bulk_quantiles(q / self._rest)
+        y = self._bulk_quantiles(q / self._bulk_share)
         for value in self._values:
-            remainder = q - self._chance_where(self._values <= value)
-            from_bulk = self._bulk_quantiles(remainder / self._rest).masked_fill(remainder <= 0, -torch.inf)
-            y = y.minimum(
-                from_bulk.maximum(value).masked_fill(self._chance_where(self._values == value) == 0, torch.inf)
-            )
+            remainder = q - self._mass_where(self._values <= value)
+            from_bulk = self._bulk_quantiles(remainder / self._bulk_share).masked_fill(remainder <= 0, -torch.inf)
+            y = y.minimum(from_bulk.maximum(value).masked_fill(self._mass_where(self._values == value) == 0, torch.inf))
         return y
 
     def _bulk_quantiles(self, q: Tensor) -> Tensor:
-        y = self._outcome(*self._latent, torch.special.ndtri(q.clamp(0, 1)).clamp(-_ENDLESS, _ENDLESS))
+        y = self._outcome(*self._latent, torch.special.ndtri(q.clamp(0, 1)).clamp(-_INFINITE_SCORE, _INFINITE_SCORE))
         lower, upper, _ = self._outcome.support(y)
         y = torch.where(q == 0, lower, torch.where(q == 1, upper, y))
         return y.masked_fill(~(q <= 1), torch.inf)
@@ -93,8 +95,8 @@ class TargetDistribution:
     def _score(self, y: Tensor) -> Tensor:
         return self._outcome.interval(*self._latent, y)[1]
 
-    def _chance_where(self, is_counted: Tensor) -> Tensor:
-        return (self._chances * is_counted).sum(0)
+    def _mass_where(self, is_counted: Tensor) -> Tensor:
+        return (self._probabilities * is_counted).sum(0)
 
     def _align(self, values: Any) -> tuple[Tensor, tuple[int, ...]]:
         """Return the values as ``(T, S, N)``, and the shape that they broadcast to."""

@@ -1,4 +1,8 @@
-"""A regressor's ``model_``."""
+"""The mean of y as a model that is linear in its weights, by the delta method.
+
+For latent weights a ~ N(μ, Σ) and features φ, E[y | x, a] ≈ E[y | x] + slope(x)·φ(x)ᵀ(a - μ). This is a regressor's
+``model_`` where the latent function is not itself the mean of y.
+"""
 
 import torch
 from torch import Tensor, nn

@@ -1,4 +1,9 @@
-"""From the means and variances of logits ``(N, C)``, and the rows' novelty ``(N,)``, to class probabilities."""
+"""From the means and variances of logits ``(N, C)`` to class probabilities.
+
+    p = softmax(sharpness·moderate(mean, variance) + bias + log_weight)
+
+Moderation stands for the average over the logits' posterior. The sharpness and the bias are temperature scaling.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -7,7 +12,7 @@ from ...likelihoods import moderated_logits
 
 
 class Softmax(nn.Module):
-    """A softmax with a temperature and a bias. Subclasses say how doubt draws the logits together.
+    """A softmax with a temperature and a bias. Subclasses say how their variance draws the logits together.
 
     Attributes:
         sharpness: The inverse of the temperature.

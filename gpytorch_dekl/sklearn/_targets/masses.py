@@ -1,4 +1,9 @@
-"""Values of a target that lie far from its bulk, such as a timeout."""
+"""Point masses for targets that lie far from the bulk, such as timeouts, so that the bulk keeps its quantiles.
+
+    p(y | x) = Σ π(x)·δ(y - v) + (1 - Σ π(x))·bulk(y | x),    over the masses' values v
+
+A classifier gives the probabilities π(x). A mass of only a few rows has its overall rate at every x.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,7 +20,7 @@ from ...learners import Affine
 from .._columns.table import Table
 from .._features.encoding import Encoding
 from .._features.members import Settings, fit_labels
-from .pilot import Pilot
+from .pilot import PilotRidge
 
 # Fewer rows show no bulk.
 _MIN_ROWS = 20
@@ -27,12 +32,12 @@ _MIN_GAP = 5.0
 _EXPLAINED = 0.4
 
 
-class FarMasses(nn.Module):
-    """A values for each of T targets, whose chances are linear in a model's F features.
+class PointMasses(nn.Module):
+    """The point masses of T targets, A for each, whose probabilities are linear in a model's F features.
 
     Attributes:
-        values: ``(A, T)``. A target with fewer has a chance of zero for the rest.
-        weight: With ``offset``, gives the chances: ``(A, T, F)`` and ``(A, T)``.
+        values: Where they lie, ``(A, T)``. A target with fewer masses has a probability of zero for the rest.
+        weight: With ``offset``, gives the probabilities: ``(A, T, F)`` and ``(A, T)``.
     """
 
     values: Tensor
@@ -45,7 +50,7 @@ class FarMasses(nn.Module):
             self.register_buffer(name, torch.zeros(num_masses, num_targets, *shape, dtype=torch.float64))
 
     @classmethod
-    def stack(cls, by_target: Sequence[tuple[Tensor, Tensor, Tensor]]) -> "FarMasses":
+    def stack(cls, by_target: Sequence[tuple[Tensor, Tensor, Tensor]]) -> "PointMasses":
         """Join each target's ``values`` ``(a,)``, ``weight`` ``(a, F)`` and ``offset`` ``(a,)``."""
         values, weight, offset = (pad_sequence(list(each)) for each in zip(*by_target, strict=True))
         masses = cls(*weight.shape)
@@ -53,12 +58,12 @@ class FarMasses(nn.Module):
         return masses
 
     def forward(self, features: Tensor) -> Tensor:
-        """Map ``(N, F)`` to the chances ``(A, T, N)``, which sum to at most 1."""
-        chances = (self.weight @ features.mT + self.offset.unsqueeze(-1)).clamp_min(0)
-        return chances / chances.sum(0).clamp_min(1)
+        """Map ``(N, F)`` to the probabilities ``(A, T, N)``, which sum to at most 1."""
+        mass_probabilities = (self.weight @ features.mT + self.offset.unsqueeze(-1)).clamp_min(0)
+        return mass_probabilities / mass_probabilities.sum(0).clamp_min(1)
 
 
-def far_rows(y: Tensor, pilot: Pilot | None = None) -> Tensor:
+def far_targets(y: Tensor, pilot: PilotRidge | None = None) -> Tensor:
     """Return which of the targets ``(N,)`` lie far beyond the others."""
     is_far, known = torch.zeros_like(y, dtype=torch.bool), y[~y.isnan()]
     if len(known) < _MIN_ROWS:
@@ -67,7 +72,7 @@ def far_rows(y: Tensor, pilot: Pilot | None = None) -> Tensor:
         is_beyond = sign * y > _end_of_bulk((sign * known).sort().values)
         if pilot is not None and is_beyond.any() and y[is_beyond].unique(return_counts=True)[1].max() < MIN_CELL:
             sampled = is_beyond[pilot.rows]
-            is_beyond &= ~(pilot.left_out(sampled.to(y.dtype))[sampled].mean() > _EXPLAINED)
+            is_beyond &= ~(pilot.leave_one_out(sampled.to(y.dtype))[sampled].mean() > _EXPLAINED)
         is_far |= is_beyond
     return is_far
 
@@ -84,8 +89,11 @@ def mass_values(far: Tensor, center: Tensor) -> Tensor:
     return torch.cat(masses)
 
 
-class Masses(NamedTuple):
-    """One target's A masses, whose chances are ``weight`` ``(A, C)`` times a network's C outputs, plus ``offset``."""
+class TargetMasses(NamedTuple):
+    """One target's A masses. Their probabilities are ``weight`` ``(A, C)`` times a network's outputs, plus ``offset``.
+
+    ``networks`` holds that network, or nothing if no mass has enough rows for one.
+    """
 
     values: Tensor
     weight: Tensor
@@ -93,7 +101,9 @@ class Masses(NamedTuple):
     networks: list[nn.Module]
 
 
-def fit_masses(table: Table, encoding: Encoding, y: Tensor, is_far: Tensor, folds: Folds, settings: Settings) -> Masses:
+def fit_masses(
+    table: Table, encoding: Encoding, y: Tensor, is_far: Tensor, folds: Folds, settings: Settings
+) -> TargetMasses:
     """Take one target ``(N,)``. A classifier tells its masses from its bulk, but for those of a few rows."""
     values = mass_values(y[is_far & table.is_first], y[~is_far].nanmean())
     is_at = nearest_mass(y, values) * is_far[:, None]  # (N, A)
@@ -101,27 +111,28 @@ def fit_masses(table: Table, encoding: Encoding, y: Tensor, is_far: Tensor, fold
     rate = weight @ is_at / weight.sum()
     is_learned = is_at[table.is_first].sum(0) >= MIN_CELL
     if not is_learned.any():
-        return Masses(values, values.new_empty(len(values), 0), rate, [])
+        return TargetMasses(values, values.new_empty(len(values), 0), rate, [])
 
     labels = pad(is_at[:, is_learned], (1, 0), value=0.5).argmax(-1)
     found, _ = fit_labels(table, encoding, labels, 1 + int(is_learned.sum()), folds, settings)
     network = nn.Sequential(found.network, Affine.of(found.weights.mean.mT, found.offset), nn.Softmax(-1))
     own = pad(torch.eye(len(values)).to(values)[:, is_learned], (1, 0))
-    # A mass weighs so much in the mean that its chances must add up to its rate. A missing target was labelled as bulk.
+    # A mass weighs so much in the mean that its probabilities must average to its rate. A missing target was labelled
+    # as bulk.
     with torch.no_grad():
-        chances = table.weight @ by_rows(network.double(), encoding.inputs) / table.weight.sum()
-    own = own * pad(rate[is_learned], (1, 0)) / chances
-    return Masses(values, own, rate * ~is_learned, [network])
+        mass_probabilities = table.weight @ by_rows(network.double(), encoding.inputs) / table.weight.sum()
+    own = own * pad(rate[is_learned], (1, 0)) / mass_probabilities
+    return TargetMasses(values, own, rate * ~is_learned, [network])
 
 
-def joined_masses(by_target: list[Masses], start: int, num_features: int, scale: Tensor) -> FarMasses | None:
+def joined_masses(by_target: list[TargetMasses], start: int, num_features: int, scale: Tensor) -> PointMasses | None:
     """Return the masses of all targets. From ``start`` on, a model's features are their networks' times ``scale``."""
     padded = []
     for values, weight, offset, _ in by_target:
         end = start + weight.size(-1)
         padded.append((values, pad(weight / scale, (start, num_features - end)), offset))
         start = end
-    masses = FarMasses.stack(padded)
+    masses = PointMasses.stack(padded)
     return masses if len(masses.values) else None
 
 

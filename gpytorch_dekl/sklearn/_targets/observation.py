@@ -1,4 +1,10 @@
-"""From a regressor's latent function to its targets."""
+"""From a regressor's latent function f to the moments of its targets.
+
+    z = f(x) + σ(x)·residual,    σ²(x) = noise(x) + lack_of_fit·extrapolation_variance(x)
+    y = a point mass, with probability π(x), or else clamp(round(warp(z)))
+
+The second case is the bulk. Its moments come from quadrature, and those of y from the law of total variance.
+"""
 
 from typing import NamedTuple
 
@@ -6,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ...likelihoods import PowerNoise
-from .masses import FarMasses
+from .masses import PointMasses
 from .outcomes import Outcome
 
 # About the probability beyond an outcome's last node.
@@ -21,11 +27,11 @@ class Moments(NamedTuple):
     Attributes:
         mean: The mean of y.
         variance: The variance of y.
-        latent_mean: The latent function's.
-        latent_variance: The latent function's.
+        latent_mean: The mean of f.
+        latent_variance: The variance of f.
         latent_noise: The noise variance, in the latent function's units.
-        bulk_variance: The part of ``variance`` that these three give.
-        chances: Those of the far masses, ``(A, T, N)``.
+        bulk_variance: The part of ``variance`` that lies within the bulk.
+        mass_probabilities: Those of the point masses, ``(A, T, N)``.
     """
 
     mean: Tensor
@@ -34,7 +40,7 @@ class Moments(NamedTuple):
     latent_variance: Tensor
     latent_noise: Tensor
     bulk_variance: Tensor
-    chances: Tensor
+    mass_probabilities: Tensor
 
     @classmethod
     def unpack(cls, packed: Tensor) -> "Moments":
@@ -43,11 +49,11 @@ class Moments(NamedTuple):
 
     def pack(self) -> Tensor:
         """Return one tensor whose last dimension counts the rows."""
-        return torch.cat([torch.stack(self[:-1]), self.chances])
+        return torch.cat([torch.stack(self[:-1]), self.mass_probabilities])
 
     @property
     def latent_stddev(self) -> Tensor:
-        """With the noise."""
+        """The standard deviation of f plus the noise."""
         return (self.latent_variance + self.latent_noise).sqrt()
 
     @property
@@ -57,24 +63,24 @@ class Moments(NamedTuple):
 
 
 class ObservationModel(nn.Module):
-    """Adds the noise to a latent function, passes it through an :class:`Outcome`, and mixes in any far masses.
+    """Adds the noise to a latent function, passes it through an :class:`Outcome`, and mixes in any point masses.
 
     Args:
-        num_targets: T.
-        num_features: F.
+        num_targets: The number of targets T.
+        num_features: The number of the model's features F.
         is_linear: Whether the bulk of y is the latent function plus noise: nothing is warped, rounded or clamped.
         is_latent: Whether the latent function is something other than the mean of the bulk.
         lack_of_fit: Beyond the data, the features cannot follow every function. The noise grows by this part of the
-            variance of the departures, which no update takes away.
-        num_masses: A.
-        num_rows: How many rows the chances of the masses rest on, or 0 if that is not known.
-        is_correlated: Whether the targets' errors are.
+            extrapolation variance, which no update takes away.
+        num_masses: The number of point masses A of each target.
+        num_rows: How many rows the masses' probabilities rest on, or 0 if that is not known.
+        is_correlated: Whether the targets' errors are correlated.
         has_spread: Whether the residuals have been scaled since the fit.
-        recentres: Whether the distribution moves so that departures leave its mean. In format 2 it does not, and the
-            mean is that of a distribution without them.
+        recentres: Whether the latent mean moves so that extrapolation variance leaves the mean of y unchanged. In
+            format 2 it does not, and the reported mean is that of a distribution without that variance.
 
     Attributes:
-        departures: Turns squared features into the prior variance of the departures, ``(T, F)``.
+        departures: Turns squared features into the extrapolation variance, ``(T, F)``. Files know it by this name.
         correlation_root: A root of the correlations of the targets' normal scores, ``(T, T)``.
         spread: The factor by which the outcome's residuals have been scaled, ``(T, 1)``. It leaves the mean too.
     """
@@ -102,19 +108,19 @@ class ObservationModel(nn.Module):
         self.is_linear, self.is_latent, self.lack_of_fit = is_linear, is_latent, lack_of_fit
         self.recentres = recentres
         self.noise, self.outcome = PowerNoise(num_targets, num_features), Outcome(num_targets)
-        self.masses = FarMasses(num_masses, num_targets, num_features) if num_masses else None
+        self.masses = PointMasses(num_masses, num_targets, num_features) if num_masses else None
         self.register_buffer("departures", torch.zeros(num_targets, num_features, dtype=torch.float64))
         self.register_buffer("correlation_root", torch.eye(num_targets, dtype=torch.float64) if is_correlated else None)
         self.register_buffer("spread", torch.ones(num_targets, 1, dtype=torch.float64) if has_spread else None)
 
     @property
     def num_masses(self) -> int:
-        """A."""
+        """The number of point masses of each target."""
         return 0 if self.masses is None else len(self.masses.values)
 
     @property
     def is_correlated(self) -> bool:
-        """Whether the targets' errors are."""
+        """Whether the targets' errors are correlated."""
         return self.correlation_root is not None
 
     @property
@@ -124,7 +130,7 @@ class ObservationModel(nn.Module):
 
     @property
     def mass_values(self) -> Tensor:
-        """``(A, T)``."""
+        """Where the point masses lie, ``(A, T)``."""
         return self.departures.new_empty(0, self.num_targets) if self.masses is None else self.masses.values
 
     @property
@@ -134,29 +140,29 @@ class ObservationModel(nn.Module):
 
     def forward(self, features: Tensor, mean: Tensor, variance: Tensor) -> Moments:
         """Take features ``(N, F)`` and latent moments ``(T, N)``."""
-        departures, usual_noise = self.departures @ features.square().mT, self.noise(features).mT
-        noise = torch.add(usual_noise, departures, alpha=self.lack_of_fit)
+        extrapolation_variance, usual_noise = self.departures @ features.square().mT, self.noise(features).mT
+        noise = torch.add(usual_noise, extrapolation_variance, alpha=self.lack_of_fit)
         total = variance + noise
-        if self.is_linear or not (torch.compiler.is_exporting() or self.has_spread or departures.any()):
+        if self.is_linear or not (torch.compiler.is_exporting() or self.has_spread or extrapolation_variance.any()):
             bulk_mean, bulk_variance = self._bulk(mean, total)
         else:
-            usual = (variance - departures).clamp_min(0) + usual_noise
+            usual = (variance - extrapolation_variance).clamp_min(0) + usual_noise
             mean = self._recentred(mean, usual, total) if self.recentres else mean
             bulk_mean, bulk_variance = self._bulk(mean, total)
             bulk_mean = bulk_mean if self.recentres else self._bulk(mean, usual)[0]
         if self.masses is None:
-            no_chances = mean.new_empty(0, *mean.shape)
-            return Moments(bulk_mean, bulk_variance, mean, variance, noise, bulk_variance, no_chances)
+            no_masses = mean.new_empty(0, *mean.shape)
+            return Moments(bulk_mean, bulk_variance, mean, variance, noise, bulk_variance, no_masses)
 
-        chances, values = self.masses(features), self.masses.values.unsqueeze(-1)
-        rest = 1 - chances.sum(0)
-        y_mean = rest * bulk_mean + (chances * values).sum(0)
-        between = rest * (bulk_mean - y_mean).square() + (chances * (values - y_mean).square()).sum(0)
-        within = rest * bulk_variance
-        return Moments(y_mean, within + between, mean, variance, noise, within, chances)
+        mass_probabilities, values = self.masses(features), self.masses.values.unsqueeze(-1)
+        bulk_share = 1 - mass_probabilities.sum(0)
+        y_mean = bulk_share * bulk_mean + (mass_probabilities * values).sum(0)
+        between = bulk_share * (bulk_mean - y_mean).square() + (mass_probabilities * (values - y_mean).square()).sum(0)
+        within = bulk_share * bulk_variance
+        return Moments(y_mean, within + between, mean, variance, noise, within, mass_probabilities)
 
     def _bulk(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the moments of y without the far masses, from the latent ones with the noise."""
+        """Return the moments of y without the point masses, from the latent ones with the noise."""
         if self.is_linear:
             return mean, variance * self.outcome.residual_moments()[1]
         y_mean, y_variance = self.outcome.moments(mean, variance.sqrt(), is_warped=self.is_latent)

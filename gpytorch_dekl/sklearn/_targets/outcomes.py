@@ -1,4 +1,8 @@
-"""The distribution of a target, given the mean and the deviation of its latent value."""
+"""The distribution of a target, given the mean and the deviation of its latent value.
+
+y is an increasing function of one standard normal score. So its quantiles are that function's values, its density comes
+from a change of variables, and its moments from quadrature over the score.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._utils.random import fill_uniform
-from .curves import RisingCurve
+from .curves import MonotoneCurve
 
 # Moments are sums over this many evenly spaced normal scores, out to this many deviations.
 _NUM_NODES, _REACH = 97, 4.8
@@ -32,7 +36,7 @@ class Outcome(nn.Module):
 
     def __init__(self, num_targets: int) -> None:
         super().__init__()
-        self.warp, self.residual = RisingCurve(num_targets), RisingCurve(num_targets)
+        self.warp, self.residual = MonotoneCurve(num_targets), MonotoneCurve(num_targets)
         for name, value in {"lower": -math.inf, "upper": math.inf, "rounding": 0.0}.items():
             self.register_buffer(name, torch.full((num_targets,), value, dtype=torch.float64))
         nodes = torch.linspace(-_REACH, _REACH, _NUM_NODES, dtype=torch.float64)
@@ -95,10 +99,10 @@ class Outcome(nn.Module):
         """
         below, above = self.interval(mean, stddev, y)
         sign, near, far = _in_lower_tail(below, above)
-        place = torch.full_like(near, 0.5)
-        place = place if generator is None else fill_uniform(place, 0, 1, generator)
+        share = torch.full_like(near, 0.5)
+        share = share if generator is None else fill_uniform(share, 0, 1, generator)
         low, high = (torch.special.log_ndtr(end).exp() for end in (far, near))
-        drawn = torch.special.ndtri(low.lerp(high, place))
+        drawn = torch.special.ndtri(low.lerp(high, share))
         return self.residual(sign * torch.where((near == far) | drawn.isinf(), near, drawn))
 
     def support(self, like: Tensor) -> list[Tensor]:

@@ -1,4 +1,8 @@
-"""A quick, rough regression, for the choices that must be made before the members train."""
+"""A quick pilot regression, for the choices that must be made before the members train.
+
+It minimises ‖y - Φa‖² + λ‖a‖² over linear and Fourier features Φ. The penalty λ has the least sum of squared
+leave-one-out residuals, (y - ŷ) / (1 - h) for a row of leverage h.
+"""
 
 import math
 
@@ -18,7 +22,7 @@ _FINE_DETAIL = 6
 _PENALTIES = torch.logspace(-4, 3, 15, dtype=torch.float64)
 
 
-class Pilot:
+class PilotRidge:
     """Ridge regression on standardised numbers ``(N, D)`` and Fourier features of them.
 
     Attributes:
@@ -40,15 +44,15 @@ class Pilot:
         self._rotated = features @ self._basis
         self._leverage = self._rotated.square() @ self._variances
 
-    def left_out(self, y: Tensor) -> Tensor:
+    def leave_one_out(self, y: Tensor) -> Tensor:
         """Predict each of the targets of :attr:`rows` from the others."""
         return self._fit(y)[1]
 
-    def everywhere(self, y: Tensor) -> Tensor:
+    def predict_all(self, y: Tensor) -> Tensor:
         """Predict all N rows from the targets of :attr:`rows`. None of those sees its own."""
-        weights, left_out = self._fit(y)
+        weights, leave_one_out = self._fit(y)
         means = torch.cat([self._network(x) @ weights for x in self._x.split(CHUNK_SIZE)]) + y.mean()
-        return means.index_copy(0, self.rows, left_out)
+        return means.index_copy(0, self.rows, leave_one_out)
 
     def _fit(self, y: Tensor) -> tuple[Tensor, Tensor]:
         centred = (y - y.mean())[:, None]

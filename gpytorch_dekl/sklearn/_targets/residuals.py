@@ -1,4 +1,8 @@
-"""The shape of the noise, from held-out rows."""
+"""The distribution of the standardised residuals, and their correlations between targets, from held-out rows.
+
+At a normal score z, the residual is (1 - w)·z + w·Q(Φ(z)), where Q is the residuals' empirical quantile function. The
+weight is w = max(0, 1 - 2.5 / A²), for the Anderson-Darling statistic A². The targets are joined by a Gaussian copula.
+"""
 
 import torch
 from torch import Tensor
@@ -24,11 +28,11 @@ def fit_residual(outcome: Outcome, mean: Tensor, stddev: Tensor, y: Tensor, gene
     has_draws = not torch.equal(*outcome.interval(mean, stddev, y))
     for _ in range(EM_ROUNDS if has_draws else 1):
         residuals = outcome.residuals(mean, stddev, y, generator)[0].sort().values
-        trust = 1 - _GAUSSIAN_LIMIT / _anderson_darling(residuals)
-        if not trust > 0:
+        weight = 1 - _GAUSSIAN_LIMIT / _anderson_darling(residuals)
+        if not weight > 0:
             outcome.residual = gaussian
             return
-        outcome.residual = curve_of_ranks(scores, scores.lerp(residuals, trust))
+        outcome.residual = curve_of_ranks(scores, scores.lerp(residuals, weight))
     outcome.residual.values -= outcome.residual_moments()[0]  # The latent function stays the mean.
 
 

@@ -1,4 +1,11 @@
-"""The scale on which a target is fitted, and the values that it can take."""
+"""The support of a target, and the transformation under which its noise is nearest to Gaussian.
+
+    y = clamp(round(warp(z))),    z ~ N(f(x), σ²)
+
+The candidates fit y itself, its square root, its logarithm, or the normal scores of its ranks. The pilot regression's
+leave-one-out pinball loss chooses among them. A mass on a bound is a censored z, as in a Tobit model, and stochastic EM
+imputes it.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,9 +16,9 @@ from torch import Tensor
 from ..._utils.privacy import MIN_CELL, cell_means
 from ..._utils.random import fill_uniform
 from ..._utils.scales import are_close
-from .curves import RisingCurve
+from .curves import MonotoneCurve
 from .outcomes import Outcome
-from .pilot import Pilot
+from .pilot import PilotRidge
 
 # Fewer rows can all be positive by chance. And they need this many to show a shape.
 _MIN_ROWS_FOR_SIGN, _MIN_ROWS_FOR_SHAPE = 10, 100
@@ -43,7 +50,7 @@ class LatentTarget(NamedTuple):
     has_mass: bool
 
 
-def latent_target(y: Tensor, is_first: Tensor, pilot: Pilot, generator: torch.Generator) -> LatentTarget:
+def latent_target(y: Tensor, is_first: Tensor, pilot: PilotRidge, generator: torch.Generator) -> LatentTarget:
     """Choose the warp under which the pilot's quantiles do best, for targets ``(N,)`` that may hold NaN."""
     known = y[is_first & ~y.isnan()]
     outcome, has_mass = _support(known)
@@ -51,16 +58,16 @@ def latent_target(y: Tensor, is_first: Tensor, pilot: Pilot, generator: torch.Ge
         return LatentTarget(y, outcome, is_latent=False, has_mass=False)
 
     identity, sample = outcome.warp, y[pilot.rows]
-    best = _try(identity, outcome, sample, has_mass, pilot, generator)
+    best = _score_warp(identity, outcome, sample, has_mass, pilot, generator)
     for warp in _warps(known, outcome, generator):
-        trial = _try(warp, outcome, sample, has_mass, pilot, generator)
+        trial = _score_warp(warp, outcome, sample, has_mass, pilot, generator)
         gain = best.losses - trial.losses
         if gain.mean() > max(_MIN_GAIN * best.losses.mean(), _MIN_ERRORS * gain.std() / len(gain) ** 0.5):
             best = trial
     outcome.warp = best.warp
     values = y if best.warp is identity else best.warp.invert(y[None])[0][0]
     if has_mass:
-        values = _draw_masses(outcome, y, values, pilot.everywhere(best.values), best.stddev, generator)
+        values = _impute_censored(outcome, y, values, pilot.predict_all(best.values), best.stddev, generator)
     return LatentTarget(values, outcome, is_latent=has_mass or best.warp is not identity, has_mass=has_mass)
 
 
@@ -70,32 +77,32 @@ def pinball_loss(y: Tensor, quantiles: Tensor, levels: Tensor) -> Tensor:
     return torch.maximum(levels * errors, (levels - 1) * errors).mean(-1)
 
 
-class _Trial(NamedTuple):
+class _ScoredWarp(NamedTuple):
     """A warp, and at the pilot's rows its latent values, their residuals' deviation, and each row's loss."""
 
-    warp: RisingCurve
+    warp: MonotoneCurve
     values: Tensor
     stddev: Tensor
     losses: Tensor
 
 
-def _try(
-    warp: RisingCurve, outcome: Outcome, y: Tensor, has_mass: bool, pilot: Pilot, generator: torch.Generator
-) -> _Trial:
+def _score_warp(
+    warp: MonotoneCurve, outcome: Outcome, y: Tensor, has_mass: bool, pilot: PilotRidge, generator: torch.Generator
+) -> _ScoredWarp:
     """Alternate between fitting the latent values and drawing those behind a mass, which is stochastic EM."""
     outcome.warp = warp
     values = warp.invert(y[None])[0][0]
     for rounds_left in reversed(range(EM_ROUNDS if has_mass else 1)):
-        mean = pilot.left_out(values)
+        mean = pilot.leave_one_out(values)
         stddev = (values - mean).square().mean().sqrt()
         if rounds_left:
-            values = _draw_masses(outcome, y, values, mean, stddev, generator)
+            values = _impute_censored(outcome, y, values, mean, stddev, generator)
     levels = y.new_tensor(_LEVELS)
     quantiles = outcome(mean[None, :, None], stddev, torch.special.ndtri(levels)[None, None])[0]
-    return _Trial(warp, values, stddev, pinball_loss(y, quantiles, levels))
+    return _ScoredWarp(warp, values, stddev, pinball_loss(y, quantiles, levels))
 
 
-def _draw_masses(
+def _impute_censored(
     outcome: Outcome, y: Tensor, values: Tensor, mean: Tensor, stddev: Tensor, generator: torch.Generator
 ) -> Tensor:
     drawn = mean + stddev * outcome.residuals(mean[None], stddev, y[None], generator)[0]
@@ -121,16 +128,16 @@ def _support(y: Tensor) -> tuple[Outcome, bool]:
     return outcome, has_mass
 
 
-def _warps(y: Tensor, outcome: Outcome, generator: torch.Generator) -> Iterator[RisingCurve]:
+def _warps(y: Tensor, outcome: Outcome, generator: torch.Generator) -> Iterator[MonotoneCurve]:
     """Yield the square root and the logarithm for a target that is never negative, and then the ranks."""
     if y.min() >= 0:
         least, most = cell_means(y.sort().values)[[0, -1]]
         # The curves reach well past the data, so that a trend can leave it.
         roots = _knots(least.sqrt() / 2, 1.5 * most.sqrt())
-        yield RisingCurve.through(roots, roots.square())
+        yield MonotoneCurve.through(roots, roots.square())
         shift = cell_means(y[y > 0].sort().values, max_cells=10)[0] if y.min() == 0 else 0
         logs = _knots((least + shift).log() - 1, (most + shift).log() + 1)
-        yield RisingCurve.through(logs, logs.exp() - shift)
+        yield MonotoneCurve.through(logs, logs.exp() - shift)
 
     is_inside = (y > outcome.lower) & (y < outcome.upper)
     if len(y[is_inside].unique()) > 2 and is_inside.sum() >= 2 * MIN_CELL:
@@ -140,18 +147,18 @@ def _warps(y: Tensor, outcome: Outcome, generator: torch.Generator) -> Iterator[
         yield curve_of_ranks(torch.special.ndtri(ranks / len(y)), spread[is_inside].sort().values)
 
 
-def curve_of_ranks(scores: Tensor, values: Tensor) -> RisingCurve:
+def curve_of_ranks(scores: Tensor, values: Tensor) -> MonotoneCurve:
     """Return the curve through sorted values at their normal scores. Beyond them it is as steep as in the middle."""
     scores, values = cell_means(scores), cell_means(values)
-    inner = _knots(scores[0], scores[-1], RisingCurve.NUM_KNOTS - 2)
+    inner = _knots(scores[0], scores[-1], MonotoneCurve.NUM_KNOTS - 2)
     right = torch.searchsorted(scores, inner).clamp(1, len(scores) - 1)
     part = (inner - scores[right - 1]) / (scores[right] - scores[right - 1])
     heights = values[right - 1].lerp(values[right], part)
     rises, step = heights.diff(), inner[1] - inner[0]
     first, last = (max(ends.mean(), rises.median()) for ends in (rises[:3], rises[-3:]))
     heights = torch.cat([heights[:1] - first, heights, heights[-1:] + last])
-    return RisingCurve.through(_knots(inner[0] - step, inner[-1] + step), heights)
+    return MonotoneCurve.through(_knots(inner[0] - step, inner[-1] + step), heights)
 
 
-def _knots(first: Tensor, last: Tensor, count: int = RisingCurve.NUM_KNOTS) -> Tensor:
+def _knots(first: Tensor, last: Tensor, count: int = MonotoneCurve.NUM_KNOTS) -> Tensor:
     return first + (last - first) * torch.linspace(0, 1, count, dtype=first.dtype, device=first.device)

@@ -1,4 +1,4 @@
-"""What goes into a layer and what comes out, read while a network runs.
+"""Forward hooks that record a layer's input, and the gradient at its output, while a network runs.
 
 The values of a layer are given as ``(G, ..., width)``, for its G independent groups of weights.
 """
@@ -31,8 +31,8 @@ def is_linear(layer: nn.Module) -> bool:
     return isinstance(layer, nn.Linear | StackedLinear) or _is_convolution(layer)
 
 
-def listen(layer: nn.Module, *, on: bool = True) -> None:
-    """Make a layer report to :func:`recording`, or stop that."""
+def set_recording_hook(layer: nn.Module, *, on: bool = True) -> None:
+    """Register the hook through which a layer reports to :func:`recording`, or remove it."""
     for key in [key for key, hook in layer._forward_hooks.items() if hook is _report]:
         del layer._forward_hooks[key]
     if on:
@@ -40,18 +40,18 @@ def listen(layer: nn.Module, *, on: bool = True) -> None:
 
 
 @contextmanager
-def recording(keepers: Mapping[nn.Module, Callable[[Tensor], Any]]) -> Iterator[list[Call]]:
+def recording(savers: Mapping[nn.Module, Callable[[Tensor], Any]]) -> Iterator[list[Call]]:
     """Yield a list of the calls of these layers, each of which has a function that says what to keep of its input."""
     calls: list[Call] = []
 
     def record(layer: nn.Module, inputs: tuple[Any, ...], output: Tensor) -> Tensor | None:
-        if layer not in keepers or not inputs:
+        if layer not in savers or not inputs:
             return None
         if not torch.is_grad_enabled():  # No gradient passes back through this part of the network.
             calls.clear()
             return None
         shift = output.new_zeros(()).expand_as(output).requires_grad_()
-        calls.append(Call(layer, keepers[layer](inputs[0] if is_linear(layer) else output), shift))
+        calls.append(Call(layer, savers[layer](inputs[0] if is_linear(layer) else output), shift))
         return output + shift
 
     token = _RECORDER.set(record)
@@ -63,12 +63,12 @@ def recording(keepers: Mapping[nn.Module, Callable[[Tensor], Any]]) -> Iterator[
         _RECORDER.reset(token)
 
 
-def slopes_at(calls: list[Call], outputs: Tensor, weight: Tensor, *, create_graph: bool = False) -> list[Tensor]:
+def grad_outputs_at(calls: list[Call], outputs: Tensor, weight: Tensor, *, create_graph: bool = False) -> list[Tensor]:
     """Return the gradient of a weighted sum of the network's outputs at each call's output."""
     options = {"retain_graph": True, "create_graph": create_graph, "materialize_grads": True}
     weight = weight.to(outputs.dtype).expand_as(outputs)
-    slopes = torch.autograd.grad(outputs, [call.shift for call in calls], weight, **options)
-    return [_by_group(call.layer, slope) for call, slope in zip(calls, slopes, strict=True)]
+    grad_outputs = torch.autograd.grad(outputs, [call.shift for call in calls], weight, **options)
+    return [_by_group(call.layer, grad_output) for call, grad_output in zip(calls, grad_outputs, strict=True)]
 
 
 def project_inputs(layer: Any, inputs: Tensor, basis: Tensor) -> Tensor:
@@ -81,15 +81,15 @@ def project_inputs(layer: Any, inputs: Tensor, basis: Tensor) -> Tensor:
     return torch.baddbmm(bias.unsqueeze(1), inputs.flatten(1, -2), weight).unflatten(1, inputs.shape[1:-1])
 
 
-def inputs_at(layer: Any, inputs: Tensor, places: tuple[Tensor, ...]) -> Tensor:
-    """Return what the outputs at M places read, ``(G, M, width)``. For a convolution it is a patch from near there."""
+def inputs_at(layer: Any, inputs: Tensor, indices: tuple[Tensor, ...]) -> Tensor:
+    """Return what the outputs at M indices read, ``(G, M, width)``. For a convolution it is a patch from near there."""
     if not _is_convolution(layer):
-        return _inputs_by_group(layer, inputs).movedim(0, -2)[places].transpose(0, 1)
+        return _inputs_by_group(layer, inputs).movedim(0, -2)[indices].transpose(0, 1)
     patches = pad(inputs, [size // 2 for size in reversed(layer.kernel_size) for _ in range(2)])
     for dim, (size, stride) in enumerate(zip(layer.kernel_size, layer.stride, strict=True), 2):
         patches = patches.unfold(dim, size, stride)
-    patches = patches.movedim(1, len(places))
-    return patches[tuple(place.clamp_max(size - 1) for place, size in zip(places, patches.shape))].flatten(1)[None]  # noqa: B905
+    patches = patches.movedim(1, len(indices))
+    return patches[tuple(index.clamp_max(size - 1) for index, size in zip(indices, patches.shape))].flatten(1)[None]  # noqa: B905
 
 
 def _is_convolution(layer: nn.Module) -> bool:
