@@ -15,14 +15,20 @@ from .operators import FeatureCovariance, NoisyFeatureCovariance, finite_root
 
 
 def prediction_strategy(
+    train_inputs: list[Tensor], train_prior_dist: MultivariateNormal, train_labels: Tensor, likelihood: Likelihood
+) -> DefaultPredictionStrategy:
+    """Predict in weight space if the prior has a finite root and the noise is diagonal, and else as GPyTorch does."""
+    return _choose(train_inputs, train_prior_dist, train_labels, likelihood, keep_graph=False)
+
+
+def _choose(
     train_inputs: list[Tensor],
     train_prior_dist: MultivariateNormal,
     train_labels: Tensor,
     likelihood: Likelihood,
     *,
-    keep_graph: bool = False,
+    keep_graph: bool,
 ) -> DefaultPredictionStrategy:
-    """Predict in weight space if the prior has a finite root and the noise is diagonal, and else as GPyTorch does."""
     covariance = train_prior_dist.lazy_covariance_matrix.evaluate_kernel()
     if isinstance(covariance, FeatureCovariance):
         train_prior_dist = type(train_prior_dist)(train_prior_dist.mean, covariance)
@@ -76,7 +82,7 @@ class WeightSpacePredictionStrategy(DefaultPredictionStrategy):
         keep_graph = any(
             getattr(part, "requires_grad", False) for part in (*full_inputs, full_targets, *kwargs.values())
         )
-        return prediction_strategy(full_inputs, full_output, full_targets, likelihood, keep_graph=keep_graph)
+        return _choose(full_inputs, full_output, full_targets, likelihood, keep_graph=keep_graph)
 
     def _targets(self) -> Tensor:
         targets = self.train_labels

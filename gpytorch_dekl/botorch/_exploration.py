@@ -60,9 +60,8 @@ def fit_for_search(
     center, scale = _center_and_scale(y, variances.nan_to_num(), is_flat)
     if related is not None:  # It is the better guess at the scale of outcomes that are all equal so far.
         scale = related.scale.where(is_flat & related.scale.isfinite(), scale)
-    given = (variances.nan_to_num() / scale.square() + _IMPUTED_NOISE * is_imputed).masked_fill(
-        is_missing, _MISSING_NOISE
-    )
+    given = variances.nan_to_num() / scale.square() + _IMPUTED_NOISE * is_imputed
+    given = given.masked_fill(is_missing, _MISSING_NOISE)
     outcomes = NoisyTargets(((y - center) / scale).nan_to_num(), given, is_learned)
     inputs = space.encoder(x)
 

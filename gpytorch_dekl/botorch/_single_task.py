@@ -65,9 +65,8 @@ class SingleTaskDEKL(DEKLSurrogate, GP):
             x = input_transform.to(X).train()(X)
             bounds = _transformed_bounds(bounds, input_transform.eval(), X)
         if outcome_transform is not None:
-            has_failed = is_missing_code(Y.movedim(-2, 0)).movedim(
-                0, -2
-            )  # A transform would make a code a measurement.
+            # A transform would make a code a measurement.
+            has_failed = is_missing_code(Y.movedim(-2, 0)).movedim(0, -2)
             y, variances = outcome_transform.train()(Y.masked_fill(has_failed, torch.nan), variances, X=x)
             y = torch.where(has_failed, Y, y)
         x, y = check_transformed(x, y, Y)

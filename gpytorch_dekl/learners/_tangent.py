@@ -45,9 +45,8 @@ class LayerBases(nn.Module):
 
     def project_grad_outputs(self, grad_outputs: Tensor, blend: int) -> Tensor:
         """Return one blend's part of the coordinates of output gradients ``(G, ..., out)``."""
-        return (grad_outputs.flatten(1, -2).to(self.of_slopes.dtype) @ self.of_slopes[blend]).unflatten(
-            1, grad_outputs.shape[1:-1]
-        )
+        projected = grad_outputs.flatten(1, -2).to(self.of_slopes.dtype) @ self.of_slopes[blend]
+        return projected.unflatten(1, grad_outputs.shape[1:-1])
 
     def _by_row(self, values: Tensor, num_rows: int) -> Tensor:
         """Return ``(N, G, positions, width)``."""

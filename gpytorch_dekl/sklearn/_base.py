@@ -240,9 +240,8 @@ class Estimator(BaseEstimator):
         self._columns = without_rare_values(x, self._columns, is_first, subjects)
         weight = tensor(weights[indices] / weights.max())
         table = Table(tensor(x), self._columns, weight, tensor(group_ids), tensor(is_first), tensor(blocks))
-        return Training(
-            table, tensor(y), indices, [(tensor(train), tensor(test)) for train, test in pairs if len(test)]
-        )
+        backtest_rows = [(tensor(train), tensor(test)) for train, test in pairs if len(test)]
+        return Training(table, tensor(y), indices, backtest_rows)
 
     def _settings(self, num_rows: int) -> Settings:
         """Return the sizes of a fit, and record the widths."""

@@ -116,9 +116,8 @@ def _limit_by_bounds(extrapolation: ExtrapolationFeatures, targets: list[LatentT
     bounds = torch.cat([torch.stack([target.outcome.lower, target.outcome.upper], dim=-1) for target in targets])
     is_latent = bounds.new_tensor([target.is_latent for target in targets], dtype=torch.bool)
     room = ((bounds - found.center[:, None]).abs().amin(-1) / found.scale).masked_fill(is_latent, 0)
-    extrapolation.limit = extrapolation.limit.where(
-        extrapolation.limit.isfinite(), room.max().clamp_min(_MIN_ERROR_LIMIT)
-    )
+    limit = room.max().clamp_min(_MIN_ERROR_LIMIT)
+    extrapolation.limit = extrapolation.limit.where(extrapolation.limit.isfinite(), limit)
 
 
 def _trend(encoding: Encoding, slopes: Tensor) -> nn.Module:
@@ -162,6 +161,5 @@ def model_of_the_mean(model: DEKL, observation: ObservationModel) -> DEKL:
     linearised.typical_slope = observation.outcome.warp.values.diff().median(-1, keepdim=True).values
     linearised.typical_slope /= observation.outcome.warp.step
     chain = nn.Sequential(network.network, linearised)
-    return TableNetwork.model_of(
-        chain, network.in_features, linearised.weights(), weights.mean.new_zeros(len(weights.mean))
-    )
+    offset = weights.mean.new_zeros(len(weights.mean))
+    return TableNetwork.model_of(chain, network.in_features, linearised.weights(), offset)
