@@ -8,7 +8,6 @@ from gpytorch.distributions import MultivariateNormal
 from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Distribution, Normal
 
-from ._tables import TargetDistribution
 from .training import History
 
 try:
@@ -60,7 +59,7 @@ def plot_prediction(
 
 @torch.no_grad()
 def plot_calibration(
-    prediction: Distribution | TargetDistribution,
+    prediction: Any,
     y: Any,
     *,
     num_bins: int = 10,
@@ -83,7 +82,7 @@ def plot_calibration(
     if num_bins < 1:
         raise ValueError(f"num_bins must be at least 1, got {num_bins}.")
     y = y if isinstance(y, Tensor) else torch.tensor(np.asarray(y))
-    if isinstance(prediction, MultivariateNormal | Normal | TargetDistribution):
+    if isinstance(prediction, MultivariateNormal | Normal) or hasattr(prediction, "ppf"):
         claimed, observed = _coverage(*_probabilities_below(prediction, y), num_bins)
         names = "Claimed coverage", "Observed coverage"
     elif isinstance(prediction, Bernoulli | Categorical):
@@ -142,9 +141,9 @@ def plot_history(history: History, *, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def _probabilities_below(prediction: Distribution | TargetDistribution, y: Tensor) -> tuple[Tensor, Tensor]:
+def _probabilities_below(prediction: Any, y: Tensor) -> tuple[Tensor, Tensor]:
     """Return P(Y < y) and P(Y ≤ y)."""
-    if isinstance(prediction, TargetDistribution):
+    if hasattr(prediction, "ppf"):  # It has SciPy's methods, as a regressor's distribution does.
         values = _as_targets(y, torch.Size(prediction.mean().shape)).double().cpu().numpy()
         return torch.tensor(prediction.cdf(np.nextafter(values, -np.inf))), torch.tensor(prediction.cdf(values))
     y = _as_targets(y, prediction.mean.shape).to(prediction.mean.device)

@@ -3,9 +3,9 @@
 import copy
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -14,22 +14,24 @@ from scipy import sparse
 from sklearn.base import BaseEstimator, is_classifier
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._data.copies import first_copies, label_copies
 from .._data.groups import check_groups
-from .._files import FittedEstimator, FittedFunction, archive, load_estimator, save_estimator
-from .._recipe import Settings, Table
-from .._tables import Column
+from .._files import archive
 from .._utils.memory import CHUNK_NUMEL, CHUNK_ROWS, join_rows
+from .._utils.modes import frozen_copy
 from ..models import DEKL, Predictor
 from ..variational import family_of
-from ._cells import column_names, split_table
-from ._columns import choose_columns, encode_table, without_rare_values
+from ._columns.cells import column_names, split_table
+from ._columns.column import Column
+from ._columns.reading import choose_columns, encode_table, without_rare_values
+from ._columns.table import Table
+from ._features.members import Settings
 from ._inputs import as_dense, check_names
+from ._saving.estimators import FittedEstimator, FittedFunction, load_estimator, save_estimator
 from ._splits import keeping_whole, pack_cv, read_splits, unpack_cv
 
-Self = TypeVar("Self", bound="Estimator")
 RandomState = int | np.random.RandomState | None
 
 # The numbers that the quadrature of one target holds for each row.
@@ -49,13 +51,13 @@ class Training(NamedTuple):
     Attributes:
         table: Their inputs.
         y: Their targets.
-        places: Their places in what the user gave.
+        indices: Their row numbers in what the user gave.
         backtests: Pairs of rows to fit and rows to calibrate on, such as earlier and later ones.
     """
 
     table: Table
     y: Tensor
-    places: np.ndarray
+    indices: np.ndarray
     backtests: list[tuple[Tensor, Tensor]]
 
 
@@ -99,7 +101,7 @@ class Estimator(BaseEstimator):
         """Return a table as the float64 tensor ``(N, D)`` that ``model_`` and :meth:`to_module` take.
 
         Numbers stay as they are, and a missing one is NaN. A date becomes seconds since 1970 on the local clock of the
-        fit, and a duration seconds. A category becomes its place among the sorted levels that the fit kept, followed
+        fit, and a duration seconds. A category becomes its index among the sorted levels that the fit kept, followed
         by any that ``update`` added, or else -1.
         """
         check_is_fitted(self)
@@ -115,6 +117,15 @@ class Estimator(BaseEstimator):
         if (scorer := self._function.novelty) is None:
             raise ValueError("This estimator came from a file of format 1, which has no novelty_score. Fit it again.")
         return self._map_rows(X, lambda _, x: scorer(x)).cpu().numpy()
+
+    def to_module(self) -> nn.Module:
+        """Return a frozen copy as a plain module, which ``torch.export`` can take.
+
+        It takes the result of :meth:`encode`, and gives float64: a regressor's mean and variance of y, with the noise,
+        or a classifier's probabilities, as from ``predict_proba``.
+        """
+        check_is_fitted(self)
+        return frozen_copy(self._make_predictor(self._current_function()))
 
     def save(self, path: archive.FilePath) -> None:
         """Write the fitted estimator to one file, atomically.
@@ -135,11 +146,11 @@ class Estimator(BaseEstimator):
         arrays = {
             name: value for name, value in vars(self).items() if name.endswith("_") and isinstance(value, np.ndarray)
         }
-        fitted = FittedEstimator(options, arrays, self._columns, self.hidden_sizes_, self._present())
+        fitted = FittedEstimator(options, arrays, self._columns, self.hidden_sizes_, self._current_function())
         save_estimator(path, self._kind, fitted)
 
     @classmethod
-    def load(cls: type[Self], path: archive.FilePath, *, device: str | torch.device = "cpu") -> Self:
+    def load(cls, path: archive.FilePath, *, device: str | torch.device = "cpu") -> Self:
         """Read a file that :meth:`save` wrote. No code in the file is run.
 
         Args:
@@ -152,7 +163,7 @@ class Estimator(BaseEstimator):
         estimator.cv = unpack_cv(estimator.cv)
         estimator.__dict__.update(fitted.arrays, n_features_in_=len(fitted.columns), hidden_sizes_=fitted.hidden_sizes)
         estimator._columns = fitted.columns
-        torch.nn.ModuleList(part for part in fitted.function if part is not None).to(device)
+        nn.ModuleList(part for part in fitted.function if part is not None).to(device)
         estimator._adopt(fitted.function)
         return estimator
 
@@ -160,12 +171,12 @@ class Estimator(BaseEstimator):
         """Predict with this from now on."""
         self.__dict__.update(_function=function, model_=function.model)
 
-    def _present(self) -> FittedFunction:
+    def _current_function(self) -> FittedFunction:
         """Return the fitted function, with any model that the user has put in ``model_``."""
         return self._function._replace(model=self.model_)
 
     @contextmanager
-    def _fitting(self: Self) -> Iterator[Self]:
+    def _fitting(self) -> Iterator[Self]:
         """Yield a draft, whose attributes replace this estimator's only if the whole fit succeeds."""
         _check_device(self.device)
         draft = copy.copy(self)
@@ -209,29 +220,29 @@ class Estimator(BaseEstimator):
     def _training(self, x: np.ndarray, y: np.ndarray, weights: np.ndarray, groups: Any) -> Training:
         """Check the folds that the user asks for, and keep the rows that have weight."""
         subjects = None if groups is None else check_groups(groups, len(x)).numpy()
-        splits = [] if self.cv is None else read_splits(self.cv, x, y, groups, classifier=is_classifier(self))
-        folds, backtests = (splits, []) if isinstance(splits, np.ndarray) else (None, splits)
-        places = np.flatnonzero(weights)
-        if len(places) < len(x):
-            x, y = x[places], y[places]
+        folds, backtests = read_splits(self.cv, x, y, groups, classifier=is_classifier(self))
+        indices = np.flatnonzero(weights)
+        if len(indices) < len(x):
+            x, y = x[indices], y[indices]
 
         def tensor(values: Any) -> Tensor:
             return torch.as_tensor(values, device=self.device)
 
         copies = label_copies(tensor(x), tensor(y).view(len(y), -1))
         is_first = first_copies(copies).cpu().numpy()
-        subjects = None if subjects is None else subjects[places]
-        units = copies.cpu().numpy() if subjects is None else subjects
-        blocks = units if folds is None else keeping_whole(folds[places], units)
-        pairs = [[np.flatnonzero(np.isin(places, rows)) for rows in backtest] for backtest in backtests]
-        for own in [blocks, *(units[train] for train, _ in pairs)]:
+        subjects = None if subjects is None else subjects[indices]
+        group_ids = copies.cpu().numpy() if subjects is None else subjects
+        blocks = group_ids if folds is None else keeping_whole(folds[indices], group_ids)
+        pairs = [[np.flatnonzero(np.isin(indices, rows)) for rows in backtest] for backtest in backtests]
+        for own in [blocks, *(group_ids[train] for train, _ in pairs)]:
             if (count := len(np.unique(own))) < 2:
                 raise ValueError(f"groups and cv must leave 2 or more groups or rows to train on; they leave {count}.")
 
         self._columns = without_rare_values(x, self._columns, is_first, subjects)
-        weight = tensor(weights[places] / weights.max())
-        table = Table(tensor(x), self._columns, weight, tensor(units), tensor(is_first), tensor(blocks))
-        return Training(table, tensor(y), places, [(tensor(train), tensor(test)) for train, test in pairs if len(test)])
+        weight = tensor(weights[indices] / weights.max())
+        table = Table(tensor(x), self._columns, weight, tensor(group_ids), tensor(is_first), tensor(blocks))
+        backtest_rows = [(tensor(train), tensor(test)) for train, test in pairs if len(test)]
+        return Training(table, tensor(y), indices, backtest_rows)
 
     def _settings(self, num_rows: int) -> Settings:
         """Return the sizes of a fit, and record the widths."""
@@ -242,7 +253,7 @@ class Estimator(BaseEstimator):
 
     def _predictor(self) -> Any:
         """Return the plain module that predicts. It copies Σ's root, so it is kept until the model changes."""
-        function = self._present()
+        function = self._current_function()
         root = [
             (part.data_ptr(), part.is_inference() or part._version) for part in family_of(function.model).parameters()
         ]
@@ -262,18 +273,19 @@ class Estimator(BaseEstimator):
         numel = max(self.n_features_in_, (model.num_features + _NUMEL_OF_OUTCOME) * (model.num_outputs or 1))
         size = min(CHUNK_ROWS, max(1, CHUNK_NUMEL // numel))
         block_size = size * max(1, _BLOCK_NUMEL // (size * self.n_features_in_))
+        blocks: Iterable[np.ndarray]
         if len(getattr(X, "shape", ())) == 2 and (num_rows := X.shape[0]) > block_size:
             rows = sparse.csr_array(X) if sparse.issparse(X) else getattr(X, "iloc", X)
             blocks = (self._read(rows[start : start + block_size], start) for start in range(0, num_rows, block_size))
         else:
             num_rows = len(x := self._read(X))
-            blocks = (block for block in [x])
+            blocks = [x]
         chunks = (chunk for block in blocks for chunk in self._tensor(block).split(size))
         with torch.inference_mode():
             return join_rows((function(predictor, chunk) for chunk in chunks), num_rows)
 
     def _tensor(self, values: np.ndarray) -> Tensor:
-        return torch.as_tensor(values, device=next(family_of(self.model_).parameters()).device)
+        return torch.as_tensor(values, device=family_of(self.model_).variational_mean.device)
 
 
 def make_seed(random_state: RandomState) -> int:

@@ -98,7 +98,7 @@ def test_codes_arrays_and_a_state_dict():
         (lambda: {"model": DEKL(MLPEnsemble(2), num_outputs=2)}, "one output"),
         (lambda: {"tasks": [task(5), task(0)]}, "2 or more tasks"),
         (lambda: {"tasks": task(5)}, "In task 0: A task is a pair"),
-        (lambda: {"tasks": [task(5), (torch.rand(5, 3), torch.rand(5))]}, "In task 1: .*same D"),
+        (lambda: {"tasks": [task(5), (torch.rand(5, 3), torch.rand(5))]}, "In task 1: .*N, 2\\), got"),
         (lambda: {"tasks": [task(5), (torch.rand(5, 2), torch.rand(4))]}, "In task 1: .*5 rows"),
     ],
 )
