@@ -16,7 +16,7 @@ from ._gpytorch.strategy import prediction_strategy
 from ._gpytorch.wrappers import keep_low_rank
 from ._utils.checks import IMAGE_HINT, broadcast_batch_shapes, check_shape, run_network
 from ._utils.inputs import Inputs, as_columns, at_least_float32, first_float, layout_of_inputs, leaves, rows_shape
-from ._utils.layouts import RowsFirst, as_called, maps_rows
+from ._utils.layouts import as_called, for_network, maps_rows
 from ._utils.modes import batch_norms, resting_parts, without_autocast
 from ._weights import lower_root
 
@@ -162,7 +162,7 @@ class DEKLKernel(Kernel):
     def _reads_rows(self, x: Any) -> bool:
         """Whether x is ``(N, ...)`` for this network, as images are, where GPyTorch would see batch dimensions."""
         network = self.feature_network
-        has_layout = hasattr(network, "in_features") or layout_of_inputs(network) != "columns"
+        has_layout = hasattr(network, "in_features") or getattr(network, "input_layout", None) is not None
         if getattr(x, "ndim", 0) <= 2 or has_layout or self.batch_shape or self.active_dims is not None:
             return False
         if x.ndim not in self._maps_rows:
@@ -242,10 +242,8 @@ class DEKLKernel(Kernel):
         if isinstance(x, Tensor) and x.dim() > 2 and not getattr(network, "batch_shape", ()) and batch_norms(network):
             # BatchNorm would take the second dimension for its channels.
             features = run_network(network, x.flatten(0, -2)).unflatten(0, rows)
-        elif isinstance(x, RowsFirst) and layout_of_inputs(network) == "columns":
-            features = run_network(network, x.inputs)
         else:
-            features = run_network(network, x)
+            features = run_network(network, for_network(network, x))
         if features.dim() <= len(rows) or features.size(-2) != rows[-1]:
             raise ValueError(
                 f"The feature network must map (..., N, D) to (..., N, F), but it mapped {tuple(leaves(x)[0].shape)} "

@@ -61,6 +61,15 @@ def regression_data(num_rows=60, width=3, dtype=torch.float64, batch_shape=()):
     return x, x[..., 0].sin() + 0.1 * torch.randn_like(x[..., 0])
 
 
+def sliding_windows(num_rows, width):
+    """Return windows of an autoregressive series, and the mean of the 12 steps after each."""
+    series = 0.44 * torch.randn(num_rows + width + 11)
+    for step in range(1, len(series)):
+        series[step] += 0.9 * series[step - 1]
+    windows = series.unfold(0, width + 12, 1)
+    return windows[:, :width].contiguous(), windows[:, width:].mean(-1)
+
+
 def network(width=3, dtype=torch.float64, **options):
     return MLPEnsemble(width, (8,), dtype=dtype, **options)
 

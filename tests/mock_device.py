@@ -55,12 +55,21 @@ def _check_devices(name, first, tensors):
         raise RuntimeError(f"{name} got tensors on the mock device and on the CPU.")
 
 
+def _check_determinism(operation, name, tensors):
+    """Refuse what torch.use_deterministic_algorithms lists for CUDA, of the operations that statistics use."""
+    is_weighted_count = name == "bincount" and len(tensors) > 1
+    is_median_with_indices = name in ("median", "nanmedian") and operation._overloadname == "dim"
+    if is_weighted_count or is_median_with_indices or (name == "cumsum" and tensors[0].is_floating_point()):
+        raise RuntimeError(f"{name} has no deterministic implementation on a GPU.")
+
+
 def _run(operation, args, kwargs):
     name = operation.overloadpacket.__name__
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     away = {id(tensor.home): tensor for tensor in tensors if isinstance(tensor, Away)}
     if away:
         _check_devices(name, args[0], tensors)
+        _check_determinism(operation, name, tensors)
     destination = kwargs.get("device") or (DEVICE if away else torch.device("cpu"))
     home_args, home_kwargs = tree_map_only(Away, lambda tensor: tensor.home, (args, kwargs))
     if destination.type == DEVICE.type and "device" in kwargs:
@@ -86,6 +95,10 @@ class _Factories(TorchDispatchMode):
         return _run(operation, args, kwargs or {})
 
 
+def _as_index(values):
+    return torch.tensor(values, dtype=None if len(values) else torch.long, device="cpu")
+
+
 class _PythonValues(TorchFunctionMode):
     """Torch turns Python values into tensors below the dispatcher, so make those on the CPU and send them."""
 
@@ -95,15 +108,15 @@ class _PythonValues(TorchFunctionMode):
             args[0].home = args[1].home
         if function is torch.Tensor.new_tensor and isinstance(args[0], Away):
             return args[0].home.new_tensor(*args[1:], **kwargs).to(DEVICE)
+        if function is torch.unravel_index and isinstance(args[0], Away):
+            return tuple(part.to(DEVICE) for part in function(args[0].home, *args[1:], **kwargs))
         is_sent = function in (torch.tensor, torch.as_tensor) and "mock" in str(kwargs.get("device"))
         if is_sent and not isinstance(args[0], Away):
             return function(*args, **{**kwargs, "device": "cpu"}).to(DEVICE)
         if function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__) and isinstance(args[0], Away):
             tensor, index, *values = args
             parts = index if isinstance(index, tuple) else (index,)
-            index = tuple(
-                torch.tensor(part, device="cpu") if isinstance(part, list | range) else part for part in parts
-            )
+            index = tuple(_as_index(part) if isinstance(part, list | range) else part for part in parts)
             values = [each if torch.is_tensor(each) else tensor.home.new_tensor(each).to(DEVICE) for each in values]
             args = (tensor, index, *values)
         return function(*args, **kwargs)

@@ -6,14 +6,16 @@ import numpy as np
 import pytest
 import torch
 from estimators import classifier, regressor, table
-from gpytorch.likelihoods import GaussianLikelihood
+from gpytorch.likelihoods import GaussianLikelihood, MultitaskGaussianLikelihood
 from gpytorch.mlls import VariationalELBO
 from helpers import network, regression_data
 from torch.testing import assert_close
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, StackDataset, TensorDataset
 
 import gpytorch_dekl as dekl
 from gpytorch_dekl import DEKL, fit
+from gpytorch_dekl.botorch import fit_surrogate
+from gpytorch_dekl.inference import _tasks
 
 
 def trained(likelihood, make_targets, **options):
@@ -52,6 +54,65 @@ def refined(likelihood, make_targets, **options):
     return work
 
 
+def automatic(likelihood, make_targets, **options):
+    def work(device, x, y):
+        mll = VariationalELBO(copy.deepcopy(likelihood).double(), DEKL(network(), **options), len(y)).to(device)
+        data, groups = (x, make_targets(y)), torch.arange(len(y)).to(device) // 2
+        fit(mll, data, groups=groups, callback=lambda history: len(history) == 2, generator=torch.Generator())
+        model, _ = dekl.refine(mll.model, mll.likelihood, data, groups=groups)
+        return torch.stack([mll.model(x).variance, model(x).variance])
+
+    return work
+
+
+def cross_fitted(likelihood, make_targets, **options):
+    def work(device, x, y):
+        members = DEKL(network(batch_shape=[2]), **options).to(device)
+        return dekl.cross_fit(members, likelihood, (x, make_targets(y)), num_steps=2)[0](x).variance
+
+    return work
+
+
+def with_prior(device, x, y):
+    tasks = list(zip(x.split(15), y.split(15), strict=True))
+    return dekl.fit_prior(DEKL(network()).to(device), GaussianLikelihood(), tasks)[0](x).variance
+
+
+def surrogate(device, x, y):
+    return fit_surrogate(x[:12], y[:12, None]).posterior(x).variance
+
+
+def with_loaded_base_rates(device, x, y):
+    likelihood = dekl.CategoricalLikelihood(2).to(device)
+    likelihood.load_state_dict(dekl.CategoricalLikelihood(2, base_rates=[1, 3]).state_dict())
+    return likelihood(DEKL(network(), num_outputs=2).to(device)(x)).probs
+
+
+class Packed(torch.nn.Module):
+    """Torch wants the lengths of a packed sequence on the CPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(3, 2).double()
+
+    def forward(self, x):
+        if x["lengths"].device.type != "cpu":
+            raise RuntimeError("'lengths' argument should be a 1D CPU int64 tensor")
+        return self.layer(x["steps"]) * x["lengths"][:, None].to(x["steps"])
+
+
+def with_lengths(device, x, y):
+    mll = VariationalELBO(GaussianLikelihood().double(), DEKL(Packed(), num_features=2), len(y)).to(device)
+    inputs = {"steps": x, "lengths": 1 + torch.arange(len(y)) % 3}
+    fit(mll, (inputs, y), callback=lambda history: len(history) == 2, batch_size=20, generator=torch.Generator())
+    loader = DataLoader(StackDataset(StackDataset(**{name: part.cpu() for name, part in inputs.items()}), y.cpu()), 30)
+    fit(mll, loader, epochs=1)
+    likelihood = MultitaskGaussianLikelihood(2)
+    targets = torch.stack([y, -y], dim=-1)
+    loader = DataLoader(StackDataset(loader.dataset.datasets[0], targets.cpu()), 30)
+    return dekl.refine(mll.model.feature_network, likelihood, loader)[0](inputs).mean
+
+
 def indexed(device, x, y):
     return dekl.DEKLKernel(network(batch_shape=[2])).to(device)(x)[torch.tensor([1, 0]).to(device)].to_dense()
 
@@ -65,13 +126,23 @@ WORK = {
     "arrays": from_the_cpu(lambda x, y: (x.numpy(), y.numpy())),
     "merged": merged,
     "indexed": indexed,
+    "automatic": automatic(GaussianLikelihood(), lambda y: y),
+    "automatic classes": automatic(dekl.CategoricalLikelihood(2), lambda y: (y > 0).long(), num_outputs=2),
+    "cross-fitted": cross_fitted(GaussianLikelihood(), lambda y: y),
+    "cross-fitted classes": cross_fitted(dekl.CategoricalLikelihood(2), lambda y: (y > 0).long(), num_outputs=2),
+    "prior": with_prior,
+    "surrogate": surrogate,
+    "base rates": with_loaded_base_rates,
+    "lengths": with_lengths,
     "refined": refined(GaussianLikelihood(), lambda y: y),
     "refined classes": refined(dekl.CategoricalLikelihood(3), lambda y: y.sign().long() + 1, num_outputs=3),
 }
 
 
 @pytest.mark.parametrize("name", WORK)
-def test_models(name, accelerator):
+def test_models(name, accelerator, few_features, monkeypatch):
+    monkeypatch.setattr(_tasks, "_LEAST_STEPS", 1)
+    monkeypatch.setattr(_tasks, "_STEPS_PER_CHECK", 1)
     data, results = regression_data(), []
     for device in (accelerator, torch.device("cpu")):
         torch.manual_seed(1)

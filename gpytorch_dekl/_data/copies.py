@@ -1,4 +1,8 @@
-"""Rows that are one observation several times, or replicates of one input. They are held out together."""
+"""Rows that are one observation several times, or replicates of one input. They are held out together.
+
+If the columns were independent, n distinct rows would hit a given row n·Π pⱼ times, where pⱼ is the frequency of its
+value in column j. A repeat that this makes unlikely is a copy. Any other is a cell of a grid.
+"""
 
 from typing import Any
 

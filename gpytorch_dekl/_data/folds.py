@@ -1,4 +1,7 @@
-"""Which rows each member trains on, and which it holds out."""
+"""Which rows each member trains on, and which it holds out.
+
+Groups of rows lie round a circle in random order, with the classes evenly spread, and a fold is an arc of it.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -39,7 +42,7 @@ class Folds(NamedTuple):
     origin: Tensor
 
     @property
-    def num_units(self) -> int:
+    def num_groups(self) -> int:
         """The number of independent rows or groups."""
         return len(self.origin) if self.groups is None else int(self.groups.max()) + 1
 
@@ -102,7 +105,7 @@ class Folds(NamedTuple):
     def effective_rows(self, is_known: Tensor | bool = True) -> float:
         """Return how many independent rows of equal weight these, or the known ones ``(N,)``, are worth."""
         weight = self.row_weight * is_known
-        return min(self.num_units, (weight.sum().square() / weight.square().sum()).item())
+        return min(self.num_groups, (weight.sum().square() / weight.square().sum()).item())
 
     def scatter(self, means: Tensor, unit: Tensor | None = None) -> Tensor:
         """Return the variance between the members, from their means ``(M, ...)`` at rows that two have held out.
@@ -136,7 +139,7 @@ class Folds(NamedTuple):
         if not len(first):
             return mean_alone
         paired = loss((outputs[first] + outputs[second]) / 2, targets[first]).nan_to_num().reshape(len(first), -1)
-        weight, num_pairs = self.weight[first], len(first) * self.num_units / len(self.origin)
+        weight, num_pairs = self.weight[first], len(first) * self.num_groups / len(self.origin)
         growth = 2 * (1 - 1 / len(self.train))
         if not is_positive:
             gain = weight @ ((alone[first] + alone[second]) / 2 - paired.sum(-1)) / weight.sum()
@@ -190,7 +193,7 @@ def strata_of(y: Tensor, *, are_labels: bool) -> Tensor:
 
 def resample(rows: Tensor, weight: Tensor, size: int) -> Tensor:
     """Pick rows in proportion to their weights, at even steps. With equal weights, ``len(rows)`` picks are all rows."""
-    cumulative = weight[rows].cumsum(0)
+    cumulative = weight[rows].cpu().cumsum(0).to(weight)  # Deterministic mode refuses this sum on a GPU.
     return rows[torch.searchsorted(cumulative, (torch.arange(size).to(cumulative) + 0.5) / size * cumulative[-1])]
 
 

@@ -140,7 +140,7 @@ def check_rows(x: Inputs, y: Tensor, *, num_targets: int | None, allow_nan: bool
     """
     _check_tensor("y", y)
     first = leaves(x)[0]
-    if y.device != first.device:
+    if y.device not in {part.device for part in leaves(x)}:
         raise ValueError(f"y is on {y.device} but x is on {first.device}. Call y.to('{first.device}').")
     if not y.is_floating_point():
         y = y.to(at_least_float32(first.dtype) if first.is_floating_point() else torch.get_default_dtype())

@@ -1,6 +1,6 @@
 """Standard units for columns: z = (x - center) / scale."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ _MAX_FAR_VALUES = 4
 # A column that held far values is clamped at this many deviations.
 _LIMIT = 20.0
 # Rounding may move a value by this part of its column's deviation.
-ROUNDING_TOLERANCE = 1e-3
+_ROUNDING_TOLERANCE = 1e-3
 
 
 class Standardized(nn.Module):
@@ -76,9 +76,9 @@ class Standardized(nn.Module):
         """Return z."""
         return standardize(x.where(~x.isnan(), self.center) if self.fills else x, self.center, self.scale, self.limit)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        self.limit = torch.empty_like(self.scale) if f"{prefix}limit" in state else None
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        self.limit = torch.empty_like(self.scale) if f"{prefix}limit" in state_dict else None
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 def standardize(x: Tensor, center: Tensor, scale: Tensor, limit: Tensor | None) -> Tensor:
@@ -107,9 +107,17 @@ def first_rounded(sample: Any, dtype: torch.dtype) -> str | None:
         ):
             values = values.detach()[:: 1 + values.numel() // 2**20]  # A table on disk must not be copied whole.
             columns = values.reshape(-1, values.size(-1) if values.dim() > 1 else 1)
-            if ((columns.to(dtype) - columns).abs() > ROUNDING_TOLERANCE * moments(columns)[1]).any():
+            if ((columns.to(dtype) - columns).abs() > _ROUNDING_TOLERANCE * moments(columns)[1]).any():
                 return name
     return None
+
+
+def has_large_offset(state: Mapping[str, Any], prefix: str = "") -> bool:
+    """Whether a state dict has the units of float64 data that float32 would round too coarsely."""
+    least = _ROUNDING_TOLERANCE / torch.finfo(torch.float32).eps
+    names = [name for name in state if name.startswith(prefix) and name.endswith("center")]
+    units = [(state[name], state.get(name.removesuffix("center") + "scale", torch.inf)) for name in names]
+    return any(center.dtype == torch.float64 and (center.abs() > least * scale).any() for center, scale in units)
 
 
 def _center_and_scale(sample: Tensor) -> tuple[Tensor, Tensor]:

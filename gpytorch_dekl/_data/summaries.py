@@ -34,7 +34,7 @@ class Summary(NamedTuple):
     @classmethod
     def of(cls, chunks: Iterable[Rows]) -> "Summary":
         """Make one pass."""
-        found = []
+        found: list[Summary] = []
         for rows in chunks:
             numel = sum(part.numel() for part in leaves(rows.x))
             found += map(_summarise, rows.chunks(max(1, _NUMBERS_AT_ONCE * rows.num_rows // numel)))

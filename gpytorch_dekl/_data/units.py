@@ -34,7 +34,7 @@ class Units(nn.Module):
 
     def forward(self, x: Any) -> Any:
         """Return x as the network sees it."""
-        if self.x_center is None:
+        if self.x_center is None or self.x_scale is None:
             return x
         check_width(x, self.x_center.size(-1))
         return standardize(x, self.x_center, self.x_scale, self.x_limit)

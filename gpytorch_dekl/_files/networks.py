@@ -14,7 +14,8 @@ from ..variational import (
     adopt_saved_family,
     family_of,
 )
-from . import parts, version1, version3
+from . import parts, version3
+from .states import take
 
 _NETWORK, _FAMILY = "covar_module.feature_network.", "variational_strategy._variational_distribution."
 
@@ -34,6 +35,7 @@ class StoredNetwork(nn.Module):
 
     kinds = parts.PLUGIN_KINDS
     structure: Tensor
+    input_layout = "columns"
 
     def __init__(
         self, network: nn.Module, in_features: int | None, out_features: int, given: Sequence[nn.Module] = ()
@@ -49,7 +51,7 @@ class StoredNetwork(nn.Module):
 
     def prepare_to_load(self, model: DEKL, state: dict[str, Any], prefix: str) -> None:
         """Give the model that holds this network the network and the family of q that a state dict was saved from."""
-        saved = version1.take(state, prefix + _NETWORK)
+        saved = take(state, prefix + _NETWORK)
         mean = state.get(f"{prefix}{_FAMILY}variational_mean")
         if mean is None or (network := self._read(saved, mean.size(-1))) is None:
             return
@@ -60,6 +62,7 @@ class StoredNetwork(nn.Module):
                 f"The state dict has {sizes[0]} columns and {sizes[1] or 1} output(s), but this model has "
                 f"{self.in_features} and {model.num_outputs or 1}."
             )
+        network.input_layout = self.input_layout
         for name in saved:
             del state[prefix + _NETWORK + name]
         state.update(network.state_dict(prefix=prefix + _NETWORK))

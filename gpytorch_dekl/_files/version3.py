@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..learners import Affine, Concatenated, FourierFeatures, Remoteness, Scale
 from ..likelihoods import WithLogNoise
-from .version1 import take
+from .states import take
 
 
 def network(state: dict[str, Tensor], given: Sequence[nn.Module], dtype: torch.dtype) -> nn.Module:

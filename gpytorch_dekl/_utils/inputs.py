@@ -52,7 +52,14 @@ def rows_shape(x: Inputs) -> torch.Size:
 
 def select_rows(x: Inputs, method: Callable[..., Tensor], *where: object) -> Inputs:
     """Call ``method(tensor, row_dim, *where)``, such as ``Tensor.narrow``, on each tensor."""
-    return method(x, -2, *where) if isinstance(x, Tensor) else map_inputs(lambda part: method(part, 0, *where), x)
+    if isinstance(x, Tensor):
+        return method(x, -2, *where)
+
+    def select(part: Tensor) -> Tensor:
+        """The lengths of sequences may be on the CPU, beside parts on a GPU."""
+        return method(part, 0, *(each.to(part.device) if isinstance(each, Tensor) else each for each in where))
+
+    return map_inputs(select, x)
 
 
 def split_rows(x: Inputs, size: int) -> list[Inputs]:
@@ -93,8 +100,8 @@ def at_least_float32(dtype: torch.dtype) -> torch.dtype:
 
 
 def layout_of_inputs(network: nn.Module) -> str:
-    """Return the layout of a feature network's :class:`Placement`."""
-    return getattr(network, "input_layout", "columns")
+    """Return the layout of a feature network's :class:`Placement`. It may state ``None``, if its parts decide."""
+    return getattr(network, "input_layout", None) or "columns"
 
 
 class Placement(NamedTuple):
@@ -102,11 +109,13 @@ class Placement(NamedTuple):
 
     The layout ``"columns"`` is GPyTorch's. A user's own network may take ``"rows"`` of any shape, or ``"joined"``
     batches that cannot be split. ``reads_rows`` says of some inputs whether they are such rows, whatever the layout.
+    With ``keeps_lengths``, vectors of integers among the inputs stay on the CPU, where torch wants those of sequences.
     """
 
     device: torch.device
     dtype: torch.dtype
     layout: str = "columns"
+    keeps_lengths: bool = False
     reads_rows: Callable[[Any], bool] = lambda x: False
 
     @classmethod
@@ -121,7 +130,12 @@ class Placement(NamedTuple):
 
     def inputs(self, x: Any) -> Any:
         """Move the inputs there. Integers, such as token ids, stay integers."""
-        return map_inputs(lambda part: self._move(part, self.dtype), x)
+
+        def move(part: Any) -> Any:
+            is_length = self.keeps_lengths and part.ndim == 1 and not from_array(part).is_floating_point()
+            return from_array(part) if is_length else self._move(part, self.dtype)
+
+        return map_inputs(move, x)
 
     def targets(self, y: Any) -> Any:
         """Move the targets there."""

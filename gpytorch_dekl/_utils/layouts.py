@@ -1,5 +1,6 @@
 """Inputs in the layout that a user's own network takes, wrapped so that their rows can be counted and chosen."""
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -28,25 +29,24 @@ class Joined(NamedTuple):
     batch: Opaque
 
 
-def layout_for(network: nn.Module, x: Any) -> str:
-    """Return the layout of a :class:`Placement`, for a function from wrapped inputs to ``(T, N)`` and a batch."""
+def placement_for(network: nn.Module, x: Any, placement: Placement) -> Placement:
+    """Return the placement in the layout of a batch, for a function from wrapped inputs to ``(T, N)``."""
     x = map_inputs(from_array, x)
-    if not all(isinstance(part, Tensor) and part.dim() and len(part) == len(leaves(x)[0]) > 0 for part in leaves(x)):
-        return "joined"
-    three_rows = select_rows(RowsFirst(x), Tensor.index_select, leaves(x)[0].new_zeros(3, dtype=torch.long))
-    try:
-        if network(Placement.of(network).inputs(three_rows)).size(-1) != 3:
-            return "joined"
-    except (RuntimeError, IndexError):  # If the fault is not in the choice of rows, the whole batch will show it.
-        return "joined"
-    return "columns" if isinstance(x, Tensor) and x.dim() == 2 else "rows"
+    if all(isinstance(part, Tensor) and part.dim() and len(part) == len(leaves(x)[0]) > 0 for part in leaves(x)):
+        three_rows = select_rows(RowsFirst(x), Tensor.index_select, leaves(x)[0].new_zeros(3, dtype=torch.long))
+        for trial in (placement, placement._replace(keeps_lengths=True)):
+            # If the fault is not in the choice of rows, the whole batch will show it.
+            with suppress(RuntimeError, IndexError):
+                if network(trial.inputs(three_rows)).size(-1) == 3:
+                    return trial._replace(layout="columns" if isinstance(x, Tensor) and x.dim() == 2 else "rows")
+    return placement._replace(layout="joined")
 
 
 @torch.no_grad()
 def maps_rows(network: nn.Module, x: Any) -> bool:
     """Whether a network turns x ``(N, ...)`` into ``(N, F)``, as one for images does, in a trial on two rows."""
     with evaluating(network):
-        features = network(Placement.of(network).inputs(x[[0, 0]]))
+        features = network(for_network(network, RowsFirst(Placement.of(network).inputs(x[[0, 0]]))))
     torch.clear_autocast_cache()  # Its weights have no gradient.
     return isinstance(features, Tensor) and features.shape[:-1] == (2,)
 
@@ -65,6 +65,11 @@ def with_layout(x: Any, y: Any, placement: Placement) -> Any:
 def as_called(x: Any, layout: str) -> Inputs:
     """Wrap inputs that are not in GPyTorch's layout, unless they are wrapped."""
     return x if layout == "columns" or isinstance(x, RowsFirst | Joined) else RowsFirst(x)
+
+
+def for_network(network: nn.Module, x: Any) -> Any:
+    """Unwrap rows for a user's network. One of this library that states its layout takes them wrapped."""
+    return x.inputs if isinstance(x, RowsFirst) and not hasattr(network, "input_layout") else x
 
 
 def whole_batch(x: Inputs) -> tuple[Inputs, Tensor | slice]:

@@ -108,8 +108,10 @@ def fit_for_search(
 
 def _center_and_scale(y: Tensor, variances: Tensor, is_flat: Tensor) -> tuple[Tensor, Tensor]:
     """Return each outcome's centre and scale, in which a very noisy row counts for little."""
-    typical_variance = variances.masked_fill(y.isnan(), torch.nan).nanmedian(0).values
-    typical_square = (y - y.nanmedian(0).values).square().nanmedian(0).values + typical_variance
+    typical_variance = variances.masked_fill(y.isnan(), torch.nan).nanquantile(0.5, 0, interpolation="lower")
+    typical_square = (y - y.nanquantile(0.5, 0, interpolation="lower")).square().nanquantile(
+        0.5, 0, interpolation="lower"
+    ) + typical_variance
     weights = torch.where(typical_square > 0, typical_square / (typical_square + variances), 1)
     by_outcome = [moments(values[:, None], weight) for values, weight in zip(y.mT, weights.mT, strict=True)]
     center, stddev = map(torch.cat, zip(*by_outcome, strict=True))
@@ -151,7 +153,9 @@ def _fit_members(problem: Problem, outcomes: NoisyTargets) -> tuple[Members, Ten
 
 def _is_reliable(outcomes: NoisyTargets) -> Tensor:
     """Which outcomes are neither missing nor much noisier than the others, and so can train and judge the members."""
-    typical = outcomes.given.masked_fill(outcomes.given >= _MISSING_NOISE, torch.nan).nanmedian(0).values
+    typical = outcomes.given.masked_fill(outcomes.given >= _MISSING_NOISE, torch.nan).nanquantile(
+        0.5, 0, interpolation="lower"
+    )
     return outcomes.given <= 1 + typical
 
 

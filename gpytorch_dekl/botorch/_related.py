@@ -69,7 +69,9 @@ def fit_related(campaigns: Sequence[tuple[Tensor, Tensor]], settings: Settings) 
     stddev = torch.cat(owners, dim=-1).clamp_min(KNOWN)
     scales = torch.stack([moments(y)[1].masked_fill(are_close(*extremes(y)), torch.nan) for _, y in campaigns])
     mean = nn.Sequential(Concatenated(means), total)
-    return RelatedPrior(mean, Concatenated(spreads), stddev, unexplained, scales.nanmedian(0).values)
+    return RelatedPrior(
+        mean, Concatenated(spreads), stddev, unexplained, scales.nanquantile(0.5, 0, interpolation="lower")
+    )
 
 
 def _tasks(campaigns: list[tuple[Tensor, Tensor]], generator: torch.Generator) -> list[tuple[Tensor, Tensor]]:

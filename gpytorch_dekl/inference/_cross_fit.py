@@ -13,11 +13,12 @@ from torch.utils._pytree import tree_map
 from .._data.copies import label_copies
 from .._data.folds import Folds, strata_of
 from .._data.groups import check_groups, in_runs
+from .._data.reading import Data, open_source
 from .._data.rows import Rows
-from .._data.sources import Data, open_source
 from .._data.summaries import Summary
 from .._files import StoredNetwork
 from .._utils.inputs import Inputs, Placement, leaves, rows_shape, select_rows
+from .._utils.layouts import RowsFirst
 from .._utils.modes import without_autocast
 from ..learners import Concatenated, Remoteness, Scale
 from ..likelihoods import (
@@ -120,6 +121,7 @@ def _model(found: LatentFit, problem: Problem, num_outputs: int | None, *, is_si
     if is_single:
         weights, offset = weights.unbind(0)[0], offset[0]
     stored = StoredNetwork(network, None, weights.mean.size(-1), given).to(offset.device).requires_grad_(False)
+    stored.input_layout = "rows" if isinstance(problem.x, RowsFirst) else "columns"
     return from_weights(stored, weights, num_outputs=num_outputs, mean_module=constant_mean(offset))
 
 

@@ -1,4 +1,8 @@
-"""The members' average, as one of the models that a cross-fit pools: how they train, and what they predict."""
+"""The members' average, as one of the models that a cross-fit pools: how they train, and what they predict.
+
+For real targets, member k has two outputs: y ~ N(mₖ(x), exp gₖ(x)). Under any other likelihood its outputs are the
+latent values. The average has the mean and the covariance of the even mixture of the members.
+"""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,7 @@
-"""Choosing the linear block of a refined model, and the columns that its kernel block reads."""
+"""Choosing the linear block of a refined model, and the columns that its kernel block reads.
+
+The linear block is φ(x) = (J(x)·P - c) / s. J is the tangent or a head's features, and P shortens many of those.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -67,7 +70,7 @@ def raw_columns(sample: list[Inputs], like: Tensor, generator: torch.Generator) 
             return rates.new_zeros(len(x.keys), 1)
         parts: list[Any] = []
         for part, is_alike in zip(leaves(x), are_alike, strict=True):
-            values = part.reshape(len(part), -1).to(rates.dtype)
+            values = part.reshape(len(part), -1).to(rates)
             if not part.is_floating_point():  # The sine leaves out padding with zeros.
                 values = sum((token[:, None] * rates).sin() for token in values.mT)
             elif not is_alike:

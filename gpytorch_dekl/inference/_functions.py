@@ -40,7 +40,7 @@ class Trained(NamedTuple):
         are_named: Whether the user has chosen them, and not the budget.
         old_names: The parameters in which format 2 would have differentiated it.
         features: A head's fixed features, which stand in for the gradient in those.
-        has_learned: Whether the offset was trained on the rows, which then flatter it.
+        has_learned: Whether the offset was trained on the rows, whose errors then understate its own.
         known: The mean function, if it is neither a constant nor a network that has learned. It is kept whole.
     """
 

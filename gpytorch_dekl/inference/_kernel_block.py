@@ -1,4 +1,8 @@
-"""The kernel block of a data set, and the posterior on that block alone."""
+"""The kernel block of a data set, and the posterior on that block alone.
+
+The kernel k is a Matérn with a length scale for each column. With landmarks Z, its Nyström features are
+φ(x) = K(Z, Z)^(-1/2)·k(Z, x), and they miss the variance k(x, x) - |φ(x)|².
+"""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,9 @@
-"""Choosing the layers of a tangent, and the directions that it keeps of each."""
+"""Choosing the layers of a tangent, and the directions that it keeps of each.
+
+Round its trained weights W₀, a network is f(x; W) ≈ f(x; W₀) + J(x)·(W - W₀). For a linear layer with the input a and
+the output gradient g, J is the outer product g·aᵀ, summed over the layer's positions. Both factors are projected on
+their leading directions, so a layer gives (Uᵀg)·(Vᵀa)ᵀ as its features.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -60,9 +65,12 @@ def choose_tangent(trained: Trained, sample: list[Inputs], generator: torch.Gene
     layers = []
     for layer, row_dim in row_dims.items():
         own = [each for each in vectors if each.layer is layer]
-        inputs, slopes = torch.cat([each.inputs for each in own], 1), torch.cat([each.slopes for each in own], 1)
+        inputs, grad_outputs = (
+            torch.cat([each.inputs for each in own], 1),
+            torch.cat([each.grad_outputs for each in own], 1),
+        )
         width = max(1, min(_LAYER_WIDTH, _MAX_WIDTH // num_groups))
-        of_inputs, of_slopes = _bases(pad(inputs, (0, 1), value=1).to(blend), slopes.to(blend), width)
+        of_inputs, of_slopes = _bases(pad(inputs, (0, 1), value=1).to(blend), grad_outputs.to(blend), width)
         layers.append(
             LayerBases(names[layer], row_dim, of_inputs, of_slopes.unflatten(1, (len(blend), -1)).transpose(0, 1))
         )
@@ -87,24 +95,24 @@ def _row_dims(calls: list[Call], outputs: Tensor, blend: Tensor, is_joined: bool
     is_even = torch.arange(num_rows, device=outputs.device) % 2 == 0
     # Unequal weights, since outputs that always sum to one have no gradient together.
     weight = (blend * torch.arange(1, len(blend) + 1).to(blend)[:, None]).sum(0)[:, None] * is_even
-    for call, slopes in zip(calls, grad_outputs_at(calls, outputs, weight) if calls else [], strict=True):
+    for call, grad_outputs in zip(calls, grad_outputs_at(calls, outputs, weight) if calls else [], strict=True):
         found = set()
-        for dim, size in enumerate(slopes.shape[1:-1], 1):
+        for dim, size in enumerate(grad_outputs.shape[1:-1], 1):
             may_count_rows = size == num_rows or (size % num_rows == 0 and not is_joined)
-            if may_count_rows and not slopes.movedim(dim, 0).reshape(num_rows, -1)[~is_even].any():
+            if may_count_rows and not grad_outputs.movedim(dim, 0).reshape(num_rows, -1)[~is_even].any():
                 found.add(dim)
         candidates[call.layer] = candidates.get(call.layer, found) & found
-        if slopes.any():
+        if grad_outputs.any():
             reached.add(call.layer)
     return {layer: min(dims) for layer, dims in candidates.items() if dims and layer in reached}
 
 
 class _Vectors(NamedTuple):
-    """What one call of a layer reads at M places, ``(G, M, in)``, and its slopes there, ``(G, M, B·out)``."""
+    """What one call of a layer reads at M positions, ``(G, M, in)``, and its output gradients, ``(G, M, B·out)``."""
 
     layer: nn.Module
     inputs: Tensor
-    slopes: Tensor
+    grad_outputs: Tensor
 
 
 def _vectors(
@@ -116,28 +124,30 @@ def _vectors(
         calls = list(calls)
         by_blend = [grad_outputs_at(calls, outputs, each[:, None]) for each in blend]
     for call, *parts in zip(calls, *by_blend, strict=True):
-        slopes = torch.cat(parts, dim=-1)
-        sizes = slopes.float().norm(dim=-1).sum(0)
+        grad_outputs = torch.cat(parts, dim=-1)
+        sizes = grad_outputs.float().norm(dim=-1).sum(0)
         sizes = sizes / fill_uniform(torch.empty_like(sizes), 0, 1, generator)
         places = torch.unravel_index(sizes.flatten().topk(outputs.size(-1)).indices, sizes.shape)
         yield _Vectors(
-            call.layer, inputs_at(call.layer, call.kept, places), slopes.movedim(0, -2)[places].transpose(0, 1)
+            call.layer, inputs_at(call.layer, call.kept, places), grad_outputs.movedim(0, -2)[places].transpose(0, 1)
         )
 
 
-def _bases(inputs: Tensor, slopes: Tensor, width: int) -> tuple[Tensor, Tensor]:
+def _bases(inputs: Tensor, grad_outputs: Tensor, width: int) -> tuple[Tensor, Tensor]:
     """Return the R and S leading directions of vectors ``(G, M, ...)`` that keep the most, with R·S within a width."""
-    (of_inputs, input_part), (of_slopes, slope_part) = _directions(inputs, width), _directions(slopes, width)
-    # The last layer's slopes are the same in every row, so it has no use for further directions of them.
-    slope_ranks = torch.arange(1, 2 + int((slope_part < 1 - 1e-5).sum()), device=inputs.device)
-    input_ranks = (width // slope_ranks).clamp(1, len(input_part))
-    best = (input_part[input_ranks - 1] * slope_part[(slope_ranks - 1).clamp_max(len(slope_part) - 1)]).argmax()
-    return of_inputs[..., : input_ranks[best]], of_slopes[..., : slope_ranks[best]]
+    (of_inputs, input_part), (of_slopes, gradient_part) = _directions(inputs, width), _directions(grad_outputs, width)
+    # The last layer's output gradients are the same in every row, so it has no use for further directions of them.
+    gradient_ranks = torch.arange(1, 2 + int((gradient_part < 1 - 1e-5).sum()), device=inputs.device)
+    input_ranks = (width // gradient_ranks).clamp(1, len(input_part))
+    best = (
+        input_part[input_ranks - 1] * gradient_part[(gradient_ranks - 1).clamp_max(len(gradient_part) - 1)]
+    ).argmax()
+    return of_inputs[..., : input_ranks[best]], of_slopes[..., : gradient_ranks[best]]
 
 
 def _directions(vectors: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Return the leading directions as columns, and the part of the vectors' spread that each and those before hold."""
     vectors = pad(vectors, (0, 0, 0, max(0, count - vectors.size(1))))  # New rows may use what few have not.
     _, spreads, directions = torch.linalg.svd(vectors, full_matrices=False)
-    kept = spreads.sum(0)[:count].cumsum(0)
+    kept = spreads.sum(0)[:count].cpu().cumsum(0).to(spreads)  # Deterministic mode refuses this sum on a GPU.
     return directions.mT, (kept / kept[-1]).nan_to_num(1)

@@ -7,7 +7,8 @@ import torch
 from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn
 
-from .._files import as_bytes, from_bytes, version1
+from .._data.standardization import has_large_offset
+from .._files import as_bytes, from_bytes, take
 from .._utils.inputs import at_least_float32, first_float
 from .._utils.memory import CHUNK_ROWS
 from .._utils.modes import independent_copy
@@ -45,14 +46,14 @@ def load_refined(model: nn.Module, state: Mapping[str, Tensor]) -> DEKL:
     description = from_bytes(saved[f"{FEATURES}description"])
 
     model, mixing = independent_copy(model).eval(), saved.get(f"{FEATURES}trained.mixing")
-    like = first_float(model)
+    like = first_float(model.double() if has_large_offset(saved) else model)
     like = saved[f"{FEATURES}rotation"] if like is None else like.new_empty(0, dtype=at_least_float32(like.dtype))
     likelihood: Likelihood | None = getattr(model, "likelihood", None)  # An ExactGP's, for the shape of its weights.
     kind: dict[str, Any] = {"is_head": f"{FEATURES}tangent.blend" not in saved, "has_known": description["has_known"]}
     trained = freeze(model, likelihood, mixing=None if mixing is None else mixing.to(like).clone(), **kind)
     features = RefinedFeatures(trained, description["layout"])
     features.rotation, features.description = like, as_bytes(description)
-    features.load_state_dict(version1.take(dict(state), FEATURES))
+    features.load_state_dict(take(dict(state), FEATURES))
 
     weights = LowRankPlusDiagonal.diagonal(*like.new_ones(2, *mean.shape))
     refined = assemble(

@@ -19,7 +19,6 @@ from torch.optim.lr_scheduler import OneCycleLR
 from .._data.folds import Folds
 from .._utils.checks import check_count, check_positive
 from .._utils.inputs import Inputs, Placement, at_least_float32, select_rows
-from .._utils.layouts import RowsFirst
 from .._utils.memory import CHUNK_ROWS, join_rows, keep_freed_memory
 from .._utils.random import fill_normal, permutation
 from .._weights import LowRankPlusDiagonal
@@ -150,7 +149,6 @@ class Members(nn.Module):
         parts = []
         for network, own in zip(self.networks, numbers.split(self._counts), strict=True):
             x = select_rows(self._x, Tensor.index_select, own.flatten())
-            x = x.inputs if isinstance(x, RowsFirst) else x
             features = network(cast(Tensor, x).unflatten(0, own.shape)) if len(own) > 1 else network(x)
             parts.append(features.reshape(*own.shape, -1))
         if len(parts) == 1:

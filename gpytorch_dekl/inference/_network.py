@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._data.standardization import Standardized
-from .._files import as_bytes, from_bytes, parts, version1
+from .._files import as_bytes, from_bytes, parts, take
 from .._utils.inputs import Inputs, flatten_rows, map_inputs, rows_shape, split_rows
 from .._utils.layouts import as_called, whole_batch
 from .._utils.memory import CHUNK_ROWS
@@ -128,7 +128,7 @@ class RefinedFeatures(nn.Module):
         if _old_states.is_version2(state, prefix):
             _old_states.from_version2(state, prefix, from_bytes(self.description) | {"folded": self._old_names})
         _old_states.from_version3(state, prefix)
-        if "description" in (saved := version1.take(state, prefix)):
+        if "description" in (saved := take(state, prefix)):
             self._take_sizes(saved, read_description(saved["description"]))
 
     def _take_sizes(self, saved: dict[str, Tensor], description: dict[str, Any]) -> None:

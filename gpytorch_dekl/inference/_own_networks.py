@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .._data.standardization import Standardized
 from .._utils.inputs import Inputs, leaves
+from .._utils.layouts import RowsFirst
 from .._utils.modes import independent_copy
 from ..learners import MixedFeatures, MLPEnsemble, PeriodicFeatures
 from ..models import DEKL, is_stock
@@ -30,6 +31,8 @@ def network_of(model: DEKL, x: Inputs) -> Network:
         codes = list(getattr(first, "num_levels", ()))
         units = Standardized.of_columns(x, fills=False, clamps=True, codes=codes)  # type: ignore[arg-type]
         network = nn.Sequential(units, network)
+    elif isinstance(x, RowsFirst):
+        network = nn.Sequential(_Unwrapped(), network)
     return Network(network, model.covar_module.batch_shape.numel(), model.num_features)
 
 
@@ -42,6 +45,11 @@ def columns_of(x: Inputs, model: DEKL, *, with_codes: bool = False) -> nn.Module
     units = Standardized.of_columns(columns(x), clamps=True)
     units.scale[list(num_levels)] = torch.inf
     return nn.Sequential(columns, units)
+
+
+class _Unwrapped(nn.Module):
+    def forward(self, x: RowsFirst) -> Tensor:
+        return x.inputs
 
 
 class _FloatColumns(nn.Module):

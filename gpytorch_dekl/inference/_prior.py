@@ -8,7 +8,7 @@ from gpytorch.constraints import Positive
 from gpytorch.likelihoods import GaussianLikelihood, Likelihood
 from torch import Tensor, nn
 
-from .._data.sources import open_source
+from .._data.reading import open_source
 from .._files import StoredNetwork
 from .._utils.inputs import Placement
 from .._utils.modes import without_autocast

@@ -1,4 +1,7 @@
-"""The models that join a cross-fit's members: a linear one, and one on the kernel block, which knows distance."""
+"""The models that join a cross-fit's members: a linear one, and one on the kernel block, which knows distance.
+
+Both are f = center + unit·Φ(x)ᵀa under the likelihood, where Φ is the standardised columns or the kernel's features.
+"""
 
 from typing import NamedTuple
 

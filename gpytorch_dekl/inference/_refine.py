@@ -1,6 +1,5 @@
 """From a trained model to its refinement."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, cast
@@ -12,17 +11,15 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from .._data.distinct import DistinctRows
-from .._data.folds import hold_out, strata_of
-from .._data.groups import check_groups, find_groups, run_length
-from .._data.rows import Rows
-from .._data.sources import Data, Source, open_source, sample_rows, with_values
+from .._data.reading import Data, open_source, sample_rows
+from .._data.source import Source
 from .._data.summaries import Summary
 from .._utils import collectives
 from .._utils.checks import check_computed
 from .._utils.checksums import fingerprint
 from .._utils.collectives import Group
 from .._utils.inputs import Inputs, Placement
-from .._utils.layouts import layout_for
+from .._utils.layouts import placement_for
 from .._utils.memory import CHUNK_ROWS
 from .._utils.modes import independent_copy, without_autocast
 from .._utils.progress import progress_bar
@@ -37,6 +34,7 @@ from ._features import choose_features, may_have_learned, raw_columns
 from ._functions import Trained, check_model, freeze, is_network
 from ._linearised import Refinement, Tables, infer
 from ._network import RefinedFeatures, assemble
+from ._refined_rows import distinct_rows, draw_held_out, groups_of
 from ._rows import check_data, check_likelihood, check_precision, class_batch, response_to_fit
 
 # Fewer rows than this cannot improve on the error bars of a network that has learned from other rows.
@@ -121,10 +119,10 @@ def refine(
         source, trained = open_source(data, placement), None
         if is_network(model):
             trained = freeze(model, likelihood, mixing=mixing, layers=layers, is_head=is_head)
-            source.placement = placement._replace(layout=layout_for(trained.function, source.head()[0]))
+            source.placement = placement_for(trained.function, source.head()[0], placement)
         checked_by = model if trained is None else _latents(trained, likelihood, source)
         held_out = check_data(source, validation, checked_by, likelihood)
-        rows, known_keys = _distinct_rows(source, held_out, groups, record, group)
+        rows, known_keys = distinct_rows(source, held_out, groups, record, group)
         if trained is None:
             if validation is None and rows.count < _HANDFUL and _has_learned_elsewhere(model, record, rows.count):
                 return cast(DEKL, independent_copy(model)), likelihood
@@ -152,11 +150,11 @@ def refine(
         summaries, flags, given = zip(*notes, strict=True)
         summary = Summary.joined(summaries)
         is_held_out = torch.cat(flags) | torch.isin(summary.keys, known_keys)
-        together, dependent = _groups(summary, None if groups is None else torch.cat(given).cpu())
+        together, dependent = groups_of(summary, None if groups is None else torch.cat(given).cpu())
         saw_held_out = has_learned and not is_held_out.any()
         tables = tables if saw_held_out else tables._replace(raw=tables.raw[:, :0])
         if not is_held_out.any():
-            is_held_out = _draw_held_out(together, summary.y, response, generator)
+            is_held_out = draw_held_out(together, summary.y, response, generator)
 
         bar.set_postfix_str("fitting the posterior")
         adopt_base_rates(response.likelihood, tables.y[:, 0].to(placement.device))
@@ -207,57 +205,6 @@ def _tables(
             is_held_out = torch.full((chunk.num_rows,), chunk.is_held_out, device="cpu")
             notes.append((Summary.of([chunk]), is_held_out, chunk.group))
             bar.update(chunk.num_rows)
-
-
-def _distinct_rows(
-    source: Source, validation: Source | None, groups: Any, record: FitRecord, group: Group
-) -> tuple[DistinctRows, Tensor]:
-    """Return the rows of all ranks, and the keys of any held-out ones that cannot be known by their places."""
-    split, keys, parts = record.split, torch.empty(0, dtype=torch.long, device="cpu"), [(source, False)]
-    if record.was_over_ranks and group is None and (source.num_places or math.inf) < record.num_rows:
-        raise ValueError(
-            f"The model was fitted on {record.num_rows} rows of several processes, but these are {source.num_places}. "
-            "Pass group= with each rank's own rows, or pass all the rows."
-        )
-    labels = None if groups is None else check_groups(groups, source.num_places)
-    if split is not None:
-        has_places = source.num_places == len(split.is_held_out) and split.has_places_in(Summary.of(source.by_place()))
-        if all(collectives.gather(has_places, group)):
-            parts = [(source.select(~split.is_held_out), False), (source.select(split.is_held_out), True)]
-            labels = None if labels is None else labels[split.is_held_out.argsort(stable=True)]
-        else:
-            keys = split.held_out_keys
-
-    def read() -> Iterator[Rows]:
-        chunks: Iterator[Rows] = (
-            rows._replace(is_held_out=is_held_out)
-            for part, is_held_out in parts
-            for rows in (part.once() if labels is None else part.by_place())
-        )
-        if labels is not None:
-            chunks = (rows._replace(group=own.to(rows.y.device)) for rows, own in with_values(chunks, labels))
-        yield from chunks
-        for rows in () if validation is None else validation.once():
-            yield rows._replace(group=torch.full((rows.num_rows,), -1, device=rows.y.device), is_held_out=True)
-
-    if group is None:
-        return DistinctRows(read), keys
-    return DistinctRows(lambda: (rows.to(source.placement) for rows in collectives.each_in_turn(read(), group))), keys
-
-
-def _groups(summary: Summary, given: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """Number the rows that are held out together. Return the numbers again if those are subjects, or runs."""
-    if given is not None:  # A validation row has -1, and is a subject of its own.
-        groups = given.where(given >= 0, -1 - torch.arange(len(given), device="cpu")).unique(return_inverse=True)[1]
-        return groups, groups
-    groups = find_groups(summary)
-    return groups, groups if run_length(summary) > 1 else None
-
-
-def _draw_held_out(groups: Tensor, y: Tensor, response: Response, generator: torch.Generator) -> Tensor:
-    """Choose about a fifth of the rows. The only rows of a class cannot be predicted, and would veto any wide prior."""
-    is_held_out = hold_out(groups, strata_of(y, are_labels=response.has_temperature), generator)
-    return is_held_out & torch.isin(y, y[~is_held_out]) if response.has_temperature else is_held_out
 
 
 def _model(

@@ -8,7 +8,8 @@ from gpytorch.likelihoods import DirichletClassificationLikelihood, HadamardGaus
 from gpytorch.models import GP
 from torch import Tensor
 
-from .._data.sources import Data, Source
+from .._data.reading import Data
+from .._data.source import Source
 from .._utils.inputs import Inputs
 from ..likelihoods import CategoricalLikelihood, DirichletLabels, Response, constant_noise, response_of
 from ..training import latents_of, open_rows

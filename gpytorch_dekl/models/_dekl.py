@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from .._data.rows import check_layout
-from .._data.standardization import ROUNDING_TOLERANCE
+from .._data.standardization import has_large_offset
 from .._gpytorch.distributions import FeatureNormal, normal_from_root
 from .._gpytorch.operators import FeatureCovariance, evaluate
 from .._utils.checks import check_count
@@ -252,7 +252,7 @@ class DEKL(ApproximateGP):
         elif isinstance(network, Concatenated) and _has_as_many_weights(self, state, prefix):
             adopt_saved_family(self, state, prefix)  # A merged q has its members' structure, or is dense.
             network.out_features = self.num_features = family_of(self).num_inducing_points
-        if _has_large_offset(state, f"{prefix}covar_module.units."):
+        if has_large_offset(state, prefix):
             self.double()  # As fit did.
         wide = [name for name in state if name.startswith(prefix) and getattr(state[name], "dtype", 0) == torch.float64]
         if wide and all(name.startswith(f"{prefix}variational_strategy.") for name in wide):
@@ -279,14 +279,6 @@ def _has_as_many_weights(model: DEKL, state: dict[str, Any], prefix: str) -> boo
     # A member with units has more weights, for its centre.
     has_units = any(name.startswith(prefix) and ".kernel.units." in name for name in names)
     return saved is not None and (has_units or saved.shape == family_of(model).shape())
-
-
-def _has_large_offset(state: dict[str, Any], prefix: str) -> bool:
-    """Whether these are the units of float64 data that float32 would round too coarsely."""
-    centers = [name for name in (f"{prefix}x_center", f"{prefix}y_center") if name in state]
-    sizes = [state[name].abs() / state[name.removesuffix("center") + "scale"] for name in centers]
-    least = ROUNDING_TOLERANCE / torch.finfo(torch.float32).eps
-    return any(size.dtype == torch.float64 and size.max() > least for size in sizes)
 
 
 def constant_mean(values: Tensor) -> ConstantMean:

@@ -9,7 +9,7 @@ from gpytorch.models import ApproximateGP
 from gpytorch.variational import CholeskyVariationalDistribution
 from torch import Tensor
 
-from .._data.sources import Data
+from .._data.reading import Data
 from .._gpytorch.priors import log_priors
 from .._utils import collectives
 from .._utils.collectives import Group

@@ -38,12 +38,12 @@ def merge(models: DEKL | Sequence[DEKL], *, shares: Tensor | Sequence[float] | N
         raise TypeError(f"merge takes at least one DEKL model, got {[type(model).__name__ for model in models]}.")
     if len(outputs := {model.num_outputs for model in models}) > 1:
         raise ValueError(f"The models must have the same num_outputs, got {outputs}.")
-    if (layout := layout_of_inputs(models[0].feature_network)) == "joined":
+    if layout_of_inputs(models[0].feature_network) == "joined":
         raise ValueError("merge needs inputs whose rows can be counted, which those of a batch of graphs cannot.")
     members = [member for model in models for member in _members(model)]
     posterior = mix(members, _check_shares(shares, len(members), members[0].mean))
     network = independent_copy(Concatenated(map(_FeaturesThenMean, models), posterior.mean.size(-1)))
-    network.input_layout = layout  # type: ignore[assignment]
+    network.input_layout = getattr(models[0].feature_network, "input_layout", None)  # type: ignore[assignment]
     return from_weights(network, posterior, num_outputs=models[0].num_outputs).train(models[0].training)
 
 

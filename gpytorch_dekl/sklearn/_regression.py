@@ -158,7 +158,9 @@ def model_of_the_mean(model: DEKL, observation: ObservationModel) -> DEKL:
     linearised = Linearised(observation)
     linearised.mean, linearised.scale_tril = weights.mean, weights.scale_tril
     linearised.offset = model.mean_module.constant.detach().view(-1, 1)
-    linearised.typical_slope = observation.outcome.warp.values.diff().median(-1, keepdim=True).values
+    linearised.typical_slope = observation.outcome.warp.values.diff().quantile(
+        0.5, -1, keepdim=True, interpolation="lower"
+    )
     linearised.typical_slope /= observation.outcome.warp.step
     chain = nn.Sequential(network.network, linearised)
     offset = weights.mean.new_zeros(len(weights.mean))

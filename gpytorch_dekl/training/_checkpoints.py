@@ -20,8 +20,8 @@ from ._loop import Loop
 from ._steps import Stepper
 
 _KIND = "checkpoint"
-_KEYS = ("format_version", "settings", "out_of_patience", "state", "frozen", "good", "average", "best", "held_out")
-_KEYS += ("optimizers", "schedulers", "losses", "random")
+_KEYS = ["format_version", "settings", "out_of_patience", "state", "frozen", "good", "average", "best", "held_out"]
+_KEYS += ["optimizers", "schedulers", "losses", "random"]
 
 
 def read_checkpoint(path: archive.FilePath | None) -> dict[str, Any] | None:

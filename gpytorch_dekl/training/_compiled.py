@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._data.rows import Rows
-from .._data.sources import Minibatch, Source
+from .._data.source import Minibatch, Source
 from .._utils.inputs import leaves
 from ._objective import Objective
 from ._purity import constants

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._data.rows import Rows
-from .._data.sources import Source
+from .._data.source import Source
 from .._utils.memory import CHUNK_ROWS
 from ._batches import independent_shape
 from ._compiled import compiled_step
@@ -59,7 +59,7 @@ def objective_loop(
             mll._set_posterior(source, ranks.row_group)
             return value
         # Tensors were compared before the first epoch, and the ranks' weights are compared after each.
-        with ranks.trusting(source.whole is not None):
+        with ranks.skipping_input_checks(source.whole is not None):
             return stepper.step(loss, source.rows_of(batch))
 
     def mean_over_held_out(function: Callable[[Rows], Tensor]) -> Tensor:

@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from .._data.reading import Data, open_source
 from .._data.rows import Rows
-from .._data.sources import Data, Source, open_source
+from .._data.source import Source
 from .._files.archive import FilePath, plain
 from .._utils import collectives
 from .._utils.checks import check_count
@@ -172,7 +173,7 @@ def fit(
             adopt_units(objective, training)
         warn_of_scale(objective, training)
         with NoiseScaling(objective, is_automatic) as scaling:
-            options = {"batch_size": batch_size, "patience": patience, "compile": compile}
+            options: dict[str, Any] = {"batch_size": batch_size, "patience": patience, "compile": compile}
             loop = objective_loop(objective, stepper, training, held_out and held_out.source, is_automatic, **options)
             shown = callback and scaling.paused()(callback)
 

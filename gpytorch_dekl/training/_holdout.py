@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .._data.folds import hold_out, strata_of
 from .._data.groups import check_groups, find_groups
 from .._data.rows import Rows
-from .._data.sources import Source
+from .._data.source import Source
 from .._data.standardization import far_bounds
 from .._data.summaries import Summary
 from .._utils import collectives

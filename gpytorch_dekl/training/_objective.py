@@ -39,7 +39,7 @@ class Objective:
         """Whether each output is one Gaussian, under a density that is known to need nothing but its own row's."""
         likelihood = self.likelihood
         is_mixture = isinstance(self.model, DeepGP | DeepEnsemble)
-        mixes_outputs = hasattr(likelihood, "num_features") or getattr(likelihood, "rank", 0)
+        mixes_outputs = hasattr(likelihood, "num_features") or getattr(likelihood, "rank", 0) > 0
         is_unknown = type(self.response) is Response or isinstance(likelihood, _STAND_INS)
         return not (is_mixture or mixes_outputs or is_unknown)
 

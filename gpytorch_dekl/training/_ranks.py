@@ -63,7 +63,7 @@ class Ranks:
             )
 
     @contextmanager
-    def trusting(self, same_rows: bool) -> Iterator[None]:
+    def skipping_input_checks(self, same_rows: bool) -> Iterator[None]:
         """If the ranks are known to have the same rows, spare each step the checks that wait for the device."""
         checking = [each for each in self._ensembles if same_rows and each.check_inputs]
         for each in checking:

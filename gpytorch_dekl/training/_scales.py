@@ -5,7 +5,7 @@ import warnings
 from torch import Tensor, nn
 
 from .._data.rows import Rows
-from .._data.sources import Source
+from .._data.source import Source
 from .._utils.memory import CHUNK_ROWS
 from ..learners import MixedFeatures
 from ..models import is_stock

@@ -14,8 +14,9 @@ from gpytorch.models import ExactGP
 from gpytorch.models.deep_gps import DeepGP
 from torch import Tensor
 
+from .._data.reading import Data, open_source
 from .._data.rows import Rows, check_inputs, check_rows, with_noise
-from .._data.sources import Data, Source, open_source
+from .._data.source import Source
 from .._utils.checks import check_mean
 from .._utils.inputs import Inputs, leaves, select_rows
 from .._utils.modes import evaluating
@@ -30,7 +31,13 @@ def open_rows(
     source: Source, validation: Data | None, latents: Latents, likelihood: Likelihood, *, allow_nan: bool
 ) -> tuple["TargetRules", Source | None]:
     """Check a source against a model and its likelihood. Return the rules, and the source of any validation data."""
-    rules = TargetRules(likelihood, latents, source, allow_nan)
+    try:
+        rules = TargetRules(likelihood, latents, source, allow_nan)
+    except RuntimeError:
+        if source.is_placed or source.placement.device.type == "cpu":
+            raise
+        source.placement = source.placement._replace(keeps_lengths=True)
+        rules = TargetRules(likelihood, latents, source, allow_nan)
     source.check_with(partial(rules.check, collated=source.is_collated, has_own_noise=not source.is_collated))
     if validation is None:
         return rules, None

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.optim import Optimizer
 
-from .._data.sources import Minibatch, Source
+from .._data.source import Minibatch, Source
 from .._utils.inputs import leaves, map_inputs
 from .._utils.random import RandomState
 from ._objective import Objective

@@ -10,8 +10,9 @@ from gpytorch.means import ConstantMean, LinearMean
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from .._data.reading import sample_rows
 from .._data.rows import Rows
-from .._data.sources import Source, sample_rows
+from .._data.source import Source
 from .._data.standardization import Standardized
 from .._data.units import Units
 from .._utils.memory import CHUNK_SIZE
@@ -49,7 +50,7 @@ class ScaledNoise(GreaterThan):
         return self._inv_transform((transformed_tensor - self.lower_bound) / self.factor)
 
 
-def takes_units(model: nn.Module) -> bool:
+def takes_units(model: Any) -> bool:
     """Whether this is a stock :class:`DEKL` that has not learned in any units yet."""
     return is_stock(model) and model.covar_module.units is None and is_untrained(model)
 

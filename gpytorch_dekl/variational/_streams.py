@@ -8,8 +8,9 @@ from gpytorch.models import ApproximateGP
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .._data.reading import Data, open_source
 from .._data.rows import Rows, check_inputs, check_rows
-from .._data.sources import Data, Source, open_source
+from .._data.source import Source
 from .._utils import collectives
 from .._utils.checks import broadcast_batch_shapes, check_computed, check_count
 from .._utils.checksums import fingerprint

@@ -135,7 +135,7 @@ def fit_extrapolation(
 
     step_size = torch.zeros_like(effect)
     step_size[numbers] = 2 * GRID_STEP * encoding.scaler.spread
-    inwards = -step_size * (sample - sample.nanmedian(0).values).sign()
+    inwards = -step_size * (sample - sample.nanquantile(0.5, 0, interpolation="lower")).sign()
     local = _root_mean_square(changes_at(sample + inwards))[numbers] / step_size[numbers]
     extrapolation.local_slope[numbers] = (local - slope[numbers]).clamp_min(0)
     return Extrapolation(extrapolation, linear_part * trend)

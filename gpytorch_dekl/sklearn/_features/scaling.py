@@ -120,5 +120,7 @@ def _center_and_spread(x: Tensor) -> Tensor:
     center, stddev = moments(x.clamp(low, high))
     # In a column that mostly holds one value, such as a rare level's, the unit is a typical step away from it.
     steps = (x - center).abs().masked_fill(are_close(x, center), torch.nan)
-    spread = torch.where(are_close(low, high), roughly(steps.nanmedian(0).values), stddev / _CLAMPED_NORMAL_STDDEV)
+    spread = torch.where(
+        are_close(low, high), roughly(steps.nanquantile(0.5, 0, interpolation="lower")), stddev / _CLAMPED_NORMAL_STDDEV
+    )
     return torch.stack([center, spread.nan_to_num(torch.inf)])

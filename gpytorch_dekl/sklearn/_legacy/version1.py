@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from ..._files import parts
-from ..._files.version1 import take
+from ..._files.states import take
 from ..._weights import FullRank
 from ...likelihoods import NoiseCurve, PowerNoise
 from .._targets.observation import ObservationModel

@@ -41,8 +41,8 @@ def correlation_root(scores: Tensor, folds: Folds) -> Tensor:
     is_known = (scores != 0).to(scores.dtype)
     pairs = is_known.mT @ (folds.weight[:, None] * is_known)
     # One more row, of no correlation, stands in for targets that are never known together.
-    covariance = scores.mT @ (folds.weight[:, None] * scores) / (pairs + 1 / folds.num_units)
-    covariance.diagonal().add_(1 / folds.num_units)
+    covariance = scores.mT @ (folds.weight[:, None] * scores) / (pairs + 1 / folds.num_groups)
+    covariance.diagonal().add_(1 / folds.num_groups)
     values, vectors = torch.linalg.eigh(covariance)
     return torch.nn.functional.normalize((vectors * values.clamp_min(0).sqrt()) @ vectors.mT, dim=-1)
 

@@ -1,4 +1,4 @@
-"""The reader of the checkpoints of format version 1. It is frozen."""
+"""The parts of a state dict."""
 
 from torch import Tensor
 
