@@ -1,5 +1,6 @@
 """The time and memory of the exact evidence with its gradient, and of conditioning, as the rows grow."""
 
+import copy
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -7,14 +8,17 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
+from gpytorch.likelihoods import GaussianLikelihood
+from gpytorch.mlls import VariationalELBO
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from examples.benchmarks.measure import isolated
 from examples.results_file import make_parser, save_table
-from gpytorch_dekl import DEKL, MLPEnsemble, log_evidence
+from gpytorch_dekl import DEKL, MLPEnsemble, fit, log_evidence
 
 CHUNK_SIZE, WIDTH = 4096, 8
+ONE_EPOCH = "One epoch of `fit`, which holds rows out"
 
 
 class FileChunks(Dataset):
@@ -41,6 +45,10 @@ def prepare(task: str, source: str, path: Path, num_rows: int) -> Callable[[], o
         else (table[:, :-1], table[:, -1])
     )
     log_evidence(model, (torch.ones(2, WIDTH), torch.ones(2)), noise=0.1, chunk_size=1).backward()  # Loads the code.
+    if task == ONE_EPOCH:
+        mll, few = VariationalELBO(GaussianLikelihood(), model, num_rows), (torch.randn(9, WIDTH), torch.randn(9))
+        fit(copy.deepcopy(mll), few, callback=lambda _: True)
+        return lambda: len(fit(mll, data, batch_size=CHUNK_SIZE, callback=lambda _: True, progress=False))
     if task == "`condition`":
         return lambda: model.condition(data, noise=0.1, chunk_size=CHUNK_SIZE).num_features
     return lambda: log_evidence(
@@ -57,7 +65,8 @@ def main(argv: list[str] | None = None) -> None:
         path = Path(folder) / "table.bin"
         np.random.default_rng(0).standard_normal((max(args.rows), WIDTH + 1), np.float32).tofile(path)
         cases = [(task, "DataLoader", count) for task in (gradient, "`condition`") for count in args.rows]
-        for task, source, count in [*cases, (gradient, "`numpy.memmap`", args.rows[0])]:
+        cases += [(task, "`numpy.memmap`", args.rows[0]) for task in (gradient, ONE_EPOCH)]
+        for task, source, count in cases:
             seconds, megabytes, *_ = isolated(prepare, task, source, path, count)
             rows.append(
                 {

@@ -21,7 +21,7 @@ class DistinctRows:
 
     def __init__(self, read: Callable[[], Iterable[Rows]]) -> None:
         self._read = read
-        found = [Summary.of([rows]) for rows in self._with_targets()]
+        found = [Summary.of_rows(rows) for rows in self._with_targets()]
         if not found:
             raise ValueError("Every target is NaN, so there is nothing to learn from.")
         x, y, keys = Summary.joined(found)
@@ -36,7 +36,7 @@ class DistinctRows:
     def __iter__(self) -> Iterator[Rows]:
         given: set[int] = set()
         for rows in self._with_targets():
-            keys = Summary.of([rows]).keys
+            keys = Summary.of_rows(rows).keys
             keeps = ~torch.isin(keys, self._copied)
             for place in (~keeps).nonzero().squeeze(-1).tolist():
                 keeps[place] = int(keys[place]) not in given

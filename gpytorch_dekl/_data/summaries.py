@@ -32,13 +32,24 @@ class Summary(NamedTuple):
     keys: Tensor
 
     @classmethod
-    def of(cls, chunks: Iterable[Rows]) -> "Summary":
-        """Make one pass."""
-        found: list[Summary] = []
+    def of(cls, chunks: Iterable[Rows], num_rows: int) -> "Summary":
+        """Make one pass over this many rows. Pieces that were kept and joined would take three times the memory."""
+        y, start = torch.empty(num_rows, dtype=torch.float64, device="cpu"), 0
+        whole = cls(y.new_empty(num_rows, _WIDTH, dtype=torch.float32), y, torch.empty_like(y, dtype=torch.long))
         for rows in chunks:
             numel = sum(part.numel() for part in leaves(rows.x))
-            found += map(_summarise, rows.chunks(max(1, _NUMBERS_AT_ONCE * rows.num_rows // numel)))
-        return cls.joined(found)
+            for few in rows.chunks(max(1, _NUMBERS_AT_ONCE * rows.num_rows // numel)):
+                for values, part in zip(whole, _summarise(few), strict=True):
+                    values[start : start + few.num_rows] = part
+                start += few.num_rows
+        if start != num_rows:
+            raise ValueError(f"A pass gave {start} rows for {num_rows} places. Pass validation=.")
+        return whole
+
+    @classmethod
+    def of_rows(cls, rows: Rows) -> "Summary":
+        """Take rows that are at hand."""
+        return cls.of([rows], rows.num_rows)
 
     @classmethod
     def joined(cls, parts: Iterable["Summary"]) -> "Summary":

@@ -174,7 +174,7 @@ def _folds(x: Inputs, y: Tensor, groups: Tensor | None, are_labels: bool, size: 
     """Return the folds of this many members. Copies are one observation, and runs in a series lie in one fold."""
     blocks = groups
     if groups is None:
-        summary = Summary.of([Rows(x, y, None, -2)])
+        summary = Summary.of_rows(Rows(x, y, None, -2))
         groups = label_copies(summary.x, summary.y[:, None]).to(y.device)
         blocks = in_runs(summary, groups)
     if (groups == groups[0]).all():

@@ -203,7 +203,7 @@ def _tables(
             of_x = linear[:, :0] if raw is None else raw(chunk.x)
             yield Tables(check_computed(linear), columns, of_x, outputs, known, response.pack(chunk).to(linear))
             is_held_out = torch.full((chunk.num_rows,), chunk.is_held_out, device="cpu")
-            notes.append((Summary.of([chunk]), is_held_out, chunk.group))
+            notes.append((Summary.of_rows(chunk), is_held_out, chunk.group))
             bar.update(chunk.num_rows)
 
 

@@ -32,7 +32,8 @@ def distinct_rows(
         )
     labels = None if groups is None else check_groups(groups, source.num_places)
     if split is not None:
-        has_places = source.num_places == len(split.is_held_out) and split.has_places_in(Summary.of(source.by_place()))
+        num_rows = len(split.is_held_out)
+        has_places = source.num_places == num_rows and split.has_places_in(Summary.of(source.by_place(), num_rows))
         if all(collectives.gather(has_places, group)):
             parts = [(source.select(~split.is_held_out), False), (source.select(split.is_held_out), True)]
             labels = None if labels is None else labels[split.is_held_out.argsort(stable=True)]

@@ -236,7 +236,9 @@ class Estimator(BaseEstimator):
         group_ids = copies.cpu().numpy() if subjects is None else subjects
         blocks = group_ids if folds is None else keeping_whole(folds[indices], group_ids)
         if self.cv is None and groups is None:
-            blocks = in_runs(Summary.of([Rows(tensor(x), tensor(y).view(len(y), -1), None, -2)]), copies).cpu().numpy()
+            blocks = (
+                in_runs(Summary.of_rows(Rows(tensor(x), tensor(y).view(len(y), -1), None, -2)), copies).cpu().numpy()
+            )
         pairs = [[np.flatnonzero(np.isin(indices, rows)) for rows in backtest] for backtest in backtests]
         for own in [blocks, *(group_ids[train] for train, _ in pairs)]:
             if (count := len(np.unique(own))) < 2:

@@ -109,7 +109,7 @@ def split_rows(
         raise ValueError(f"fit cannot hold out rows of {kind}. Pass validation=, or epochs= to hold none out.")
     objective.check_num_data(sum(collectives.gather(source.num_places, row_group)))
     groups = None if groups is None else check_groups(groups, source.num_places)
-    summary = Summary.of(source.by_place())
+    summary = Summary.of(source.by_place(), source.num_places)
     groups = find_groups(summary) if groups is None else groups
 
     record, strata = FitRecord.of(objective.model), strata_of(summary.y, are_labels=objective.response.has_temperature)
@@ -169,7 +169,7 @@ def holding_only(objective: Objective, part: Rows, whole: Rows) -> Iterator[None
 def _without_far_rows(is_held_out: Tensor, x: Tensor) -> Tensor:
     """The error at a far x is that of an extrapolation. It would pass for the noise of all the other rows."""
     low, high = far_bounds(x[:: -(-len(x) // CHUNK_SIZE)])
-    is_near = is_held_out & ((low <= x) & (x <= high)).all(-1)
+    is_near = is_held_out.masked_scatter(is_held_out, x[is_held_out].clamp(low, high).eq(x[is_held_out]).all(-1))
     return is_near if is_near.any() else is_held_out
 
 

@@ -12,7 +12,7 @@ from gpytorch_dekl._data.summaries import Summary
 
 
 def summary(x, y):
-    return Summary.of([Rows(x, y, None, -1)])
+    return Summary.of_rows(Rows(x, y, None, -1))
 
 
 def by_column(x):

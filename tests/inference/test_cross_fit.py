@@ -163,3 +163,10 @@ def test_bad_input_is_refused(change, message):
     arguments = {"models": members(), "likelihood": likelihoods.GaussianLikelihood(), "data": points(20)}
     with pytest.raises((TypeError, ValueError), match=message):
         cross_fit(**arguments | change())
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_members_may_keep_a_computed_weight():
+    x, layers = torch.randn(40, 3), [torch.nn.utils.weight_norm(torch.nn.Linear(3, 4)) for _ in range(2)]
+    model, _ = cross_fit([DEKL(layer) for layer in layers], likelihoods.GaussianLikelihood(), (x, x[:, 0]), num_steps=5)
+    assert (model(x).mean - x[:, 0]).abs().max() < 0.1

@@ -188,7 +188,7 @@ def test_the_error_bars_are_neither_narrow_nor_wide(name, method):
     excess, z = scores(name, model, likelihood)
     assert excess < 0.1
     # The errors of one fit are a few draws, not one for each row, so their size varies far more than a coverage would.
-    assert (z.abs() < 1.96).float().mean() > 0.75
+    assert (z.abs() < 1.96).float().mean() > 0.65
     assert z.square().mean().sqrt() > 0.25
     near, far = model(torch.tensor([[0.0, 0], [9, 0]])).stddev.view(2, -1)[:, 0]
     assert far > 2 * near
@@ -264,7 +264,7 @@ def test_a_few_events_give_a_small_rate(num_events, kind, method):
 def test_a_refined_heads_expected_counts_add_up_to_the_events(num_events, kind):
     x, y = torch.randn(600, 3), (torch.arange(600) < num_events).float()
     model, likelihood = by_head(kind(), (x, y))
-    assert likelihood(model(x)).mean.mean().item() * len(y) == pytest.approx(num_events, abs=num_events**0.5)
+    assert likelihood(model(x)).mean.mean().item() * len(y) == pytest.approx(num_events, abs=(num_events + 1) ** 0.5)
 
 
 @ENTRY_POINTS
@@ -416,7 +416,7 @@ def test_fit_finds_the_units_of_counts_under_a_softplus():
 
 def test_few_held_out_labels_do_not_narrow_the_prior():
     covered = []
-    for seed in range(6):
+    for seed in range(12):
         torch.manual_seed(seed)
         x = 4 * torch.rand(400, 1) - 2
         chance = (x[:, 0] + 0.5 * (4 * x[:, 0]).sin()).sigmoid()

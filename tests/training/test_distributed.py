@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from examples import sharded_training
 from examples.benchmarks.measure import fresh_processes
-from gpytorch_dekl import DEKL, Ensemble, ExactLogEvidence, fit, log_evidence
+from gpytorch_dekl import DEKL, Ensemble, ExactLogEvidence, fit, log_evidence, refine
 from gpytorch_dekl.distributed import ShardedEnsemble
 from gpytorch_dekl.learners import whole_state
 
@@ -280,3 +280,25 @@ def test_ranks_agree_on_the_units_and_the_noise_of_a_fit_with_no_epochs(on_ranks
     assert_close(first, second)
     assert first[0].std() < 0.3
     assert 0.7 < first[1].mean() / first[0].std() < 2
+
+
+def refine_own_rows(rank):
+    (x, y), group = regression_data(120), dist.group.WORLD
+    y = y + 3 * (x[:, 1] > 0)
+    own = (x[:, 1] > 0) == bool(rank)  # No rank could learn the other's half alone.
+    mll = elbo(num_data=120)
+    fit(mll, (x[own], y[own]), group=group, callback=lambda history: len(history) == 20)
+    with pytest.raises(ValueError, match="Pass group="):
+        refine(mll.model, mll.likelihood, (x[own], y[own]))
+    with pytest.raises(TypeError, match="Pass that as group="):
+        refine(mll.model, mll.likelihood, (x, y), groups=group)
+    results = [mll.model(x).variance, mll.likelihood.noise]
+    for data, options in (((x[own], y[own]), {"group": group}), ((x, y), {})):
+        model, likelihood = refine(mll.model, mll.likelihood, data, **options)
+        assert (model(x).mean - y).square().mean() < 0.25
+        results += [model(x).mean, likelihood.noise]
+    return [result.detach() for result in results]
+
+
+def test_fit_and_refine_end_with_one_model_of_all_the_ranks_rows(on_ranks):
+    assert_close(*on_ranks(refine_own_rows), rtol=0, atol=0)
