@@ -122,7 +122,7 @@ class DEKLKernel(Kernel):
 
     def features(self, x: Inputs) -> Tensor:
         """Return Φ(x), ``(..., N, F)``, computed from the active columns of ``x``."""
-        return self._evaluate(self._active_columns(x), None)
+        return self._evaluate(self._active_columns(self._as_called(x)), None)
 
     def forward(
         self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **params: Any

@@ -167,20 +167,18 @@ class Folds(NamedTuple):
         return places[:-1][repeats], places[1:][repeats]
 
 
-def hold_out(groups: Tensor, strata: Tensor, generator: torch.Generator, was_seen: Tensor | None = None) -> Tensor:
+def hold_out(groups: Tensor, y: Tensor, generator: torch.Generator, *, are_labels: bool) -> Tensor:
     """Return the mask of one fold: a fifth of the groups, or at most 4,096. One group alone gives none.
 
     Args:
         groups: Each row's, numbered from 0.
-        strata: Each row's class. The fold gets its part of each.
+        y: The targets, ``(N,)``. The fold gets its part of each of their strata.
         generator: The source of the order.
-        was_seen: The rows that a model has trained on. Their groups are passed over.
+        are_labels: Whether they are. The only rows of a class stay out of the fold, as they could not be predicted.
     """
-    order = _circle(groups, strata, generator)
-    size = min(_arc(len(order), NUM_FOLDS), len(order) - 1, CHUNK_SIZE)
-    if was_seen is not None:
-        order = order[~torch.isin(order, groups[was_seen])]
-    return torch.isin(groups, order[:size])
+    order = _circle(groups, strata_of(y, are_labels=are_labels), generator)
+    is_held_out = torch.isin(groups, order[: min(_arc(len(order), NUM_FOLDS), len(order) - 1, CHUNK_SIZE)])
+    return is_held_out & torch.isin(y, y[~is_held_out]) if are_labels else is_held_out
 
 
 def strata_of(y: Tensor, *, are_labels: bool) -> Tensor:

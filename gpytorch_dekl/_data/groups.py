@@ -1,9 +1,11 @@
-"""Rows that are not independent: those of one subject, and neighbours in a series.
+"""Rows that are not independent: those of one subject, and overlapping windows of a series.
 
 An error that is measured on one of them, by a model that was trained on another, is too small. So they are held out
 together, as in blocked cross-validation.
 """
 
+from collections.abc import Iterable
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -12,20 +14,22 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from .._utils.checks import is_missing
+from .._utils.inputs import Inputs
 from .._utils.scales import normal_scores
 from .copies import first_of_each, label_copies
-from .standardization import Standardized
-from .summaries import Summary
+from .rows import Rows
+from .summaries import Summary, rows_first
 
-# The first rows that are examined for a series, and how many of those are compared with all the others.
-_EXAMINED_ROWS, _COMPARED_ROWS = 8192, 256
+# The first rows show whether they are windows. A few of their first columns are sought in the row before.
+_EXAMINED_ROWS, _EXAMINED_COLUMNS, _SOUGHT_COLUMNS = 128, 2048, 16
+# Among fewer rows, columns repeat each other by chance.
+_MIN_EXAMINED = 30
+# A column repeats another of the row before, if it differs from that by this part of what it does within a row.
+_REPEATS = 0.25
 # Targets with less autocorrelation than this count as independent. Sharing 4% of their variance hides little error.
 _INDEPENDENT = 0.2
-# Rows that lie at most this many places apart are neighbours. Near twins among less than this share of the rows hide
-# little error.
-_NEIGHBOURS, _TWIN_SHARE = 3, 0.05
 # A run is this many times as long as the targets stay correlated, so that most of its rows are far from its ends.
-# It is shorter if that is needed to leave this many runs.
+# It is shorter if that is needed to leave this many runs, of each class if the targets are labels.
 _RUN_LENGTH, _MIN_RUNS = 4, 5
 # A prior needs about this many rows, however few the groups are.
 MIN_ROWS = 50
@@ -48,16 +52,39 @@ def check_groups(groups: Any, num_rows: int | None) -> Tensor:
     return torch.from_numpy(np.unique(labels.astype(str) if labels.dtype.kind == "O" else labels, False, True)[1])
 
 
-def find_groups(summary: Summary) -> Tensor:
-    """Number the rows, so that copies share a number, and so do runs of neighbours if the rows are a series."""
-    return in_runs(summary, label_copies(summary.x, summary.y[:, None]))
+def are_windows(chunks: Iterable[Rows]) -> bool:
+    """Whether the rows of a pass are overlapping windows of a series: x[i + 1, j] ≈ x[i, k] for some other column k.
+
+    Mere likeness of neighbours would not do. Tables that are listed by class, town or recipe have that too.
+    """
+    first = list(islice(chain.from_iterable(map(_as_vectors, chunks)), _EXAMINED_ROWS))
+    x = torch.stack([row[: min(map(len, first))] for row in first])
+    # Indicators of levels that come in turn repeat each other too, so only columns of many values count.
+    x = x[:, 4 * (x.sort(0).values.diff(dim=0) > 0).sum(0) > len(x)]
+    if x.size(-1) < 2 or len(x) < _MIN_EXAMINED:
+        return False
+    earlier, later = ((part - part.mean(0)) / part.std(0) for part in (x[:-1], x[1:]))
+    sought = later.mT[:: -(-x.size(-1) // _SOUGHT_COLUMNS)]
+    to_earlier, to_same = (torch.cdist(sought, part.mT, p=1) for part in (earlier, later))
+    return bool((to_earlier < _REPEATS * to_same).any())
 
 
-def in_runs(summary: Summary, copies: Tensor) -> Tensor:
-    """Join the labels of copies into those of runs. A copy goes with the run of its first row."""
-    if (length := run_length(summary)) == 1:
-        return copies
-    return (first_of_each(copies) * (len(copies) // length) // len(copies)).unique(return_inverse=True)[1]
+def find_groups(summary: Summary, *, are_windows: bool, are_labels: bool) -> tuple[Tensor, Tensor | None]:
+    """Number the rows, so that copies share a number. For windows with correlated targets, also number their runs."""
+    copies, num_rows = label_copies(summary.x, summary.y[:, None]), len(summary.y)
+    if not are_windows or (lag := _first_independent_lag(summary.y)) <= 1:
+        return copies, None
+    least = _MIN_RUNS * (len(summary.y.unique()) if are_labels else 1)
+    num_runs = max(least, num_rows // (_RUN_LENGTH * lag))
+    # A copy goes with the run of its first row.
+    return copies, (first_of_each(copies) * num_runs // num_rows).unique(return_inverse=True)[1]
+
+
+def groups_of_table(x: Inputs, y: Tensor, *, are_labels: bool) -> tuple[Tensor, Tensor]:
+    """Number the copies among rows that are at hand, with targets ``(N, T)``, and then the blocks of their folds."""
+    rows = Rows(x, y, None, -2)
+    copies, runs = find_groups(Summary.of_rows(rows), are_windows=are_windows([rows]), are_labels=are_labels)
+    return copies.to(y.device), (copies if runs is None else runs).to(y.device)
 
 
 def few_of_each(rows: Tensor, groups: Tensor | None) -> Tensor:
@@ -69,13 +96,9 @@ def few_of_each(rows: Tensor, groups: Tensor | None) -> Tensor:
     return rows[by_group[rank < MIN_ROWS / (rank == 0).sum()].sort().values]
 
 
-def run_length(summary: Summary) -> int:
-    """Return how many consecutive rows belong together, which is 1 unless they are a series of near twins."""
-    x, y = summary.x[:_EXAMINED_ROWS], summary.y[:_EXAMINED_ROWS]
-    lag = _first_independent_lag(y)
-    if lag <= 1 or _is_sorted(y) or not _are_neighbours_nearest(x):
-        return 1
-    return max(1, min(_RUN_LENGTH * lag, len(y) // _MIN_RUNS))
+def _as_vectors(rows: Rows) -> Tensor:
+    parts = [part[:_EXAMINED_ROWS].detach().unsqueeze(-1).flatten(1) for part in rows_first(rows.x)]
+    return torch.cat([part[:, :_EXAMINED_COLUMNS].cpu().double() for part in parts], dim=-1).nan_to_num()
 
 
 def _first_independent_lag(y: Tensor) -> int:
@@ -83,24 +106,3 @@ def _first_independent_lag(y: Tensor) -> int:
     power = torch.fft.rfft(scores - scores.mean(), 2 * len(y)).abs().square()
     autocovariance = torch.fft.irfft(power)
     return int((autocovariance <= _INDEPENDENT * autocovariance[0]).byte().argmax())
-
-
-def _are_neighbours_nearest(x: Tensor) -> bool:
-    """Whether clearly more rows than by chance are more like one of their neighbours than like any other row.
-
-    A column that the rows are sorted by is left out. New rows may fall anywhere in it, also between two of these.
-    """
-    columns = x[:, ~_is_sorted(x)]
-    columns = Standardized.of_columns(columns)(columns)
-    places = torch.arange(len(x), device=x.device)
-    compared = places[:: -(-len(x) // _COMPARED_ROWS)]
-    distances, apart = torch.cdist(columns[compared], columns), (compared[:, None] - places).abs()
-    to_neighbour = distances.masked_fill((apart == 0) | (apart > _NEIGHBOURS), torch.inf).amin(-1)
-    to_other = distances.masked_fill(apart <= _NEIGHBOURS, torch.inf).amin(-1)
-    by_chance = 2 * _NEIGHBOURS / len(x)
-    return bool((to_neighbour < to_other).double().mean() > _TWIN_SHARE + 2 * by_chance)
-
-
-def _is_sorted(values: Tensor) -> Tensor:
-    steps = values.diff(dim=0)
-    return (steps >= 0).all(0) | (steps <= 0).all(0)

@@ -78,20 +78,33 @@ class LoaderSource(Source):
         return self._with_batches(self._places if size else [list(chain.from_iterable(self._places))]).chunks(size)
 
     def by_place(self) -> Iterator[Rows]:
-        if not _has_places(self._loader):
-            return self.once()
-        places = list(chain.from_iterable(self._places))
-        if self._loader.collate_fn is default_collate and places == sorted(places):
-            return self.once()
+        places = list(chain.from_iterable(self._places)) if _has_places(self._loader) else []
+        if not places or (self._loader.collate_fn is default_collate and places == sorted(places)):
+            yield from self.once()
+            return
         # Any other collate_fn may reorder its batch. So it gets one row at a time, twice over in case it squeezes.
-        pairs = self._with_batches([[place, place] for place in sorted(places)])
-        return (next(rows.chunks(1)) for rows in pairs.chunks(None))
+        try:
+            for rows in self._with_batches([[place, place] for place in sorted(places)]).chunks(None):
+                yield next(rows.chunks(1))
+        except IndexError as error:
+            raise ValueError(
+                "The collate_fn gave no row for one of the data set's. Leave such rows out with a Subset, or pass "
+                "validation=."
+            ) from error
 
-    def select(self, is_kept: Tensor) -> Source:
-        left_out = set(compress(sorted(chain.from_iterable(self._places)), (~is_kept).tolist()))
-        batches = ([place for place in batch if place not in left_out] for batch in self._places)
-        part = self._with_batches(_Without(self._loader.batch_sampler, left_out))
-        return part._replace(_places=list(filter(None, batches)))
+    def by_place_of(self, values: Tensor) -> Tensor:
+        places = list(chain.from_iterable(self._places))
+        return values[sorted(range(len(places)), key=places.__getitem__)]
+
+    def split(self, is_held_out: Tensor) -> tuple[Source, Source]:
+        places = set(compress(sorted(chain.from_iterable(self._places)), is_held_out.tolist()))
+        others, held_out = (
+            [part for batch in self._places if (part := [place for place in batch if (place in places) == is_out])]
+            for is_out in (False, True)
+        )
+        # Training keeps the user's sampler. Held-out rows come once each.
+        training = self._with_batches(_Without(self._loader.batch_sampler, places))
+        return training._replace(_places=others), self._with_batches(held_out)._replace(_places=held_out)
 
     def plan_steps(self, size: int | None, generator: torch.Generator | None, group: Group) -> int | None:
         if group is None:

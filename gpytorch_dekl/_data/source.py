@@ -78,9 +78,13 @@ class Source(ABC):
         """As :meth:`once`, and surely in the order of the rows' places."""
         return self.once()
 
+    def by_place_of(self, values: Tensor) -> Tensor:
+        """Take a value for each place that :meth:`once` fetches in turn, and sort them by their places."""
+        return values
+
     @abstractmethod
-    def select(self, is_kept: Tensor) -> "Source":
-        """Return the source of some rows, from a mask in the order of :meth:`by_place`."""
+    def split(self, is_held_out: Tensor) -> tuple["Source", "Source"]:
+        """Return the other rows and the held-out ones, from a mask in the order of :meth:`by_place`."""
 
     @abstractmethod
     def plan_steps(self, size: int | None, generator: torch.Generator | None, group: Group) -> int | None:

@@ -1,4 +1,4 @@
-"""A few numbers for each row, from which copies and near twins are found without holding the rows."""
+"""A few numbers for each row, from which copies are found without holding the rows."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._utils.inputs import leaves
+from .._utils.inputs import Inputs, leaves
 from .rows import Rows
 
-# Enough columns to tell a copy of a row from a chance repeat, and a near row from a far one.
+# Enough columns to tell a copy of a row from a chance repeat.
 _WIDTH = 16
 # Knuth's 64-bit multiplier. Products wrap round, so their sums are exact in any order.
 _MULTIPLIER = 6364136223846793005
@@ -57,9 +57,13 @@ class Summary(NamedTuple):
         return cls(*map(torch.cat, zip(*parts, strict=True)))
 
 
+def rows_first(x: Inputs) -> list[Tensor]:
+    """Return the parts of the inputs, with the rows along the first dimension."""
+    return [x.movedim(-2, 0)] if isinstance(x, Tensor) else leaves(x)
+
+
 def _summarise(rows: Rows) -> Summary:
-    parts = [rows.x.movedim(-2, 0)] if isinstance(rows.x, Tensor) else leaves(rows.x)
-    x = _folded(torch.cat([_folded(part, _WIDTH) for part in parts], dim=-1), _WIDTH)
+    x = _folded(torch.cat([_folded(part, _WIDTH) for part in rows_first(rows.x)], dim=-1), _WIDTH)
     y = _folded(rows.y.movedim(rows.row_dim, 0), 1)
     bits = torch.cat([x, y], dim=-1).view(torch.int64)
     powers = bits.new_full((_WIDTH + 1,), _MULTIPLIER).cumprod(0)

@@ -51,10 +51,13 @@ class TensorSource(Source):
             return map(self._place, self.whole.chunks(size))
         return map(self._take, torch.arange(self.num_places, device="cpu").split(size or self.num_places))
 
-    def select(self, is_kept: Tensor) -> Source:
-        if self.in_memory:
-            return self._replace(whole=self.whole.where(is_kept))
-        return self._replace(_numbers=is_kept.nonzero().squeeze(-1))
+    def split(self, is_held_out: Tensor) -> tuple[Source, Source]:
+        def part(mask: Tensor) -> Source:
+            if self.in_memory:
+                return self._replace(whole=self.whole.where(mask))
+            return self._replace(_numbers=mask.nonzero().squeeze(-1))
+
+        return part(~is_held_out), part(is_held_out)
 
     def plan_steps(self, size: int | None, generator: torch.Generator | None, group: Group) -> int:
         counts, size = collectives.gather(self.num_places, group), size or self.num_places

@@ -10,12 +10,9 @@ from gpytorch.likelihoods import Likelihood
 from torch import Generator, Tensor, nn
 from torch.utils._pytree import tree_map
 
-from .._data.copies import label_copies
 from .._data.folds import Folds, strata_of
-from .._data.groups import check_groups, in_runs
+from .._data.groups import check_groups, groups_of_table
 from .._data.reading import Data, open_source
-from .._data.rows import Rows
-from .._data.summaries import Summary
 from .._files import StoredNetwork
 from .._utils.inputs import Inputs, Placement, leaves, rows_shape, select_rows
 from .._utils.layouts import RowsFirst
@@ -58,7 +55,7 @@ def cross_fit(
         data: ``(x, y)`` or a DataLoader, as for :func:`fit`. All rows are held in memory. y is in its own units,
             and NaN is a missing target.
         groups: Each row's subject, ``(N,)``. The error bars are then those for new subjects. By default, copies of a
-            row are held out together, and so are runs of neighbours in a series.
+            row are held out together, and so are runs of overlapping windows.
         generator: The source of all draws. The default is a fixed seed.
         num_steps: Training steps. The default follows the number of rows.
         lr: The peak learning rate.
@@ -172,11 +169,7 @@ def _all_rows(
 
 def _folds(x: Inputs, y: Tensor, groups: Tensor | None, are_labels: bool, size: int, generator: Generator) -> Folds:
     """Return the folds of this many members. Copies are one observation, and runs in a series lie in one fold."""
-    blocks = groups
-    if groups is None:
-        summary = Summary.of_rows(Rows(x, y, None, -2))
-        groups = label_copies(summary.x, summary.y[:, None]).to(y.device)
-        blocks = in_runs(summary, groups)
+    groups, blocks = groups_of_table(x, y, are_labels=are_labels) if groups is None else (groups, groups)
     if (groups == groups[0]).all():
         raise ValueError("cross_fit needs 2 or more distinct rows or groups, so that one can be held out; got 1.")
     strata = strata_of(y[:, 0], are_labels=are_labels)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from .._data.distinct import DistinctRows
+from .._data.groups import are_windows
 from .._data.reading import Data, open_source, sample_rows
 from .._data.source import Source
 from .._data.summaries import Summary
@@ -34,7 +35,7 @@ from ._features import choose_features, may_have_learned, raw_columns
 from ._functions import Trained, check_model, freeze, is_network
 from ._linearised import Refinement, Tables, infer
 from ._network import RefinedFeatures, assemble
-from ._refined_rows import distinct_rows, draw_held_out, groups_of
+from ._refined_rows import choose_held_out, distinct_rows
 from ._rows import check_data, check_likelihood, check_precision, class_batch, response_to_fit
 
 # Fewer rows than this cannot improve on the error bars of a network that has learned from other rows.
@@ -77,7 +78,7 @@ def refine(
             Rows of ``data`` that :func:`fit` held out do the same. With neither, the error bars are as wide as those
             of a model that has no network.
         groups: The subject of each row of ``data``, ``(N,)``, as for :func:`fit`. The error bars are then those for new
-            subjects. By default, runs of neighbours in a series count as groups.
+            subjects. The default is those that it was given, or else runs of overlapping windows.
         keep_mean: Leave the latent mean exactly as the model gives it, and only add the error bars.
         layers: The names of the modules whose linear and convolutional layers become Bayesian. By default they are the
             last ones, up to half a million weights.
@@ -143,18 +144,16 @@ def refine(
         if has_learned and validation is None and features.input_units is None:
             raw = raw_columns(sample, features.linear_units.scale, generator)
 
-        notes: list[tuple[Summary, Tensor, Tensor | None]] = []
+        notes: list[tuple[Summary, Tensor, Tensor]] = []
         tables = Tables(*store(_tables(rows, trained, features, raw, response, notes, bar)))
         if (is_absent := response.targets(tables.y).isnan().all(0)).any():
             raise ValueError(f"Every value of target {int(is_absent.nonzero()[0])} is NaN. Leave that output out.")
-        summaries, flags, given = zip(*notes, strict=True)
-        summary = Summary.joined(summaries)
-        is_held_out = torch.cat(flags) | torch.isin(summary.keys, known_keys)
-        together, dependent = groups_of(summary, None if groups is None else torch.cat(given).cpu())
-        saw_held_out = has_learned and not is_held_out.any()
+        has_windows = any(collectives.gather(are_windows(source.by_place()), group))
+        is_held_out, dependent, is_unseen = choose_held_out(
+            notes, known_keys, has_windows, response.has_temperature, generator
+        )
+        saw_held_out = has_learned and not is_unseen
         tables = tables if saw_held_out else tables._replace(raw=tables.raw[:, :0])
-        if not is_held_out.any():
-            is_held_out = draw_held_out(together, summary.y, response, generator)
 
         bar.set_postfix_str("fitting the posterior")
         adopt_base_rates(response.likelihood, tables.y[:, 0].to(placement.device))
@@ -190,7 +189,7 @@ def _tables(
     features: RefinedFeatures,
     raw: Callable[[Inputs], Tensor] | None,
     response: Response,
-    notes: list[tuple[Summary, Tensor, Tensor | None]],
+    notes: list[tuple[Summary, Tensor, Tensor]],
     bar: tqdm,
 ) -> Iterator[Tables]:
     """Make one pass. Append to a list the summary of each chunk's rows, which are held out, and their groups."""
@@ -203,7 +202,8 @@ def _tables(
             of_x = linear[:, :0] if raw is None else raw(chunk.x)
             yield Tables(check_computed(linear), columns, of_x, outputs, known, response.pack(chunk).to(linear))
             is_held_out = torch.full((chunk.num_rows,), chunk.is_held_out, device="cpu")
-            notes.append((Summary.of_rows(chunk), is_held_out, chunk.group))
+            subjects = torch.full((chunk.num_rows,), -1, device="cpu") if chunk.group is None else chunk.group.cpu()
+            notes.append((Summary.of_rows(chunk), is_held_out, subjects))
             bar.update(chunk.num_rows)
 
 

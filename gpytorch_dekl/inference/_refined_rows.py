@@ -1,22 +1,21 @@
 """The rows of a refinement, and which of them are held out."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._data.distinct import DistinctRows
-from .._data.folds import hold_out, strata_of
-from .._data.groups import check_groups, find_groups, run_length
+from .._data.folds import hold_out
+from .._data.groups import check_groups, find_groups
 from .._data.reading import with_values
 from .._data.rows import Rows
 from .._data.source import Source
 from .._data.summaries import Summary
 from .._utils import collectives
 from .._utils.collectives import Group
-from ..likelihoods import Response
 from ..training import FitRecord
 
 
@@ -35,7 +34,8 @@ def distinct_rows(
         num_rows = len(split.is_held_out)
         has_places = source.num_places == num_rows and split.has_places_in(Summary.of(source.by_place(), num_rows))
         if all(collectives.gather(has_places, group)):
-            parts = [(source.select(~split.is_held_out), False), (source.select(split.is_held_out), True)]
+            parts = list(zip(source.split(split.is_held_out), (False, True), strict=True))
+            labels = split.groups if labels is None else labels
             labels = None if labels is None else labels[split.is_held_out.argsort(stable=True)]
         else:
             keys = split.held_out_keys
@@ -49,24 +49,40 @@ def distinct_rows(
         if labels is not None:
             chunks = (rows._replace(group=own.to(rows.y.device)) for rows, own in with_values(chunks, labels))
         yield from chunks
-        for rows in () if validation is None else validation.once():
-            yield rows._replace(group=torch.full((rows.num_rows,), -1, device=rows.y.device), is_held_out=True)
+        if validation is not None:
+            yield from (rows._replace(is_held_out=True) for rows in validation.once())
 
     if group is None:
         return DistinctRows(read), keys
     return DistinctRows(lambda: (rows.to(source.placement) for rows in collectives.each_in_turn(read(), group))), keys
 
 
-def groups_of(summary: Summary, given: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """Number the rows that are held out together. Return the numbers again if those are subjects, or runs."""
-    if given is not None:  # A validation row has -1, and is a subject of its own.
+def choose_held_out(
+    notes: Sequence[tuple[Summary, Tensor, Tensor]],
+    known_keys: Tensor,
+    are_windows: bool,
+    are_labels: bool,
+    generator: torch.Generator,
+) -> tuple[Tensor, Tensor | None, bool]:
+    """Return the rows that calibrate, each row's subject or run if there are such, and whether the first are unseen.
+
+    Args:
+        notes: For each chunk, its summary, which of its rows the network has not seen, and their subjects or -1.
+        known_keys: Those of further unseen rows.
+        are_windows: Whether the rows overlap.
+        are_labels: Whether the targets are.
+        generator: The source of a fold, which is drawn if no row is unseen.
+    """
+    summaries, flags, subjects = zip(*notes, strict=True)
+    summary, given = Summary.joined(summaries), torch.cat(subjects)
+    is_unseen = torch.cat(flags) | torch.isin(summary.keys, known_keys)
+    if (given >= 0).any():  # A validation row is a subject of its own.
         groups = given.where(given >= 0, -1 - torch.arange(len(given), device="cpu")).unique(return_inverse=True)[1]
-        return groups, groups
-    groups = find_groups(summary)
-    return groups, groups if run_length(summary) > 1 else None
-
-
-def draw_held_out(groups: Tensor, y: Tensor, response: Response, generator: torch.Generator) -> Tensor:
-    """Choose about a fifth of the rows. The only rows of a class cannot be predicted, and would veto any wide prior."""
-    is_held_out = hold_out(groups, strata_of(y, are_labels=response.has_temperature), generator)
-    return is_held_out & torch.isin(y, y[~is_held_out]) if response.has_temperature else is_held_out
+        dependent: Tensor | None = groups
+        is_unseen &= ~torch.isin(groups, groups[~is_unseen])
+    else:
+        copies, dependent = find_groups(summary, are_windows=are_windows, are_labels=are_labels)
+        groups = copies if dependent is None else dependent
+    if is_unseen.any():
+        return is_unseen, dependent, True
+    return hold_out(groups, summary.y, generator, are_labels=are_labels), dependent, False

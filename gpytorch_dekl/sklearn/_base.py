@@ -17,9 +17,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor, nn
 
 from .._data.copies import first_copies, label_copies
-from .._data.groups import check_groups, in_runs
-from .._data.rows import Rows
-from .._data.summaries import Summary
+from .._data.groups import check_groups, groups_of_table
 from .._files import archive
 from .._utils.memory import CHUNK_NUMEL, CHUNK_ROWS, join_rows
 from .._utils.modes import frozen_copy
@@ -230,15 +228,14 @@ class Estimator(BaseEstimator):
         def tensor(values: Any) -> Tensor:
             return torch.as_tensor(values, device=self.device)
 
-        copies = label_copies(tensor(x), tensor(y).view(len(y), -1))
+        targets = tensor(y).view(len(y), -1)
+        copies = label_copies(tensor(x), targets)
         is_first = first_copies(copies).cpu().numpy()
         subjects = None if subjects is None else subjects[indices]
         group_ids = copies.cpu().numpy() if subjects is None else subjects
         blocks = group_ids if folds is None else keeping_whole(folds[indices], group_ids)
         if self.cv is None and groups is None:
-            blocks = (
-                in_runs(Summary.of_rows(Rows(tensor(x), tensor(y).view(len(y), -1), None, -2)), copies).cpu().numpy()
-            )
+            blocks = groups_of_table(tensor(x), targets, are_labels=is_classifier(self))[1].cpu().numpy()
         pairs = [[np.flatnonzero(np.isin(indices, rows)) for rows in backtest] for backtest in backtests]
         for own in [blocks, *(group_ids[train] for train, _ in pairs)]:
             if (count := len(np.unique(own))) < 2:

@@ -1,6 +1,6 @@
 """A fit's whole state in one file, which does not depend on how the learners were split over ranks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from .._data.source import Source
 from .._files import archive
 from .._utils import collectives
 from ..learners import own_state, whole_state
@@ -72,16 +73,16 @@ class Checkpoint:
         if content is not None:
             self._check(content)
 
-    def held_out(self, *, are_labels: bool) -> Callable[[Any], Tensor] | None:
-        """Return a function from the summary of this rank's rows to those that the saved run held out."""
-        if self._content is None:
+    def held_out(self, source: Source, *, are_labels: bool) -> Tensor | None:
+        """Return the mask of this rank's rows that the saved run held out."""
+        if self._content is None or source.num_places is None:
             return None
         if (masks := self._content["held_out"]) is None:
-            return partial(_old_checkpoints.held_out, are_labels=are_labels)
+            return _old_checkpoints.held_out(source, are_labels=are_labels)
         # Rows that were split over another number of ranks have other places.
         if len(self._content["settings"]["data"]) != len(self.settings["data"]):
             return None
-        return lambda _: masks[collectives.rank(self._group) % len(masks)]
+        return masks[collectives.rank(self._group) % len(masks)]
 
     def save(self, loop: Loop, generators: Sequence[torch.Generator], is_held_out: Tensor | None) -> None:
         """Write the state after an epoch."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._data.rows import Rows
 from .._data.source import Source
 from .._utils.memory import CHUNK_ROWS
-from ._batches import independent_shape
+from ._batch_mode import independent_shape
 from ._compiled import compiled_step
 from ._loop import Loop
 from ._objective import Objective

@@ -72,8 +72,9 @@ def _predictions(objective: Objective, rows: Rows) -> tuple[Tensor, ...]:
 def _one_of(likelihood: Likelihood, shape: torch.Size, number: int) -> Likelihood:
     """Return a float64 copy of one likelihood of a batch."""
     own = copy.deepcopy(likelihood).double()
-    for parameter in own.parameters():
-        parameter.data = parameter.view(shape.numel(), -1)[number]
+    for tensor in chain(own.parameters(), own.buffers()):  # Constraints and priors may have the batch shape too.
+        if shape and tensor.shape[:-1] == shape:
+            tensor.data = tensor.flatten(0, -2)[number]
     return own
 
 

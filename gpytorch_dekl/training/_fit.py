@@ -85,7 +85,7 @@ def fit(
         validation: Held-out data. The epoch with the best log predictive density on it is restored. The state
             before the first epoch does not compete.
         groups: Each row's subject, ``(N,)``. Whole subjects are held out, so the error bars are those for new ones.
-            By default, copies of a row are held out together, and so are runs of neighbours in a series.
+            By default, copies of a row are held out together, and so are runs of overlapping windows.
         epochs: The largest number of passes over the data. By default ``fit`` chooses, up to 1,000.
         batch_size: Rows per step, for ``(x, y)``. An ``ExactGP`` always takes all its rows.
         lr: The learning rate of the default optimiser. With ``epochs`` the default is 0.001. Without, it is 0.01, and
@@ -135,7 +135,8 @@ def fit(
     keep_freed_memory()
     ranks.share_randomness(objective.device, generator)
     adopts_units = is_automatic and takes_units(mll.model)
-    source, given = _open(objective, data, validation, group, adopts_units)
+    may_promote = adopts_units and not (saved and saved["format_version"] < 4)  # A saved run keeps its dtype.
+    source, given = _open(objective, data, validation, group, may_promote)
     stepper = Stepper(mll, resolve_optimizers(mll, optimizer, lr), scheduler, max_grad_norm, ranks)
     settings: dict[str, Any] = {
         "batch_size": plain(batch_size),
@@ -158,7 +159,7 @@ def fit(
 
     training, held_out = source, None if given is None else Validation(given)
     if holds_out:
-        resumed = saver and saver.held_out(are_labels=objective.response.has_temperature)
+        resumed = None if saver is None else saver.held_out(source, are_labels=objective.response.has_temperature)
         training, held_out = split_rows(objective, source, groups, group, resumed)
     if not objective.is_evidence:
         objective.check_num_data(training.plan_steps(None if objective.is_exact else batch_size, generator, group) or 0)
@@ -208,12 +209,12 @@ def _check_options(patience: int | None, callback: Any, groups: Any, *, has_vali
 
 
 def _open(
-    objective: Objective, data: Data, validation: Data | None, group: Group, adopts_units: bool
+    objective: Objective, data: Data, validation: Data | None, group: Group, may_promote: bool
 ) -> tuple[Source, Source | None]:
-    """Return the checked sources of the data and of any validation data."""
+    """Return the checked sources. If float32 would lose the data's variation, the objective may turn to float64."""
     mll, model = objective.mll, objective.model
     source = open_source(data, Placement.of(model))
-    if adopts_units and any(collectives.gather(source.rounded_part() is not None, group)):
+    if may_promote and any(collectives.gather(source.rounded_part() is not None, group)):
         source.placement = Placement.of(mll.double().model)
     latents = partial(latents_of, model)
     _, held_out = open_rows(source, validation, latents, mll.likelihood, allow_nan=skips_missing_targets(mll))

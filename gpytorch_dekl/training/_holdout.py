@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._data.folds import hold_out, strata_of
-from .._data.groups import check_groups, find_groups
+from .._data.folds import hold_out
+from .._data.groups import are_windows, check_groups, find_groups
 from .._data.rows import Rows
 from .._data.source import Source
 from .._data.standardization import far_bounds
@@ -30,26 +30,29 @@ class Split(NamedTuple):
     by its values.
 
     Attributes:
-        targets: The checksum of the targets, in the order of their places.
+        checksum: Of the targets, in the order of their places.
         is_held_out: By place, the rows that it has not trained on.
+        groups: By place, the subjects that the user gave, if any.
         held_out_keys: With ``trained_keys``, the values of the rows of all ranks and of all its fits.
     """
 
-    targets: str
+    checksum: str
     is_held_out: Tensor
+    groups: Tensor | None
     held_out_keys: Tensor
     trained_keys: Tensor
 
     def has_places_in(self, summary: Summary) -> bool:
         """Whether these rows start with those of the split."""
-        return fingerprint(summary.y[: len(self.is_held_out)].float()) == self.targets
+        return fingerprint(summary.y[: len(self.is_held_out)].float()) == self.checksum
 
-    def was_trained_on(self, summary: Summary) -> Tensor:
-        """Return the mask of those among these rows."""
-        was_seen = torch.isin(summary.keys, self.trained_keys)
+    def find_in(self, summary: Summary) -> tuple[Tensor, Tensor]:
+        """Return which of these rows were trained on, and which were held out."""
+        was_trained, was_held_out = (torch.isin(summary.keys, keys) for keys in (self.trained_keys, self.held_out_keys))
         if self.has_places_in(summary):
-            was_seen[: len(self.is_held_out)] = ~self.is_held_out
-        return was_seen
+            places = slice(len(self.is_held_out))
+            was_trained[places], was_held_out[places] = ~self.is_held_out, self.is_held_out
+        return was_trained, was_held_out
 
 
 class FitRecord(NamedTuple):
@@ -93,7 +96,7 @@ class Validation(NamedTuple):
 
 
 def split_rows(
-    objective: Objective, source: Source, groups: Any, row_group: Group, saved: Any
+    objective: Objective, source: Source, groups: Any, row_group: Group, saved: Tensor | None
 ) -> tuple[Source, Validation]:
     """Return the rows to train on and those to hold out. The choice is always the same.
 
@@ -102,35 +105,43 @@ def split_rows(
         source: This rank's rows.
         groups: Each one's subject, or ``None``.
         row_group: The ranks that split the rows.
-        saved: A function from the rows' summary to the mask that a checkpoint's run held out, or ``None``.
+        saved: The mask that a checkpoint's run held out, if there is one.
     """
     if source.num_places is None or (row_group is not None and source.whole is None):
-        kind = "a stream, whose rows have no places" if source.num_places is None else "a DataLoader under group="
-        raise ValueError(f"fit cannot hold out rows of {kind}. Pass validation=, or epochs= to hold none out.")
+        kind = (
+            "under group=" if source.num_places else "that streams or has batch_size=None, so that they have no places"
+        )
+        raise ValueError(f"fit cannot hold out rows of a DataLoader {kind}. Pass validation=, or epochs= for none.")
     objective.check_num_data(sum(collectives.gather(source.num_places, row_group)))
-    groups = None if groups is None else check_groups(groups, source.num_places)
-    summary = Summary.of(source.by_place(), source.num_places)
-    groups = find_groups(summary) if groups is None else groups
+    given = None if groups is None else check_groups(groups, source.num_places)
+    summary, are_labels = Summary.of(source.by_place(), source.num_places), objective.response.has_temperature
+    if (groups := given) is None:
+        copies, runs = find_groups(summary, are_windows=are_windows(source.by_place()), are_labels=are_labels)
+        groups = copies if runs is None else runs
+    fold = hold_out(groups, summary.y, torch.Generator().manual_seed(0), are_labels=are_labels)
 
-    record, strata = FitRecord.of(objective.model), strata_of(summary.y, are_labels=objective.response.has_temperature)
-    is_unseen = record.split is not None or (not record.trained and is_untrained(objective.model))
-    was_seen = None if record.split is None else record.split.was_trained_on(summary)
-    is_held_out = hold_out(groups, strata, torch.Generator().manual_seed(0), was_seen)
-    if not is_held_out.any():
-        is_unseen, is_held_out = False, hold_out(groups, strata, torch.Generator().manual_seed(0))
-    is_held_out = _without_far_rows(is_held_out, summary.x) if saved is None else saved(summary)
-    if not is_held_out.any():
+    record = FitRecord.of(objective.model)
+    is_unseen = not record.trained and is_untrained(objective.model)
+    if record.split is not None:
+        was_trained, was_held_out = record.split.find_in(summary)
+        unseen = (fold | was_held_out) & ~torch.isin(groups, groups[was_trained])
+        # If no row is recognised, these may be the same rows in other units.
+        if is_unseen := bool(was_trained.any() and unseen.any()):
+            fold = unseen
+    is_held_out = _without_far_rows(fold, summary.x) if saved is None else saved
+    if not all(collectives.gather(bool(is_held_out.any()), row_group)):
         raise ValueError(
-            "fit needs 2 or more distinct rows or groups to hold one out, got 1. Pass epochs= to hold none out."
+            "fit needs 2 or more distinct rows or groups to hold one out, and of labels 2 or more of some class. Pass "
+            "epochs= to hold none out."
         )
 
     earlier = [] if record.split is None else [record.split.trained_keys]
     held_out_keys = torch.cat(collectives.gather(summary.keys[is_held_out], row_group))
     trained_keys = torch.cat([*earlier, *collectives.gather(summary.keys[~is_held_out], row_group)])
-    split = Split(fingerprint(summary.y.float()), is_held_out, held_out_keys, trained_keys)
+    split = Split(fingerprint(summary.y.float()), is_held_out, given, held_out_keys, trained_keys)
     num_groups = sum(collectives.gather(len(groups[is_held_out].unique()), row_group))
-    is_unseen = all(collectives.gather(is_unseen, row_group))
-    return source.select(~is_held_out), Validation(source.select(is_held_out), num_groups, is_unseen, split)
+    training, held_out = source.split(is_held_out)
+    return training, Validation(held_out, num_groups, all(collectives.gather(is_unseen, row_group)), split)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._data.copies import label_copies
 from .._data.folds import Folds
+from .._data.source import Source
 from .._data.summaries import Summary
 from .._files import archive
 from .._utils.checksums import fingerprint
@@ -41,13 +42,17 @@ def frozen_state(checkpoint: Path, content: dict[str, Any], own: dict[str, Any])
     )
 
 
-def held_out(summary: Summary, *, are_labels: bool) -> Tensor:
-    """Return the rows that format 3 held out, and did not record. It ordered the classes by a hash of their labels."""
+def held_out(source: Source, *, are_labels: bool) -> Tensor:
+    """Return the rows that format 3 held out, and did not record.
+
+    It read them in the order of their batches, and ordered the classes by a hash of their labels.
+    """
+    summary = Summary.of(source.once(), source.num_places or 0)
     groups, bits = label_copies(summary.x, summary.y[:, None]), summary.y.float().view(torch.int32).long()
     hashes = (bits ^ (bits >> 16)) * 6364136223846793005 % 2**53
     strata = hashes.unique(return_inverse=True)[1] if are_labels else None
     folds = Folds.draw(torch.ones_like(summary.y), 6, torch.Generator().manual_seed(0), groups=groups, strata=strata)
-    return torch.isin(groups, groups[folds.parts()[0][:4096]])
+    return source.by_place_of(torch.isin(groups, groups[folds.parts()[0][:4096]]))
 
 
 def with_validation(content: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:

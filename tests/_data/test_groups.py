@@ -4,8 +4,8 @@ import pytest
 import torch
 from helpers import sliding_windows
 
-from gpytorch_dekl._data.folds import hold_out, strata_of
-from gpytorch_dekl._data.groups import find_groups, run_length
+from gpytorch_dekl._data.folds import hold_out
+from gpytorch_dekl._data.groups import are_windows, groups_of_table
 from gpytorch_dekl._data.rows import Rows
 from gpytorch_dekl._data.standardization import Standardized
 from gpytorch_dekl._data.summaries import Summary
@@ -23,6 +23,10 @@ INDEPENDENT = {
     "at random": lambda: torch.randn(400, 5),
     "sorted line": lambda: torch.linspace(-3, 3, 400)[:, None],
     "sorted by a column": lambda: by_column(torch.randn(400, 3)),
+    "listed by class": lambda: 5 * torch.randn(20, 8).repeat_interleave(20, 0) + torch.randn(400, 8),
+    "powers of a sorted line": lambda: torch.linspace(-3, 3, 400)[:, None] ** torch.arange(1, 7),
+    "levels in turn": lambda: torch.cat([torch.eye(8).repeat(50, 1), torch.randn(400, 2).cumsum(0)], dim=-1),
+    "slow sensors": lambda: torch.randn(400, 6).cumsum(0),
     "grid": lambda: torch.cartesian_prod(torch.linspace(-2, 2, 10), torch.linspace(-2, 2, 40)),
 }
 
@@ -31,29 +35,45 @@ INDEPENDENT = {
 @pytest.mark.parametrize("kind", INDEPENDENT)
 def test_independent_rows_are_no_series_however_they_are_sorted(kind, seed):
     torch.manual_seed(seed)
-    x = INDEPENDENT[kind]()
-    y = x.sum(-1).sin() + 0.1 * torch.randn(400)
-    assert run_length(summary(x, y)) == 1
-    assert run_length(summary(x[y.argsort()], y.sort().values)) == 1
+    assert not are_windows([Rows(INDEPENDENT[kind](), torch.zeros(400), None, -1)])
 
 
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("width", [12, 24, 100])
-def test_windows_are_held_out_in_long_runs_with_their_copies(width, seed):
+WINDOWS = {
+    "plain": lambda x: x,
+    "newest first": lambda x: x.flip(-1),
+    "scaled by column": lambda x: (x - x.mean(0)) / x.std(0) * torch.rand(x.size(-1)).add(1),
+    "jittered": lambda x: x + 0.02 * torch.randn_like(x),
+    "among other columns": lambda x: torch.cat([torch.randn(len(x), 5), x], dim=-1),
+    "with channels": lambda x: {"steps": torch.stack([x, x.exp()], dim=-1)},
+}
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("width", [3, 24, 100])
+@pytest.mark.parametrize("kind", WINDOWS)
+def test_windows_are_held_out_in_long_runs(kind, width, seed):
     torch.manual_seed(seed)
     x, y = sliding_windows(400, width)
-    groups = find_groups(summary(x.repeat(2, 1), y.repeat(2)))
-    assert torch.equal(groups[:400], groups[400:])
-    is_held_out = hold_out(find_groups(summary(x, y)), torch.zeros(400).long(), torch.Generator().manual_seed(seed))
+    _, runs = groups_of_table(WINDOWS[kind](x), y[:, None], are_labels=False)
+    is_held_out = hold_out(runs, y, torch.Generator().manual_seed(seed), are_labels=False)
     assert 50 <= is_held_out.sum() <= 120
     assert is_held_out.int().diff().abs().sum() <= 4
+
+
+def test_windows_keep_their_copies_and_leave_every_class_on_both_sides():
+    (x, _), labels = sliding_windows(600, 24), torch.randperm(6).repeat_interleave(100).double()
+    _, runs = groups_of_table(x.repeat(2, 1), labels.repeat(2)[:, None], are_labels=True)
+    assert torch.equal(runs[:600], runs[600:])
+    _, runs = groups_of_table(x, labels[:, None], are_labels=True)
+    counts = labels[hold_out(runs, labels, torch.Generator(), are_labels=True)].long().bincount(minlength=6)
+    assert ((counts >= 10) & (counts <= 40)).all()
 
 
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("are_labels", [False, True])
 def test_rare_events_are_on_both_sides(are_labels, seed):
     y = (torch.randperm(500) < 10).double()
-    is_held_out = hold_out(torch.arange(500), strata_of(y, are_labels=are_labels), torch.Generator().manual_seed(seed))
+    is_held_out = hold_out(torch.arange(500), y, torch.Generator().manual_seed(seed), are_labels=are_labels)
     assert y[is_held_out].sum() in (2, 3)
 
 

@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+from gpytorch.constraints import Interval
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
 from gpytorch.mlls import VariationalELBO
 from gpytorch.variational import (
@@ -132,6 +133,40 @@ def test_later_fits_hold_out_no_row_that_an_earlier_one_trained_on(kind):
         assert held_out(pair).sum() >= size // 6
         assert not was_seen[order[held_out(pair)]].any()
         was_seen[order[~held_out(pair)]] = True
+        assert was_seen[size - 20 : size].sum() >= 10
+
+
+def test_rows_in_other_units_are_not_taken_for_new_ones():
+    x, y = rows(80)
+    pair = fitted((x[:60], y[:60]), 60, callback=briefly)
+    assert FitRecord.of(fitted((1.01 * x, 1.01 * y), 80, pair=pair, callback=briefly)[0]).split is None
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, 4])
+def test_small_batches_score_all_the_held_out_rows(batch_size):
+    (x, y), losses = rows(20), []
+    for data in ((x, y), DataLoader(TensorDataset(x, y), batch_size, shuffle=True)):
+        torch.manual_seed(1)
+        mll = VariationalELBO(GaussianLikelihood(), DEKL(MLPEnsemble(3)), 20)
+        losses.append(fit(mll, data, lr=1e-9, callback=briefly).validation_loss)
+    assert_close(*losses, rtol=0, atol=1e-5)
+
+
+@pytest.mark.usefixtures("few_features")
+def test_refine_keeps_subjects_whole_whichever_call_was_given_them(calibrated_on):
+    (x, y), groups = rows(60), torch.arange(60) % 10
+    pair = fitted((x, y), 60, groups=groups, callback=briefly)
+    assert_close(*(refine(*pair, (x, y), groups=given)[0](x).variance for given in (groups, None)))
+    refine(*fitted((x, y), 60, callback=briefly), (x, y), groups=groups)
+    assert set(groups[torch.isin(y, calibrated_on[-1])].bincount().tolist()) <= {0, 6}
+
+
+def test_each_model_of_a_batch_keeps_its_own_bounds():
+    bounds = Interval(torch.tensor([[0.01], [2.0]]), torch.tensor([[1.0], [3.0]]))
+    pair = DEKL(MLPEnsemble(3, batch_shape=[2])), GaussianLikelihood(batch_shape=[2], noise_constraint=bounds)
+    first, second = fitted(rows(200), 200, pair=pair)[1].noise
+    assert 0.05 < first < 0.25
+    assert 2 < second < 2.3
 
 
 def test_a_loaded_model_whose_rows_are_unknown_gets_no_less_noise():
