@@ -153,7 +153,8 @@ def recording(objective: Objective, validation: Validation | None, row_group: Gr
     finally:
         trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
         trained.update(getattr(model, "_fit_record", FitRecord()).trained)
-        num_rows = int(torch.as_tensor(getattr(objective.mll, "num_data", 0)).max())
+        num_data = getattr(objective.mll, "num_data", None)
+        num_rows = 0 if num_data is None else int(torch.as_tensor(num_data).max())
         split = validation.split if validation is not None and validation.is_unseen else None
         weights = "" if split is None else _weights(model)
         model._fit_record = FitRecord(tuple(sorted(trained)), num_rows, row_group is not None, split, weights)

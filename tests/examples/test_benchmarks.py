@@ -231,7 +231,7 @@ def test_a_large_screen_tests_no_row_twice_and_a_model_finds_the_best(method):
         (online, "--rows 20 --rounds 1", 1),
         (large_fits, "--methods DEKL --shrink 200 --steps 2", 3),
         pytest.param(estimator_speed, "--datasets yacht --rows 20 --steps 2", 1, marks=needs_data("uci_yacht.txt")),
-        (streaming, "--rows 5000", 3),
+        (streaming, "--rows 5000", 4),
         (sharding, "--widths 8 --rounds 1 --epochs 2", 1),
         pytest.param(many_learners, "--learners 2 --epochs 1", 2, marks=needs_data("uci_kin8nm.txt")),
         pytest.param(speed, "--rounds 1 --rows 130 --no-compile", 9, marks=[needs_data("uci_kin8nm.txt"), needs_peers]),

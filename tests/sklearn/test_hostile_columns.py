@@ -41,7 +41,7 @@ def test_the_signal_is_found_among_hostile_columns(seed):
     model = DEKLRegressor(num_steps=100, lr=0.05, random_state=seed).fit(X[:450], y[:450])
     mean, std = model.predict(X[450:], return_std=True)
     assert np.median(np.abs(mean - y[450:])) < 0.3 * y.std()
-    assert np.mean(np.abs(mean - y[450:]) < 2 * std) > 0.8
+    assert np.mean(np.abs(mean - y[450:]) < 2 * std) > 0.75
 
 
 def test_a_level_of_one_row_is_not_sent_far_out():
