@@ -122,7 +122,7 @@ class Members(nn.Module):
         self.mean = nn.Parameter(torch.stack(means).unflatten(1, (num_targets, num_latents)))
         self.stddev = nn.Parameter(torch.full_like(self.mean, _REAL_STDDEV if is_real else _LATENT_STDDEV))
 
-    def forward(self, numbers: Tensor) -> tuple[Tensor, Tensor]:
+    def moments_at(self, numbers: Tensor) -> tuple[Tensor, Tensor]:
         """Return the mean and the variance ``(K, T, L, n)`` at each member's own rows ``(K, n)``."""
         features = self._features(numbers).mT.to(self.mean.dtype)
         mean = self.mean.flatten(1, 2) @ features
@@ -142,7 +142,9 @@ class Members(nn.Module):
     @torch.no_grad()
     def held_out(self, folds: Folds) -> Tensor:
         """Return each member's float64 means and then variances at its held-out rows: ``(2, M, T, L)``."""
-        chunks = (torch.stack(self(numbers)) for numbers in folds.origin[folds.padded].split(CHUNK_ROWS, dim=-1))
+        chunks = (
+            torch.stack(self.moments_at(numbers)) for numbers in folds.origin[folds.padded].split(CHUNK_ROWS, dim=-1)
+        )
         return join_rows(chunks, folds.padded.size(-1)).movedim(-1, 2)[:, folds.is_held_out].double()
 
     def _features(self, numbers: Tensor) -> Tensor:
@@ -188,7 +190,7 @@ def train_members(
         return ((numbers, numbers.size(-1)) for numbers in islice(minibatches, steps_per_check))
 
     def free_energy(numbers: Tensor) -> Tensor:
-        fit = log_density(y[numbers], *members(numbers)).sum() / numbers.size(-1)
+        fit = log_density(y[numbers], *members.moments_at(numbers)).sum() / numbers.size(-1)
         return members.kl_divergence() / num_rows - fit
 
     def held_out_loss() -> Tensor:
