@@ -13,8 +13,8 @@ from torch import Tensor
 # A row that independent columns would repeat this often among the distinct rows is a cell of a grid. New rows
 # will fall on that too.
 _CHANCE_REPEATS = 0.1
-# Inputs that recur more often than this with differing targets are a level, such as a shop with its traits.
-_MAX_REPLICATES = 10
+# Up to this many cells for each repeat, with equal counts, are a balanced design and not a table that was given twice.
+_MAX_DESIGN_CELLS = 10
 
 
 def label_copies(x: Tensor, y: Tensor) -> Tensor:
@@ -23,7 +23,7 @@ def label_copies(x: Tensor, y: Tensor) -> Tensor:
     same_rows, chance_of_row = _cells(y, same_inputs, chance)
     size = same_inputs.bincount()[same_inputs]
     num_cells = same_inputs.max() + 1
-    are_replicates = (num_cells * chance < _CHANCE_REPEATS) & (size <= _MAX_REPLICATES)
+    are_replicates = num_cells * chance < _CHANCE_REPEATS
     are_copies = (num_cells * chance_of_row < _CHANCE_REPEATS) & (size == same_rows.bincount()[same_rows])
     first = first_of_each(same_inputs).where(are_replicates | are_copies, _first_repeat(same_rows))
     return first.unique(return_inverse=True)[1]
@@ -42,6 +42,11 @@ def agree_by_chance(x: Tensor, y: Tensor) -> Tensor:
     return are_trials & (frequency > _CHANCE_REPEATS)
 
 
+def are_measurements(x: Tensor, y: Tensor) -> Tensor:
+    """Return which rows are no copy of an earlier one. Replicates that differ in their targets all count."""
+    return first_copies(label_copies(x, y)) | first_copies(_cells(torch.cat([x, y], dim=-1))[0])
+
+
 def first_of_each(labels: Tensor) -> Tensor:
     """Return the place of the first row that has each row's label. Labels are below the number of rows."""
     own = torch.arange(len(labels), device=labels.device)
@@ -57,7 +62,7 @@ def _first_repeat(same_rows: Tensor) -> Tensor:
     """Return each row's own number, or in a table that holds every row k times, that of the first of its k."""
     counts = same_rows.bincount()
     repeats = int(np.gcd.reduce(counts.cpu().numpy()))
-    if len(counts) <= _MAX_REPLICATES * repeats:  # A few cells with equal counts are a balanced design.
+    if len(counts) <= _MAX_DESIGN_CELLS * repeats:
         repeats = 1
     order = same_rows.argsort(stable=True)
     return order[::repeats].repeat_interleave(repeats)[order.argsort()]

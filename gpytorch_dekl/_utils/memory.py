@@ -48,4 +48,5 @@ def by_columns(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
 def by_rows(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """Apply a function from ``(N, D)`` to ``(N, F)``, which treats each row alone, to a few at a time."""
-    return join_rows((function(block).mT for block in x.split(max(1, CHUNK_NUMEL // x.size(-1)))), len(x)).mT
+    size = min(CHUNK_ROWS, max(1, CHUNK_NUMEL // x.size(-1)))  # A network's layers may be far wider than x.
+    return join_rows((function(block).mT for block in x.split(size)), len(x)).mT

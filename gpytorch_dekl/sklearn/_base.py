@@ -16,7 +16,7 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor, nn
 
-from .._data.copies import first_copies, label_copies
+from .._data.copies import are_measurements, first_copies, label_copies
 from .._data.groups import check_groups, groups_of_table
 from .._files import archive
 from .._utils.memory import CHUNK_NUMEL, CHUNK_ROWS, join_rows
@@ -130,12 +130,13 @@ class Estimator(BaseEstimator):
     def save(self, path: archive.FilePath) -> None:
         """Write the fitted estimator to one file, atomically.
 
-        It holds no rows, no level's name, and no statistic of fewer than five distinct rows. It does reveal:
+        It holds no rows, no level's name, and no number of one row or one group. It does reveal:
 
         - The names of the columns and of the classes, and the options.
         - Each number's centre and spread, and its range and widest gaps to an eighth of that spread.
-        - For each level of five rows or more, its frequency, its mean target, and a digest by which someone who guesses
-          its name can confirm it. If one person has that many rows, pass ``groups`` to keep such levels out.
+        - For each level of two measurements or more, a digest of its name. Someone who guesses the name can confirm it,
+          and then learns the level's frequency and mean target. Of two rows, whoever knows one target learns the other.
+          If a person has several rows, pass ``groups``, so that a level needs two persons.
         - The shape of the target's distribution, with the size of any far value to within a fifth, and the row count.
         - The rounded centres of clusters of five rows or more.
         - The model itself. Like any, it fits its own rows better than others, so it does not make them anonymous.
@@ -241,7 +242,9 @@ class Estimator(BaseEstimator):
             if (count := len(np.unique(own))) < 2:
                 raise ValueError(f"groups and cv must leave 2 or more groups or rows to train on; they leave {count}.")
 
-        self._columns = without_rare_values(x, self._columns, is_first, subjects)
+        self._columns = without_rare_values(
+            x, self._columns, are_measurements(tensor(x), targets).cpu().numpy(), subjects
+        )
         weight = tensor(weights[indices] / weights.max())
         table = Table(tensor(x), self._columns, weight, tensor(group_ids), tensor(is_first), tensor(blocks))
         backtest_rows = [(tensor(train), tensor(test)) for train, test in pairs if len(test)]

@@ -8,7 +8,7 @@ import torch
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from torch import Tensor
 
-from .._data.copies import first_copies, label_copies
+from .._data.copies import are_measurements
 from .._utils.checks import check_count
 from .._utils.checksums import fingerprint
 from .._utils.random import fill_normal
@@ -91,15 +91,15 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
     def update(self, X: Any, y: Any) -> "DEKLRegressor":
         """Add new rows to the posterior in closed form. The learners and the noise model stay as they are.
 
-        A new level that five of the rows hold gets a weight of its own. A target that is far from its prediction
+        A new level that two of the rows hold gets a weight of its own. A target that is far from its prediction
         counts for less, with a warning, unless five of the rows are as far on the same side.
         """
         with self._updating():
             x, targets = self._new_rows(X, y)
             model, observation, novelty = self._current_function()
             table = split_table(as_dense(X), "X")
-            is_first = first_copies(label_copies(x, targets))
-            columns = with_new_levels(table, self._columns, ((x < 0) & is_first[:, None]).cpu().numpy())
+            is_new = (x < 0) & are_measurements(x, targets)[:, None]
+            columns = with_new_levels(table, self._columns, is_new.cpu().numpy())
             added = [
                 (index, code)
                 for index, (old, new) in enumerate(zip(self._columns, columns, strict=True))

@@ -26,7 +26,7 @@ def people(num_people, rows_each, seed):
 
 
 @pytest.mark.parametrize("kind", [regressor, classifier])
-@pytest.mark.parametrize(("rows_each", "has_groups"), [(1, False), (3, False), (8, True)])
+@pytest.mark.parametrize(("rows_each", "has_groups"), [(1, False), (3, True), (8, True)])
 def test_a_file_holds_no_name_and_no_value_of_a_person(kind, rows_each, has_groups, tmp_path):
     frame, y = people(240 // rows_each, rows_each, rows_each)
     model = kind(num_steps=5).fit(

@@ -3,6 +3,7 @@
 import datetime
 import hashlib
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from decimal import Decimal
@@ -29,8 +30,18 @@ def level_codes(levels: Sequence[Level], texts: Iterable[str]) -> list[int]:
     """Return each text's index among the levels, or -1. Its own spelling comes before any other of the same value."""
     by_spelling = {level.spelling: index for index, level in enumerate(levels)}
     by_value = {level.value: index for index, level in enumerate(levels)}
-    found = map(Level.named, texts)
-    return [by_spelling.get(level.spelling, by_value.get(level.value, -1)) for level in found]
+    codes = []
+    for text in texts:
+        # Files before format 4 know a level by its text as it was typed.
+        typed, usual = Level.named(text), Level.named(normalized(text))
+        matches = by_spelling.get(typed.spelling), by_spelling.get(usual.spelling), by_value.get(typed.value)
+        codes.append(next((code for code in matches if code is not None), by_value.get(usual.value, -1)))
+    return codes
+
+
+def normalized(text: str) -> str:
+    """Return one text for all the ways in which Unicode writes it, such as a composed accent or a no-break space."""
+    return unicodedata.normalize("NFKC", text)
 
 
 def _value_of(text: str) -> str:

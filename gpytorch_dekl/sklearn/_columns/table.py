@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ..._data.copies import first_copies
 from .column import Column
 
 
@@ -30,6 +31,11 @@ class Table(NamedTuple):
     def num_distinct(self) -> int:
         """The number of rows without the copies."""
         return int(self.is_first.sum())
+
+    def one_of_each_group(self, is_chosen: Tensor) -> Tensor:
+        """Return the numbers of the first chosen row in each group."""
+        chosen = is_chosen.nonzero()[:, 0]
+        return chosen[first_copies(self.groups[chosen].unique(return_inverse=True)[1])]
 
     def take(self, rows: Tensor) -> "Table":
         """Keep some rows, for a backtest, which has no blocks."""

@@ -45,7 +45,7 @@ class TargetDistribution:
     def cdf(self, y: Any) -> np.ndarray:
         """Return P(Y ≤ y)."""
         y, shape = self._align(y)
-        return _restore(self._bulk_share * _normal_cdf(self._score(y)) + self._mass_where(self._values <= y), shape)
+        return _restore(self._probability_up_to(y), shape)
 
     def sf(self, y: Any) -> np.ndarray:
         """Return P(Y > y)."""
@@ -57,7 +57,10 @@ class TargetDistribution:
         q, shape = self._align(q)
         if not ((q >= 0) & (q <= 1)).all():
             raise ValueError(f"Probabilities must be from 0 to 1, got {q[~((q >= 0) & (q <= 1))][0].item()}.")
-        return _restore(self._quantiles(q), shape)
+        y = self._quantiles(q)
+        # Where q is exactly a count's cdf, the inverse lands halfway to the next count, and may be rounded up.
+        previous = y - self._outcome.support(y)[2]
+        return _restore(previous.where((q > 0) & (self._probability_up_to(previous) >= q), y), shape)
 
     def logpdf(self, y: Any) -> np.ndarray:
         """Return the log density. At a count, or at a value that holds a mass, it is the log probability."""
@@ -76,6 +79,9 @@ class TargetDistribution:
     def _at_scores(self, scores: Tensor) -> Tensor:
         """Return the quantiles at standard normal scores ``(T, S, N)``."""
         return self._quantiles(_normal_cdf(scores))
+
+    def _probability_up_to(self, y: Tensor) -> Tensor:
+        return self._bulk_share * _normal_cdf(self._score(y)) + self._mass_where(self._values <= y)
 
     def _quantiles(self, q: Tensor) -> Tensor:
         """The least y that gathers q: from the bulk alone, or from a far value, those below it and the bulk."""

@@ -22,12 +22,11 @@ from .._features.encoding import Encoding
 from .._features.members import Settings, fit_labels
 from .pilot import PilotRidge
 
-# Fewer rows show no bulk.
-_MIN_ROWS = 20
 # The most far values at one end, as a part of the rows. More are a range of their own, which a warp can follow.
 _MAX_SHARE = 0.02
-# The empty stretch before them is at least this many times the reach of the other rows.
-_MIN_GAP = 5.0
+# The empty stretch before them is at least this many times the reach of the other rows. Few rows show their reach
+# poorly, so below this many the gap must grow with the square of the shortfall.
+_MIN_GAP, _ENOUGH_ROWS = 5.0, 20
 # Differing values that the inputs single out this well are a group, whose spread a mass would lose.
 _EXPLAINED = 0.4
 
@@ -66,7 +65,7 @@ class PointMasses(nn.Module):
 def far_targets(y: Tensor, pilot: PilotRidge | None = None) -> Tensor:
     """Return which of the targets ``(N,)`` lie far beyond the others."""
     is_far, known = torch.zeros_like(y, dtype=torch.bool), y[~y.isnan()]
-    if len(known) < _MIN_ROWS:
+    if not len(known):
         return is_far
     for sign in (1, -1):
         is_beyond = sign * y > _end_of_bulk((sign * known).sort().values)
@@ -105,11 +104,12 @@ def fit_masses(
     table: Table, encoding: Encoding, y: Tensor, is_far: Tensor, folds: Folds, settings: Settings
 ) -> TargetMasses:
     """Take one target ``(N,)``. A classifier tells its masses from its bulk, but for those of a few rows."""
-    values = mass_values(y[is_far & table.is_first], y[~is_far].nanmean())
+    far_rows = table.one_of_each_group(is_far)  # No mass may be one subject's value.
+    values = mass_values(y[far_rows], y[~is_far].nanmean())
     is_at = nearest_mass(y, values) * is_far[:, None]  # (N, A)
     weight = table.weight * ~y.isnan()
     rate = weight @ is_at / weight.sum()
-    is_learned = is_at[table.is_first].sum(0) >= MIN_CELL
+    is_learned = is_at[far_rows].sum(0) >= MIN_CELL
     if not is_learned.any():
         return TargetMasses(values, values.new_empty(len(values), 0), rate, [])
 
@@ -152,5 +152,6 @@ def _end_of_bulk(ordered: Tensor) -> Tensor:
     candidates = ordered[size - 1 :]
     reach = torch.maximum(candidates[:-1] - median, high - low)
     # A tail that already reaches far is a heavy one, in which wide gaps are normal.
-    is_gap = candidates.diff() > _MIN_GAP * reach * reach / (high - low)
+    least_gap = _MIN_GAP * max(1, _ENOUGH_ROWS / len(ordered)) ** 2
+    is_gap = candidates.diff() > least_gap * reach * reach / (high - low)
     return candidates[is_gap.nonzero()[0, 0]] if is_gap.any() else ordered[-1]
