@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-# A stored statistic stands for at least this many distinct rows. It is the usual least cell of a published table.
+# A stored value or centre stands for at least this many distinct rows. It is the usual least cell of a published table.
 MIN_CELL = 5
 # A stored position, such as the end of a range, is a whole number of these steps, in deviations of its column.
 GRID_STEP = 0.125

@@ -130,13 +130,13 @@ class Estimator(BaseEstimator):
     def save(self, path: archive.FilePath) -> None:
         """Write the fitted estimator to one file, atomically.
 
-        It holds no rows, no level's name, and no number of one row or one group. It does reveal:
+        It holds no rows, no level's name, and no number of one row. It does reveal:
 
         - The names of the columns and of the classes, and the options.
         - Each number's centre and spread, and its range and widest gaps to an eighth of that spread.
         - For each level of two measurements or more, a digest of its name. Someone who guesses the name can confirm it,
           and then learns the level's frequency and mean target. Of two rows, whoever knows one target learns the other.
-          If a person has several rows, pass ``groups``, so that a level needs two persons.
+          If a person has several rows, pass ``groups``, so that a level needs two persons. ``update`` counts rows.
         - The shape of the target's distribution, with the size of any far value to within a fifth, and the row count.
         - The rounded centres of clusters of five rows or more.
         - The model itself. Like any, it fits its own rows better than others, so it does not make them anonymous.

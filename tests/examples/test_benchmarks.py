@@ -32,6 +32,7 @@ from examples.benchmarks import (
     related_tasks,
     sharding,
     situations,
+    small_screens,
     speed,
     streaming,
 )
@@ -40,6 +41,7 @@ from examples.publish_tables import publish
 
 pytestmark = pytest.mark.usefixtures("few_features")
 
+needs_screens = needs_data("tables/buchwald_hartwig.csv.gz", "tables/direct_arylation.csv.gz")
 RESULTS = Path(accuracy.__file__).with_name("results")
 needs_peers = pytest.mark.skipif(not (find_spec("vbll") and find_spec("ngboost")), reason="needs the extra benchmarks")
 
@@ -231,6 +233,7 @@ def test_a_large_screen_tests_no_row_twice_and_a_model_finds_the_best(method):
         (online, "--rows 20 --rounds 1", 1),
         (large_fits, "--methods DEKL --shrink 200 --steps 2", 3),
         pytest.param(estimator_speed, "--datasets yacht --rows 20 --steps 2", 1, marks=needs_data("uci_yacht.txt")),
+        pytest.param(small_screens, "--runs 12 --seeds 0 --steps 2", 2, marks=needs_screens),
         (streaming, "--rows 5000", 4),
         (sharding, "--widths 8 --rounds 1 --epochs 2", 1),
         pytest.param(many_learners, "--learners 2 --epochs 1", 2, marks=needs_data("uci_kin8nm.txt")),
