@@ -8,6 +8,7 @@ import io
 import sys
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -21,6 +22,7 @@ from torch import nn
 import gpytorch_dekl as dekl
 from gpytorch_dekl.botorch import DEKLSurrogate, SingleTaskDEKL, fit_surrogate
 from gpytorch_dekl.sklearn import DEKLClassifier, DEKLRegressor
+from gpytorch_dekl.sklearn._columns import reading
 
 VERSION_1 = Path(__file__).with_name("saved") / "v1"
 X = torch.tensor(np.column_stack([table(24, 1).clip(-2, 2), np.arange(24) % 3]))
@@ -69,7 +71,8 @@ def estimator_results(estimator):
     else:
         results += [*estimator.predict(rows, return_std=True), *estimator.predict_uncertainty(rows)]
         results += [*estimator.predict_interval(rows), estimator.predict_distribution(rows).logpdf([1.5, 0])]
-        results.append(estimator.update(rows, estimator.predict(rows, quantiles=0.7)).predict(rows))
+        with patch.object(reading, "_MIN_MEASUREMENTS", 5):  # As when the older files' results were recorded.
+            results.append(estimator.update(rows, estimator.predict(rows, quantiles=0.7)).predict(rows))
     return [torch.as_tensor(result) for result in results]
 
 

@@ -110,3 +110,13 @@ def test_the_quantile_of_a_counts_probability_is_that_count():
     distribution = regressor(num_steps=20).fit(X, rng.poisson(np.exp(X[:, 0]))).predict_distribution(X)
     counts = np.arange(3)[:, None]
     assert (distribution.ppf(distribution.cdf(counts)) == counts).all()
+
+
+@pytest.mark.parametrize(("later", "is_learned"), [([80.0], False), ([80.0, 80.0], False), ([79.0, 81.0], True)])
+def test_an_update_learns_a_level_from_two_measurements(later, is_learned):
+    rng, catalyst = np.random.default_rng(0), np.arange(60) % 3
+    frame = pd.DataFrame({"catalyst": np.array(list("ABC"))[catalyst], "heat": rng.uniform(40, 100, 60)})
+    model = regressor(num_steps=50).fit(frame, 20 + 20 * catalyst + rng.normal(size=60))
+    new = pd.DataFrame({"catalyst": "D", "heat": [70.0] * len(later)})
+    model.update(pd.concat([new, frame[:10]]), [*later, *model.predict(frame[:10])])
+    assert (model.predict(new)[0] > 70) == is_learned
