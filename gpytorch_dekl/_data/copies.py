@@ -42,9 +42,9 @@ def agree_by_chance(x: Tensor, y: Tensor) -> Tensor:
     return are_trials & (frequency > _CHANCE_REPEATS)
 
 
-def are_measurements(x: Tensor, y: Tensor) -> Tensor:
-    """Return which rows are no copy of an earlier one. Replicates that differ in their targets all count."""
-    return first_copies(label_copies(x, y)) | first_copies(_cells(torch.cat([x, y], dim=-1))[0])
+def are_measurements(x: Tensor, y: Tensor, labels: Tensor) -> Tensor:
+    """Return which rows are no copy of an earlier one, given :func:`label_copies`. Differing replicates all count."""
+    return first_copies(labels) | first_copies(_cells(torch.cat([x, y], dim=-1))[0])
 
 
 def first_of_each(labels: Tensor) -> Tensor:

@@ -34,8 +34,12 @@ class DistinctRows:
         self.count = int((~is_copy).sum()) + len(self._copied)
 
     def __iter__(self) -> Iterator[Rows]:
+        rows = self._with_targets()
+        return self._without_copies(rows) if len(self._copied) else rows
+
+    def _without_copies(self, chunks: Iterable[Rows]) -> Iterator[Rows]:
         given: set[int] = set()
-        for rows in self._with_targets():
+        for rows in chunks:
             keys = Summary.of_rows(rows).keys
             keeps = ~torch.isin(keys, self._copied)
             for place in (~keeps).nonzero().squeeze(-1).tolist():
@@ -45,4 +49,4 @@ class DistinctRows:
                 yield rows.where(keeps)
 
     def _with_targets(self) -> Iterator[Rows]:
-        return (rows.where(rows.has_target) for rows in self._read() if rows.has_target.any())
+        return (rows.where(has_target) for rows in self._read() if (has_target := rows.has_target).any())

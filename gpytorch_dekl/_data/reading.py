@@ -5,9 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import (
-    DataLoader,
-)
+from torch.utils.data import DataLoader
 
 from .._utils.inputs import Inputs, Placement, leaves
 from .._utils.memory import CHUNK_NUMEL

@@ -10,7 +10,7 @@ from .._utils.inputs import from_array, named_leaves
 from .._utils.scales import are_close, extremes, moments
 
 # Up to this many columns are measurements, each with its own spread and length scale. More are pixels or an embedding.
-MAX_TABLE_WIDTH = 64
+_MAX_TABLE_WIDTH = 64
 # A value is far if it lies this many times the range of the rest beyond that. For normal values it is 30 deviations.
 _FAR_RANGES = 5.0
 # The rest of a column lacks one value in 100 at each end: at least one, and at most this many.
@@ -64,7 +64,7 @@ class Standardized(nn.Module):
             clamped = sample.clamp(*far_bounds(sample))
             is_far, sample = (clamped - sample).abs() > 0, clamped
         center, scale = _center_and_scale(sample)
-        if sample.size(-1) > MAX_TABLE_WIDTH:
+        if sample.size(-1) > _MAX_TABLE_WIDTH:
             low, high = extremes(sample)
             ranges = (high - low).where(high > low, (high - low)[high > low].median().nan_to_num(1))
             scale = ranges * (scale / ranges).square().mean().sqrt()

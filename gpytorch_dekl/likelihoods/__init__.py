@@ -9,7 +9,6 @@ from ._noise import (
     STOCK_FLOOR,
     constant_noise,
     least_to_shape,
-    tail_margin,
     without_gaps,
 )
 from ._noise_curve import CurveResponse, NoiseCurve, PowerNoise, WithLogNoise

@@ -1,4 +1,4 @@
-"""Gaussian noise: that of GPyTorch's likelihoods, its margin, and that of a missing target."""
+"""Gaussian noise: that of GPyTorch's likelihoods, and that of a missing target."""
 
 import torch
 from gpytorch import likelihoods
@@ -9,8 +9,6 @@ NOISE_PARAMETERS = ("raw_noise", "raw_task_noises")
 STOCK_FLOOR = 1e-4
 # The float64 variance of a target that must not count, in any units.
 ENDLESS_NOISE = 1e300
-# A variance that was estimated from N rows gets a margin of this many over N, as Student's t has.
-_MARGIN_ROWS = 4
 
 
 def constant_noise(likelihood: likelihoods.Likelihood, num_outputs: int) -> Tensor:
@@ -39,12 +37,6 @@ def least_to_shape(values: Tensor, shape: torch.Size) -> Tensor:
     for dim, size in enumerate((1,) * (values.dim() - len(shape)) + shape):
         values = values.amin(dim, keepdim=True) if size == 1 else values
     return values.reshape(shape).clone()
-
-
-def tail_margin(mean_square: Tensor, mean_fourth: Tensor, num_rows: int) -> Tensor:
-    """Return the factor for a mean squared error. It is one standard error, which a few large errors make large."""
-    relative_variance = (mean_fourth / mean_square.square() - 1).nan_to_num().clamp_min(0)
-    return (1 + (relative_variance / num_rows).sqrt()).clamp_min(1 + _MARGIN_ROWS / num_rows)
 
 
 def without_gaps(y: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:

@@ -242,9 +242,8 @@ class Estimator(BaseEstimator):
             if (count := len(np.unique(own))) < 2:
                 raise ValueError(f"groups and cv must leave 2 or more groups or rows to train on; they leave {count}.")
 
-        self._columns = without_rare_values(
-            x, self._columns, are_measurements(tensor(x), targets).cpu().numpy(), subjects
-        )
+        is_measurement = are_measurements(tensor(x), targets, copies).cpu().numpy()
+        self._columns = without_rare_values(x, self._columns, is_measurement, subjects)
         weight = tensor(weights[indices] / weights.max())
         table = Table(tensor(x), self._columns, weight, tensor(group_ids), tensor(is_first), tensor(blocks))
         backtest_rows = [(tensor(train), tensor(test)) for train, test in pairs if len(test)]

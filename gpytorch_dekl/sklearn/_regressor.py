@@ -8,7 +8,7 @@ import torch
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from torch import Tensor
 
-from .._data.copies import are_measurements
+from .._data.copies import are_measurements, label_copies
 from .._utils.checks import check_count
 from .._utils.checksums import fingerprint
 from .._utils.random import fill_normal
@@ -98,7 +98,7 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
             x, targets = self._new_rows(X, y)
             model, observation, novelty = self._current_function()
             table = split_table(as_dense(X), "X")
-            is_new = (x < 0) & are_measurements(x, targets)[:, None]
+            is_new = (x < 0) & are_measurements(x, targets, label_copies(x, targets))[:, None]
             columns = with_new_levels(table, self._columns, is_new.cpu().numpy())
             added = [
                 (index, code)

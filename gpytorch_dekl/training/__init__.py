@@ -6,6 +6,6 @@ from ._history import History
 from ._holdout import FitRecord
 from ._loop import Loop
 from ._steps import Stepper
-from ._targets import Latents, latents_of, open_rows
+from ._targets import latents_of, open_rows
 
 __all__ = ["History", "fit"]

@@ -5,7 +5,7 @@ m stays as it is. With the trained variance v, the held-out rows are taken to be
 
     f ~ N(m, s·v),    y ~ p(y | f, θ).
 
-The most probable θ and s ≥ 1 are where the calibration starts.
+The calibration starts from the most probable θ with s = 1, or where there is no θ, from the most probable s ≥ 1.
 """
 
 import copy

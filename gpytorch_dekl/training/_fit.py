@@ -26,7 +26,7 @@ from ._checkpoints import Checkpoint, read_checkpoint
 from ._epochs import objective_loop
 from ._error_bars import set_error_bars
 from ._history import History
-from ._holdout import Validation, holding_only, recording, split_rows
+from ._holdout import Validation, hold_out_rows, holding_only, recording
 from ._objective import Objective
 from ._old_checkpoints import with_validation
 from ._optimizers import resolve_optimizers
@@ -160,7 +160,7 @@ def fit(
     training, held_out = source, None if given is None else Validation(given)
     if holds_out:
         resumed = None if saver is None else saver.held_out(source, are_labels=objective.response.has_temperature)
-        training, held_out = split_rows(objective, source, groups, group, resumed)
+        training, held_out = hold_out_rows(objective, source, groups, group, resumed)
     if not objective.is_evidence:
         objective.check_num_data(training.plan_steps(None if objective.is_exact else batch_size, generator, group) or 0)
     split, generators = held_out and held_out.split, [*training.generators, *default_generators(objective.device)]

@@ -95,7 +95,7 @@ class Validation(NamedTuple):
     split: Split | None = None
 
 
-def split_rows(
+def hold_out_rows(
     objective: Objective, source: Source, groups: Any, row_group: Group, saved: Tensor | None
 ) -> tuple[Source, Validation]:
     """Return the rows to train on and those to hold out. The choice is always the same.
