@@ -4,6 +4,8 @@ The kernel k is a Matérn with a length scale for each column. With landmarks Z,
 φ(x) = K(Z, Z)^(-1/2)·k(Z, x), and they miss the variance k(x, x) - |φ(x)|².
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -29,6 +31,7 @@ def fit_kernel_block(
     generator: torch.Generator,
     *,
     is_small: bool = False,
+    origins: Sequence[int] | None = None,
 ) -> tuple[KernelFeatures, Posterior]:
     """Fit a Matérn kernel, turn it into features, and infer their weights.
 
@@ -39,9 +42,10 @@ def fit_kernel_block(
         fitted: The rows whose targets the kernel may see.
         generator: The source of all draws.
         is_small: Take the fewer landmarks, whatever more would gain.
+        origins: For each column, the number of the variable that it encodes. Each variable has one length scale.
     """
     response = likelihood.response
-    kernel, (signal, noise) = _fit_matern(design.take(fitted), response, generator)
+    kernel, (signal, noise) = _fit_matern(design.take(fitted), response, origins, generator)
     tolerance = torch.inf if is_small else noise.min() / signal
     block = KernelFeatures.around(kernel, design.take(sample.rows).features, tolerance, generator)
 
@@ -55,7 +59,9 @@ def fit_kernel_block(
     return block, posterior
 
 
-def _fit_matern(rows: Design, response: Response, generator: torch.Generator) -> tuple[Matern, KernelFit]:
+def _fit_matern(
+    rows: Design, response: Response, origins: Sequence[int] | None, generator: torch.Generator
+) -> tuple[Matern, KernelFit]:
     """Fit an exact GP to what stands for the targets."""
     x, numbers = rows.features, response.as_numbers(rows.y, rows.offset)
     precision = rows.weight * response.curvature(rows.y, rows.offset) if response.is_gaussian else rows.weight
@@ -66,17 +72,20 @@ def _fit_matern(rows: Design, response: Response, generator: torch.Generator) ->
     if precision.size(-1) > MAX_OWN_COVARIANCES:
         precision = precision.mean(-1, keepdim=True)
     targets, kernel = ((numbers - center) / scale).nan_to_num(), Matern(x.size(-1)).to(x)
-    kernel.lengthscale = kernel.lengthscale / _relevance(x[:CHUNK_ROWS], targets[:CHUNK_ROWS])
+    variable = torch.tensor(origins or range(x.size(-1)), device=x.device)
+    relevance = _relevance(x[:CHUNK_ROWS], targets[:CHUNK_ROWS], variable)
+    kernel.lengthscale = len(relevance) ** 0.5 / relevance[variable]
     usual_noise = USUAL_NOISE if response.is_real else _NOISE_BEHIND_A_LINK
-    return kernel, fit_kernel(kernel, x, targets, precision, generator, usual_noise=usual_noise)
+    return kernel, fit_kernel(kernel, x, targets, precision, generator, usual_noise=usual_noise, tied=origins)
 
 
-def _relevance(x: Tensor, targets: Tensor) -> Tensor:
-    """Return how much the targets vary with each column alone, over that of a typical column.
+def _relevance(x: Tensor, targets: Tensor, variable: Tensor) -> Tensor:
+    """Return how much the targets vary with each variable alone, over that of a typical one.
 
     From equal length scales, a search may never find the few columns among hundreds that matter.
     """
     bins = x.argsort(0).tensor_split(min(_NUM_BINS, len(x)))
     ratio = torch.stack([targets[rows].sum(0).square().mean(-1) / len(rows) for rows in bins]).mean(0)
+    ratio = ratio.new_zeros(int(variable.max()) + 1).index_add(0, variable, ratio) / variable.bincount()
     ratio = ratio.clamp_min(1)  # That is what chance gives.
     return (ratio / ratio.median()).sqrt()

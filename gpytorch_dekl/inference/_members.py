@@ -76,6 +76,7 @@ class Problem(NamedTuple):
         folds: Each member's rows.
         schedule: The length of their training.
         generator: The source of all draws.
+        origins: For each column, the number of the variable that it encodes. By default each is a variable.
     """
 
     networks: Sequence[Network]
@@ -84,6 +85,7 @@ class Problem(NamedTuple):
     folds: Folds
     schedule: Schedule
     generator: torch.Generator
+    origins: Sequence[int] | None = None
 
     @property
     def dtype(self) -> torch.dtype:

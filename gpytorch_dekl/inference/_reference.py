@@ -33,13 +33,18 @@ class Component(NamedTuple):
     variance: Tensor
 
 
-def linear_features(x: Tensor, generator: torch.Generator) -> Affine:
-    """Return a map from standardised columns ``(N, D)`` to features of total variance 1, and a constant."""
+def linear_features(x: Tensor, num_variables: int, generator: torch.Generator) -> Affine:
+    """Return a map from standardised columns ``(N, D)`` to features of total variance 1, and a constant.
+
+    The indicators of a category are one variable, as their variances add up to about 1.
+    """
     width = x.size(-1)
     blend = torch.eye(width).to(x)
     if width > _MAX_LINEAR_FEATURES:
         blend = torch.linalg.qr(fill_normal(x.new_empty(width, _MAX_LINEAR_FEATURES), generator)).Q
-    return Affine.of(pad(blend / blend.size(-1) ** 0.5, (0, 1)), pad(x.new_ones(1), (blend.size(-1), 0)))
+    return Affine.of(
+        pad(blend / min(num_variables, blend.size(-1)) ** 0.5, (0, 1)), pad(x.new_ones(1), (blend.size(-1), 0))
+    )
 
 
 @torch.no_grad()
@@ -59,10 +64,17 @@ def fit_references(
     sample = Sample.of(rows[is_held_out], rows[~is_held_out])
     # Beside the members, more landmarks would double the cost of predicting classes for little gain.
     block, on_kernel = fit_kernel_block(
-        design, likelihood, sample, rows, generator, is_small=likelihood.response.has_temperature
+        design,
+        likelihood,
+        sample,
+        rows,
+        generator,
+        is_small=likelihood.response.has_temperature,
+        origins=problem.origins,
     )
 
-    linear = linear_features(x, generator)
+    num_variables = len(set(problem.origins or range(x.size(-1))))
+    linear = linear_features(x, num_variables, generator)
     first = Prior.of(
         likelihood, design.y, [linear.out_features], x.new_ones(1), likelihood.start(x.new_full((1,), 0.5))
     )
@@ -70,7 +82,7 @@ def fit_references(
     linear_part, of_linear = _component(linear, on_linear, folds, 0)
     kernel_part, of_kernel = _component(block, on_kernel, folds, block.spread.out_features)
     if likelihood.response.is_gaussian:  # Akaike's correction of the residuals, as the length scales have seen them.
-        optimism = 1 + 2 * x.size(-1) / max(folds.effective_rows(), min(len(x), MIN_ROWS))
+        optimism = 1 + 2 * num_variables / max(folds.effective_rows(), min(len(x), MIN_ROWS))
         residuals = (likelihood.response.targets(y)[folds.held_out] - center) / likelihood.unit - of_kernel.mean
         of_kernel = of_kernel._replace(mean=of_kernel.mean - (optimism**0.5 - 1) * residuals.nan_to_num())
     return problem.joined_with([linear_part, kernel_part]), [of_linear, of_kernel]

@@ -5,6 +5,7 @@ log p(y) under weak log-normal priors (Rasmussen and Williams, 2006).
 """
 
 import math
+from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -45,6 +46,7 @@ def fit_kernel(
     *,
     usual_noise: float = USUAL_NOISE,
     tasks: Tensor | None = None,
+    tied: Sequence[int] | None = None,
 ) -> KernelFit:
     """Fit a float64 kernel of variance 1 in place. Its present parameters are the median of their prior.
 
@@ -56,6 +58,7 @@ def fit_kernel(
         generator: The source of the sample.
         usual_noise: The median of the prior of σ². It decides where few rows cannot tell noise from wiggles.
         tasks: Rows of different tasks ``(N,)`` are of independent functions.
+        tied: A number from 0 for each parameter. Those with the same number move together.
     """
     # The cubic cost of the sample stays a small part of the linear cost of training.
     size = min(250 + len(x) // 30, 1000)
@@ -63,13 +66,14 @@ def fit_kernel(
     x, y, precision, tasks = sample_for_kernel(x, y, precision, tasks[:, None], size=size, generator=generator)
     are_related, parameters = tasks == tasks.mT, FreeParameters(kernel)
     median = parameters.read(like=x)
-    sizes = [1, len(median), 1, precision.size(-1)]
+    tied = list(range(len(median)) if tied is None else tied)
+    sizes = [1, max(tied) + 1, 1, precision.size(-1)]
 
     def unpack(raw: Tensor) -> tuple[Tensor, KernelFit]:
         common, own, signal, noise = raw.split(sizes)
         signal = (_STDDEV * signal[0]).exp()
         noise = usual_noise * (_STDDEV * noise).exp() + LEAST_NOISE * signal
-        return median + _STDDEV * common + own, KernelFit(signal, noise)
+        return median + _STDDEV * common + own[tied], KernelFit(signal, noise)
 
     def loss(raw: Tensor) -> Tensor:
         values, (signal, noise) = unpack(raw)

@@ -1,11 +1,12 @@
 """Categorical columns as numbers: target encoding, dummy variables, and codes for the networks' embeddings.
 
-The target encoding of a level l with n rows is its mean target, shrunk towards the overall mean m:
+The target encoding of a level l with n rows is its random intercept, as in a mixed model:
 
-    e(l) = Σ (y - m) / (n + λ),    over the rows of l
+    e(l) = Σ r / (n + λ),    over the rows of l
 
-λ is the variance within the levels over that between them, as in a model of random intercepts. It is cross-fitted: a
-training row's encoding comes from the other folds. A column with few levels gets dummy variables instead.
+λ is the variance within the levels over that between them. The residuals r are what a ridge regression on the numbers
+and the columns of fewer levels leave of the targets. So a subject's encoding does not stand in for its age or its
+treatment, which still speak for a new subject. It is cross-fitted: a training row's comes from the other folds.
 """
 
 from collections.abc import Sequence
@@ -17,9 +18,10 @@ from torch import Tensor, nn
 
 from ..._data.folds import Folds
 from ..._utils.privacy import MIN_CELL
+from ..._weights import Ridge
 from .scaling import Select
 
-# A level with fewer rows shares its vector with the other rare ones. Its own would be learned by heart.
+# A level of fewer rows has no vector of its own, which would be learned by heart. A small table asks for fewer.
 _MIN_ROWS = 20
 # The rows' worth of the overall mean that a level's mean gets is estimated, between these.
 _MIN_PRIOR_ROWS, _MAX_PRIOR_ROWS = 0.5, 100.0
@@ -90,25 +92,30 @@ class EncodedColumn(NamedTuple):
     of_rows: Tensor
 
 
-def target_encoding(levels: Factor, targets: Tensor, weight: Tensor, folds: Folds) -> list[EncodedColumn]:
-    """Return each target's shrunken mean by level, and if some levels are rare, how rare each one is."""
+def target_encodings(
+    factors: list[Factor], features: Tensor, targets: Tensor, weight: Tensor, folds: Folds
+) -> list[EncodedColumn]:
+    """Return each factor's T encodings in turn. The features ``(N, F)`` stand for the numbers."""
 
-    def by_level(weight: Tensor) -> Tensor:
-        prior_rows = _shrinkage_rows(levels._replace(of_rows=levels.of_rows[weight > 0]), targets[weight > 0])
-        center = weight @ targets / weight.sum()
-        weight = weight * (levels.of_rows > 0)  # The unknown level may be that of one row.
-        counts, centred = levels.totals(weight[:, None]), targets - center
-        means = levels.totals(weight[:, None] * centred) / (counts + prior_rows)
-        return torch.cat([means, (1 + counts).rsqrt()], dim=-1)
+    def intercepts(weight: Tensor) -> list[Tensor]:
+        root, centred = weight.sqrt()[:, None], targets - weight @ targets / weight.sum()
+        residuals, by_factor = centred - features @ Ridge(root * features).solve(root * centred)[0], []
+        for levels in factors:
+            prior_rows = _shrinkage_rows(levels._replace(of_rows=levels.of_rows[weight > 0]), residuals[weight > 0])
+            known = (weight * (levels.of_rows > 0))[:, None]  # The unknown level may be that of one row.
+            by_factor.append(levels.totals(known * residuals) / (levels.totals(known) + prior_rows))
+            residuals = residuals - by_factor[-1][levels.of_rows]
+        return by_factor
 
-    values = by_level(weight)
-    of_rows = values[levels.of_rows]
+    of_rows = targets.new_empty(len(factors), *targets.shape)
     for rows in folds.parts():
-        of_rows[rows] = by_level(weight.index_fill(0, rows, 0))[levels.of_rows[rows]]
-    is_rare = (levels.of_rows.bincount()[levels.of_rows] < _MIN_ROWS) | (levels.of_rows == 0)
-    has_rare_levels = is_rare.sum() >= _MIN_ROWS
-    width = targets.size(-1) + int(has_rare_levels)
-    return [EncodedColumn(levels.column, values[:, index], of_rows[:, index]) for index in range(width)]
+        for levels, own, values in zip(factors, of_rows, intercepts(weight.index_fill(0, rows, 0)), strict=True):
+            own[rows] = values[levels.of_rows[rows]]
+    return [
+        EncodedColumn(levels.column, *of_target)
+        for levels, own, values in zip(factors, of_rows, intercepts(weight), strict=True)
+        for of_target in zip(values.mT, own.mT, strict=True)
+    ]
 
 
 def dummy_encoding(levels: Factor) -> list[EncodedColumn]:
@@ -133,10 +140,8 @@ def _shrinkage_rows(levels: Factor, targets: Tensor) -> Tensor:
 
 
 def embedding_codes(levels: Factor) -> list[EncodedColumn]:
-    """Number the frequent levels. The others share a code if they have enough rows, and else get -1."""
+    """Number the frequent levels. The others get -1."""
     counts = levels.of_rows.bincount(minlength=levels.size)
     is_frequent = counts >= min(_MIN_ROWS, MIN_CELL + len(levels.of_rows) // 50)
-    num_frequent = int(is_frequent.sum())
-    has_pool = counts[~is_frequent].sum() >= _MIN_ROWS
-    codes = torch.where(is_frequent, is_frequent.cumsum(0) - 1, num_frequent if has_pool else -1).double()
-    return [EncodedColumn(levels.column, codes, codes[levels.of_rows])] if num_frequent else []
+    codes = torch.where(is_frequent, is_frequent.cumsum(0) - 1, -1).double()
+    return [EncodedColumn(levels.column, codes, codes[levels.of_rows])] if is_frequent.any() else []

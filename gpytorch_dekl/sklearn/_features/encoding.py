@@ -1,5 +1,6 @@
-"""The learners' inputs: a table's scaled numbers, then its categories' encodings, and then codes for embeddings."""
+"""The learners' inputs: a table's scaled numbers, then its categories' encodings, and then their codes."""
 
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -10,14 +11,17 @@ from ..._utils.memory import by_columns, by_rows
 from ..._utils.privacy import GRID_STEP, MIN_CELL
 from ..._utils.random import fill_normal
 from ..._utils.scales import are_close, extremes
+from ...inference import linear_features
 from ...learners import Concatenated
 from .._columns.table import Table
 from .calendar import CALENDAR_LEVELS, Calendar
-from .categories import Factor, Lookup, dummy_encoding, embedding_codes, target_encoding
+from .categories import Factor, Indicators, Lookup, dummy_encoding, embedding_codes, target_encodings
 from .scaling import InputScaler, Select, scaler_of
 
 # More targets or classes than this are blended at random, for the statistics of a level.
 _MAX_STATISTICS = 10
+# Each indicator costs every prediction as much as a column does.
+_MAX_INDICATORS = 96
 
 
 class Encoding(NamedTuple):
@@ -31,7 +35,11 @@ class Encoding(NamedTuple):
         encoder: From the columns to the inputs.
         inputs: The training rows' inputs. No row's own target is in them, as it would be in the encoder's.
         ranges: The ends of each scaled number's values, and infinite ones for the other inputs: ``(2, P)``.
-        num_codes: For each input that is a code, its index and its number of levels.
+        numbers: Takes the inputs that are numbers, with 0 for the missing ones. They come first.
+        num_codes: For each input that is the code of an embedding, its index and its number of levels. They come next.
+        columns: From the inputs to those of the linear model and the kernel. A category of few levels has indicators
+            there, because those models weigh them exactly, where a target encoding of few rows is noisy.
+        origins: For each of those, the number of its variable. A category's indicators share one.
     """
 
     calendar: Calendar
@@ -41,12 +49,10 @@ class Encoding(NamedTuple):
     encoder: nn.Module
     inputs: Tensor
     ranges: Tensor
+    numbers: Select
     num_codes: dict[int, int]
-
-    @property
-    def numbers(self) -> Select:
-        """Takes the inputs that are numbers, with 0 for the missing ones."""
-        return Select(range(self.inputs.size(-1) - len(self.num_codes)), fills=True).to(self.inputs.device)
+    columns: nn.Module
+    origins: list[int]
 
 
 def encode(table: Table, targets: Tensor, folds: Folds, generator: torch.Generator) -> Encoding:
@@ -65,32 +71,69 @@ def encode(table: Table, targets: Tensor, folds: Folds, generator: torch.Generat
     if targets.size(-1) > _MAX_STATISTICS:
         blend = fill_normal(targets.new_empty(targets.size(-1), _MAX_STATISTICS), generator)
         targets = targets @ blend / targets.size(-1) ** 0.5
-    statistics, codes = [], []
-    for index in categories:
-        levels = Factor(index, (x[:, index].nan_to_num(-1) + 1).long(), num_levels[index] + 1)
-        if num_levels[index] > max(targets.size(-1), 2):
-            statistics += target_encoding(levels, targets, table.weight / table.weight.mean(), folds)
-        else:
-            statistics += dummy_encoding(levels)
-        codes += embedding_codes(levels)
+    factors = [
+        Factor(index, (x[:, index].nan_to_num(-1) + 1).long(), num_levels[index] + 1)
+        for index in sorted(categories, key=num_levels.__getitem__)
+    ]
+    # Dummy variables say all that there is to say of a column, so they serve wherever they are no more inputs.
+    coarse = [levels for levels in factors if num_levels[levels.column] <= max(targets.size(-1), 2)]
+    fine = factors[len(coarse) :]
+    dummies = [each for levels in coarse for each in dummy_encoding(levels)]
 
     # The learners need a number, so a table with none gets one that is always zero.
-    select = Select(numbers or ([] if statistics else [0])).to(x.device)
+    select = Select(numbers or ([] if factors else [0])).to(x.device)
     scaler = scaler_of(select(x) if numbers else x.new_zeros(1, 1))
     parts: list[nn.Module] = [nn.Sequential(select, scaler)] if select.columns else []
-    inputs = [by_rows(part, x) for part in parts]
-    if looked_up := statistics + codes:
+    inputs = [by_rows(part, x) for part in parts] + [each.of_rows[:, None] for each in dummies]
+    statistics = []
+    if fine:
+        plain = torch.cat([x[:, :0], *inputs], dim=-1).nan_to_num()
+        features = linear_features(plain, plain.size(-1), generator)(plain) if inputs else torch.ones_like(x[:, :1])
+        statistics = target_encodings(fine, features, targets, table.weight / table.weight.mean(), folds)
+    codes = [each for levels in factors for each in embedding_codes(levels)]
+    inputs += [each.of_rows[:, None] for each in statistics + codes]
+    if looked_up := dummies + statistics + codes:
         lookup = Lookup([each.column for each in looked_up], [len(each.values) - 1 for each in looked_up])
         lookup.values = torch.cat([each.values for each in looked_up])
         parts.append(lookup.to(x.device))
-        inputs += [each.of_rows[:, None] for each in looked_up]
-    first_code = len(select.columns) + len(statistics)
+
+    # The coarsest columns are also passed on as they are, for their indicators.
+    totals = accumulate(num_levels[levels.column] for levels in fine)
+    indicated = [levels.column for levels, total in zip(fine, totals, strict=True) if total <= _MAX_INDICATORS]
+    if indicated:
+        parts.append(Select(indicated).to(x.device))
+    joined = torch.cat([*inputs, x[:, indicated]], dim=-1)
+    first_statistic = len(select.columns) + len(dummies)
+    first_code = first_statistic + len(statistics)
     num_codes = {first_code + index: int(each.values.max()) + 1 for index, each in enumerate(codes)}
-    joined = torch.cat(inputs, dim=-1)
+    others = [*range(first_statistic), *range(first_statistic + len(indicated) * targets.size(-1), first_code)]
+    columns, origins = _reference_columns(others, first_code + len(codes), [num_levels[each] for each in indicated])
+
     ranges = joined.new_tensor([[-torch.inf], [torch.inf]]).repeat(1, joined.size(-1))
     if numbers:
         ranges[:, : len(numbers)] = by_columns(_ends, inputs[0][table.is_first])
-    return Encoding(calendar, num_levels, numbers, scaler, Concatenated(parts), joined, ranges, num_codes)
+    return Encoding(
+        calendar,
+        num_levels,
+        numbers,
+        scaler,
+        Concatenated(parts),
+        joined,
+        ranges,
+        Select(range(first_code), fills=True).to(x.device),
+        num_codes,
+        columns.to(x.device),
+        origins,
+    )
+
+
+def _reference_columns(numbers: list[int], start: int, num_levels: list[int]) -> tuple[nn.Module, list[int]]:
+    """Return some inputs, followed by the indicators of those from ``start`` on, and the variable behind each."""
+    pairs = [(place, code) for place, size in enumerate(num_levels) for code in range(size)]
+    indicators = Indicators([start + place for place, _ in pairs], [code for _, code in pairs])
+    origins = [*range(len(numbers)), *(len(numbers) + place for place, _ in pairs)]
+    selected = Select(numbers, fills=True)
+    return Concatenated([selected, indicators]) if pairs else selected, origins
 
 
 def _ends(scaled: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from ...learners import MixedFeatures, MLPEnsemble
 from ...likelihoods import CategoricalLikelihood, adopt_base_rates, response_of
 from .._columns.table import Table
 from .encoding import Encoding
-from .scaling import Clamp
+from .scaling import Clamp, Select
 
 NUM_LEARNERS = 2
 # Keeps the merged model's features few, however many outputs it has.
@@ -50,10 +50,14 @@ class Settings(NamedTuple):
 
 def cross_fit_problem(encoding: Encoding, num_outputs: int, folds: Folds, settings: Settings) -> Problem:
     """Return the untrained members, the inputs and the folds, as a cross-fit takes them."""
-    network = member_network(encoding.inputs, encoding.num_codes, num_outputs, settings)
+    width = len(encoding.numbers.columns) + len(encoding.num_codes)
+    network = member_network(encoding.inputs[:, :width], encoding.num_codes, num_outputs, settings)
     # What a network makes of a value beyond all that it has seen is an accident, so it gets the nearest one.
-    network = network._replace(module=nn.Sequential(Clamp.of(encoding.ranges.float()), *network.module.children()))
-    return Problem([network], encoding.inputs.float(), encoding.numbers, folds, settings.schedule, settings.generator)
+    steps = [Clamp.of(encoding.ranges[:, :width].float()), *network.module.children()]
+    if width < encoding.inputs.size(-1):
+        steps.insert(0, Select(range(width)).to(encoding.inputs.device))
+    networks, x = [network._replace(module=nn.Sequential(*steps))], encoding.inputs.float()
+    return Problem(networks, x, encoding.columns, folds, settings.schedule, settings.generator, encoding.origins)
 
 
 def member_network(inputs: Tensor, num_codes: dict[int, int], num_outputs: int, settings: Settings) -> Network:

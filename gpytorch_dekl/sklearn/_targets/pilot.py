@@ -36,7 +36,7 @@ class PilotRidge:
         fourier = FourierFeatures(width, _NUM_FOURIER_FEATURES, **options)
         finest = math.log(max(1.0, _FINE_DETAIL / width))
         fourier.frequency *= torch.linspace(0, finest, _NUM_FOURIER_FEATURES // 2).to(x).exp()[:, None]
-        self._network = Concatenated([linear_features(x, generator), fourier])
+        self._network = Concatenated([linear_features(x, width, generator), fourier])
         features = self._network(x[self.rows])
         # In the eigenvectors of the Gram matrix, the weights are independent under every penalty.
         eigenvalues, self._basis = torch.linalg.eigh(features.mT @ features)
