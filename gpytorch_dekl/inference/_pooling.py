@@ -36,8 +36,8 @@ class RealFit(NamedTuple):
         log_noise: Turns the features into the members' log noise, ``(T, F)``.
         noise: Turns that into the noise variances of the standardised targets.
         folds: The rows that calibrated it.
-        mean: With ``variance``, the predictions of the standardised targets at ``folds.held_out``: ``(M, T)``.
-        variance: See ``mean``.
+        mean: With ``stddev``, the predictions of the targets at ``folds.held_out``: ``(M, T)``.
+        stddev: See ``mean``.
         member_share: The members' part of the mixture, ``(T,)``.
     """
 
@@ -49,17 +49,26 @@ class RealFit(NamedTuple):
     noise: NoiseCurve
     folds: Folds
     mean: Tensor
-    variance: Tensor
+    stddev: Tensor
     member_share: Tensor
 
 
 class LatentFit(NamedTuple):
-    """A pooled model of L latent functions, f = offset + unit·Φa: its network, its weights ``(L, F)``, and ``(L,)``."""
+    """A pooled model of L latent functions, f = offset + unit·Φa.
+
+    Attributes:
+        network: Φ.
+        weights: a, ``(L, F)``.
+        offset: With ``unit``, ``(L,)``.
+        unit: See ``offset``.
+        held_out: The calibrated predictions of the held-out rows, as those of one model with no offset.
+    """
 
     network: nn.Module
     weights: BlocksPlusLowRank
     offset: Tensor
     unit: Tensor
+    held_out: HeldOut
 
 
 def fit_real(problem: Problem, y: Tensor) -> RealFit:
@@ -83,8 +92,8 @@ def fit_real(problem: Problem, y: Tensor) -> RealFit:
     weights, noise = _mixture(components, calibration), NoiseCurve(*map(Tensor.detach, response.curve))
     readout = pad(log_noise_weights, (0, weights.mean.size(-1) - log_noise_weights.size(-1)))
     mean, variance = calibration.moments(held_out)
-    variance = variance + noise.variance(log_noise)
-    return RealFit(network, weights, center, scale, readout, noise, folds, mean, variance, calibration.shares[0, 0])
+    mean, stddev = center + scale * mean, scale * (variance + noise.variance(log_noise)).sqrt()
+    return RealFit(network, weights, center, scale, readout, noise, folds, mean, stddev, calibration.shares[0, 0])
 
 
 def fit_latent(problem: Problem, response: Response, y: Tensor, num_latents: int) -> LatentFit:
@@ -102,8 +111,11 @@ def fit_latent(problem: Problem, response: Response, y: Tensor, num_latents: int
         start = likelihood.start(_first_noise((targets - center) / unit, components, folds))
     else:
         components = [fit_latent_members(problem, folds, likelihood, y, center), *references]
-    calibration = calibrate(_held_out(components, folds, targets, center, unit), likelihood, start)
-    return LatentFit(network, _mixture(components, calibration), center + calibration.bias, unit)
+    held_out = _held_out(components, folds, targets, center, unit)
+    calibration = calibrate(held_out, likelihood, start)
+    mean, variance = calibration.moments(held_out)
+    pooled = HeldOut(mean[None], variance, torch.zeros_like(center), targets, held_out.weight)
+    return LatentFit(network, _mixture(components, calibration), center + calibration.bias, unit, pooled)
 
 
 def _held_out(components: Sequence[Component], folds: Folds, y: Tensor, center: Tensor, unit: Tensor) -> HeldOut:

@@ -3,7 +3,7 @@
 import copy
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 from weakref import WeakKeyDictionary
@@ -16,7 +16,7 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor, nn
 
-from .._data.copies import are_measurements, first_copies, label_copies
+from .._data.copies import are_measurements, label_copies
 from .._data.groups import check_groups, groups_of_table
 from .._files import archive
 from .._utils.memory import CHUNK_NUMEL, CHUNK_ROWS, join_rows
@@ -25,12 +25,13 @@ from ..models import DEKL, Predictor
 from ..variational import family_of
 from ._columns.cells import column_names, split_table
 from ._columns.column import Column
-from ._columns.reading import choose_columns, encode_table, without_rare_values
+from ._columns.reading import choose_columns, encode_table, unknown_levels, without_rare_values
 from ._columns.table import Table
 from ._features.members import Settings
 from ._inputs import as_dense, check_names
 from ._saving.estimators import FittedEstimator, FittedFunction, load_estimator, save_estimator
 from ._splits import keeping_whole, pack_cv, read_splits, unpack_cv
+from ._summary import FitReport, Summary
 
 RandomState = int | np.random.RandomState | None
 
@@ -70,27 +71,11 @@ class Estimator(BaseEstimator):
     _kind: str
     _columns: tuple[Column, ...]
     _function: FittedFunction
-
-    def __init__(
-        self,
-        *,
-        hidden_sizes: Sequence[int] | None = None,
-        num_steps: int | None = None,
-        lr: float = 0.02,
-        categorical_features: Any = "from_dtype",
-        cv: Any = None,
-        device: str | torch.device = "cpu",
-        progress: bool | None = None,
-        random_state: RandomState = None,
-    ) -> None:
-        self.hidden_sizes = hidden_sizes
-        self.num_steps = num_steps
-        self.lr = lr
-        self.categorical_features = categorical_features
-        self.cv = cv
-        self.device = device
-        self.progress = progress
-        self.random_state = random_state
+    _report: FitReport | None
+    categorical_features: Any
+    cv: Any
+    device: str | torch.device
+    random_state: RandomState
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -118,6 +103,26 @@ class Estimator(BaseEstimator):
             raise ValueError("This estimator came from a file of format 1, which has no novelty_score. Fit it again.")
         return self._map_rows(X, lambda _, x: scorer(x)).cpu().numpy()
 
+    @property
+    def feature_importances_(self) -> np.ndarray:
+        """Each column's part of the change in the predictions when its values are shuffled, ``(D,)``."""
+        check_is_fitted(self)
+        if self._report is None:
+            raise AttributeError("This estimator came from an older file, with no feature_importances_. Fit it again.")
+        return np.array(self._report.importances)
+
+    def summary(self, X: Any = None) -> Summary:
+        """Return how the fit read each column, and its scores on held-out rows. It prints as a table.
+
+        Args:
+            X: The estimator keeps no level's name. Pass the table of the fit, or another with its columns, to have the
+                levels named that count as unknown.
+        """
+        check_is_fitted(self)
+        names = getattr(self, "feature_names_in_", range(self.n_features_in_))
+        unknown = None if X is None else unknown_levels(self._read(X), split_table(as_dense(X), "X"), self._columns)
+        return Summary.of(names, self._columns, self._report, unknown)
+
     def to_module(self) -> nn.Module:
         """Return a frozen copy as a plain module, which ``torch.export`` can take.
 
@@ -134,10 +139,11 @@ class Estimator(BaseEstimator):
 
         - The names of the columns and of the classes, and the options.
         - Each number's centre and spread, and its range and widest gaps to an eighth of that spread.
+        - What :meth:`summary` gives.
         - For each level of two measurements or more, a digest of its name. Someone who guesses the name can confirm it,
           and then learns the level's frequency and mean target. Of two rows, whoever knows one target learns the other.
           If a person has several rows, pass ``groups``, so that a level needs two persons. ``update`` counts rows.
-        - The shape of the target's distribution, with the size of any far value to within a fifth, and the row count.
+        - The shape of the target's distribution, with the size of any far value to within a fifth.
         - The rounded centres of clusters of five rows or more.
         - The model itself. Like any, it fits its own rows better than others, so it does not make them anonymous.
         """
@@ -147,7 +153,9 @@ class Estimator(BaseEstimator):
         arrays = {
             name: value for name, value in vars(self).items() if name.endswith("_") and isinstance(value, np.ndarray)
         }
-        fitted = FittedEstimator(options, arrays, self._columns, self.hidden_sizes_, self._current_function())
+        fitted = FittedEstimator(
+            options, arrays, self._columns, self.hidden_sizes_, self._current_function(), self._report
+        )
         save_estimator(path, self._kind, fitted)
 
     @classmethod
@@ -163,7 +171,7 @@ class Estimator(BaseEstimator):
         estimator = cls(**fitted.options, device=device)
         estimator.cv = unpack_cv(estimator.cv)
         estimator.__dict__.update(fitted.arrays, n_features_in_=len(fitted.columns), hidden_sizes_=fitted.hidden_sizes)
-        estimator._columns = fitted.columns
+        estimator._columns, estimator._report = fitted.columns, fitted.report
         nn.ModuleList(part for part in fitted.function if part is not None).to(device)
         estimator._adopt(fitted.function)
         return estimator
@@ -231,7 +239,6 @@ class Estimator(BaseEstimator):
 
         targets = tensor(y).view(len(y), -1)
         copies = label_copies(tensor(x), targets)
-        is_first = first_copies(copies).cpu().numpy()
         subjects = None if subjects is None else subjects[indices]
         group_ids = copies.cpu().numpy() if subjects is None else subjects
         blocks = group_ids if folds is None else keeping_whole(folds[indices], group_ids)
@@ -242,10 +249,10 @@ class Estimator(BaseEstimator):
             if (count := len(np.unique(own))) < 2:
                 raise ValueError(f"groups and cv must leave 2 or more groups or rows to train on; they leave {count}.")
 
-        is_measurement = are_measurements(tensor(x), targets, copies).cpu().numpy()
-        self._columns = without_rare_values(x, self._columns, is_measurement, subjects)
+        is_measurement = are_measurements(tensor(x), targets, copies)
+        self._columns = without_rare_values(x, self._columns, is_measurement.cpu().numpy(), subjects)
         weight = tensor(weights[indices] / weights.max())
-        table = Table(tensor(x), self._columns, weight, tensor(group_ids), tensor(is_first), tensor(blocks))
+        table = Table(tensor(x), self._columns, weight, tensor(group_ids), is_measurement, tensor(blocks))
         backtest_rows = [(tensor(train), tensor(test)) for train, test in pairs if len(test)]
         return Training(table, tensor(y), indices, backtest_rows)
 

@@ -7,10 +7,11 @@ towards the log base rates.
 """
 
 import copy
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import one_hot
+from torch.nn.functional import cross_entropy, one_hot
 
 from .._data.folds import NUM_FOLDS, Folds
 from ..inference import HeldOut, calibrate
@@ -23,10 +24,13 @@ from ._features.members import Settings, fit_labels
 from ._features.novelty import fit_novelty
 from ._saving.estimators import FittedFunction
 from ._saving.networks import TableNetwork
+from ._summary import FitReport
 from ._targets.links import BaseRateSoftmax, Softmax
 
 
-def fit_classifier(table: Table, labels: Tensor, class_weight: Tensor, settings: Settings) -> FittedFunction:
+def fit_classifier(
+    table: Table, labels: Tensor, class_weight: Tensor, settings: Settings
+) -> tuple[FittedFunction, FitReport]:
     """Fit labels ``(N,)`` from 0. The odds of each class are multiplied by its weight, ``(C,)``, after training."""
     generator, num_classes = settings.generator, len(class_weight)
     folds = Folds.draw(table.weight, NUM_FOLDS, generator, groups=table.groups, blocks=table.blocks, strata=labels)
@@ -42,7 +46,8 @@ def fit_classifier(table: Table, labels: Tensor, class_weight: Tensor, settings:
     link = BaseRateSoftmax(num_classes).to(labels.device)
     link.log_weight, link.log_base = class_weight.log(), log_base
     model = TableNetwork.model_of(network, encoding.calendar.in_features, weights, found.offset)
-    return FittedFunction(model, link, fit_novelty(table, encoding, generator))
+    report = FitReport(extrapolation.importances, _held_out_scores(link, found.held_out))
+    return FittedFunction(model, link, fit_novelty(table, encoding, generator)), report
 
 
 def recalibrated_link(link: Softmax, logits: Tensor, labels: Tensor) -> Softmax:
@@ -55,6 +60,16 @@ def recalibrated_link(link: Softmax, logits: Tensor, labels: Tensor) -> Softmax:
     calibrated.sharpness = sharpness * link.sharpness
     calibrated.bias = sharpness * link.bias + found.bias
     return calibrated
+
+
+def _held_out_scores(link: Softmax, held_out: HeldOut) -> dict[str, Sequence[float]]:
+    """Return the scores before the classes' weights."""
+    logits, labels = link.moderate(held_out.means[0], held_out.variance), held_out.y[:, 0].long()
+    weight = held_out.weight[:, 0] / held_out.weight.sum()
+    return {
+        "log loss": [(weight @ cross_entropy(logits, labels, reduction="none")).item()],
+        "accuracy": [(weight @ (logits.argmax(-1) == labels).double()).item()],
+    }
 
 
 def _as_numbers(labels: Tensor, num_classes: int) -> Tensor:

@@ -20,9 +20,10 @@ from ._saving.estimators import FittedFunction
 
 
 class DEKLClassifier(ClassifierMixin, Estimator):
-    """Classification of tables of numbers, categories and dates. It takes the options of :class:`DEKLRegressor`.
+    """Classification of tables of numbers, categories and dates.
 
     Six small DEKL models train on overlapping folds, stop at the best held-out log loss, and are merged and calibrated.
+    It takes the options of :class:`DEKLRegressor`, with ``class_weight`` in place of ``drop_nines``.
 
     Args:
         class_weight: A dictionary from labels to weights, or ``"balanced"``. A weight multiplies its class's odds.
@@ -31,6 +32,8 @@ class DEKLClassifier(ClassifierMixin, Estimator):
         model_: The :class:`~gpytorch_dekl.DEKL` posterior of the logits, in float64, for the result of
             :meth:`encode`. It leaves out any :meth:`calibrate` and the classes' weights.
         classes_: The labels, in the order of the columns of :meth:`predict_proba`.
+        feature_importances_: Each column's part of the change in the logits when its values are shuffled. The parts sum
+            to 1.
         hidden_sizes_: The widths that were used.
         n_features_in_: The number of columns.
         feature_names_in_: Their names, if X was a DataFrame.
@@ -57,17 +60,15 @@ class DEKLClassifier(ClassifierMixin, Estimator):
         progress: bool | None = None,
         random_state: RandomState = None,
     ) -> None:
-        super().__init__(
-            hidden_sizes=hidden_sizes,
-            num_steps=num_steps,
-            lr=lr,
-            categorical_features=categorical_features,
-            cv=cv,
-            device=device,
-            progress=progress,
-            random_state=random_state,
-        )
+        self.hidden_sizes = hidden_sizes
+        self.num_steps = num_steps
+        self.lr = lr
+        self.categorical_features = categorical_features
+        self.cv = cv
         self.class_weight = class_weight
+        self.device = device
+        self.progress = progress
+        self.random_state = random_state
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> "DEKLClassifier":
         """Fit rows of two or more classes. If this fails, any earlier fit is kept.
@@ -89,7 +90,7 @@ class DEKLClassifier(ClassifierMixin, Estimator):
             training = draft._training(x, labels, weights, groups)
             tested = [draft._backtest(training, class_weight, *rows) for rows in training.backtests]
             settings = draft._settings(len(training.y))
-            function = fit_classifier(training.table, training.y, class_weight, settings)
+            function, draft._report = fit_classifier(training.table, training.y, class_weight, settings)
             if tested:
                 logits, later_labels = map(torch.cat, zip(*tested, strict=True))
                 function = function._replace(noise=recalibrated_link(function.noise, logits, later_labels))
@@ -157,5 +158,5 @@ class DEKLClassifier(ClassifierMixin, Estimator):
     def _backtest(self, training: Training, class_weight: Tensor, train: Tensor, test: Tensor) -> tuple[Tensor, Tensor]:
         """Fit some of the rows, and return the logits and labels of others."""
         settings = self._settings(len(train))
-        function = fit_classifier(training.table.take(train), training.y[train], class_weight, settings)
+        function, _ = fit_classifier(training.table.take(train), training.y[train], class_weight, settings)
         return self._logits(function, training.table.x[test]), training.y[test]

@@ -7,6 +7,7 @@ The trend and the extrapolation term are zero inside the data. The warp is chose
 regression, and the residuals' shape after it, from the held-out rows. See :class:`Outcome`.
 """
 
+from collections.abc import Sequence
 from typing import cast
 
 import torch
@@ -15,6 +16,7 @@ from torch.nn.functional import pad
 
 from .._data.folds import NUM_FOLDS, Folds, resample
 from .._files import StoredNetwork
+from .._utils.memory import CHUNK_SIZE
 from .._utils.scales import normal_scores
 from .._weights import KNOWN
 from ..inference import RealFit, fit_real
@@ -29,6 +31,7 @@ from ._features.novelty import fit_novelty
 from ._features.scaling import Excess
 from ._saving.estimators import FittedFunction
 from ._saving.networks import TableNetwork
+from ._summary import FitReport
 from ._targets.linearised import Linearised
 from ._targets.masses import far_targets, fit_masses, joined_masses
 from ._targets.observation import ObservationModel
@@ -45,7 +48,7 @@ _MIN_ERROR_OF_COUNTS = 0.25
 _MIN_ERROR_LIMIT = 2.0
 
 
-def fit_regressor(table: Table, y: Tensor, settings: Settings) -> FittedFunction:
+def fit_regressor(table: Table, y: Tensor, settings: Settings) -> tuple[FittedFunction, FitReport]:
     """Fit float64 targets ``(N, T)`` in any units. Each has two or more values that are not NaN."""
     generator = settings.generator
     folds = Folds.draw(table.weight, NUM_FOLDS, generator, groups=table.groups, blocks=table.blocks)
@@ -53,7 +56,8 @@ def fit_regressor(table: Table, y: Tensor, settings: Settings) -> FittedFunction
     targets, is_far = _latent_targets(y, table, encoding, generator)
     latent = torch.stack([target.values for target in targets], dim=-1)
     found = fit_real(cross_fit_problem(encoding, 2 * y.size(-1), folds, settings), latent)
-    scores = _fit_residuals(targets, found, y.masked_fill(is_far, torch.nan), generator)
+    bulk = y.masked_fill(is_far, torch.nan)[found.folds.origin[found.folds.held_out]]
+    scores = _fit_residuals(targets, found, bulk, generator)
 
     features = nn.Sequential(encoding.encoder, found.network).double()
     extrapolation = fit_extrapolation(table, encoding, lambda x: features(x) @ found.weights.mean.mT, generator)
@@ -70,11 +74,12 @@ def fit_regressor(table: Table, y: Tensor, settings: Settings) -> FittedFunction
     network = Concatenated([features.double(), extrapolation.module])
     model = TableNetwork.model_in_target_units(encoding.calendar, network, weights, found.center, found.scale)
 
-    observation = _observation(targets, found, model.num_features, num_extrapolation, table.num_distinct)
+    observation = _observation(targets, found, model.num_features, num_extrapolation)
     first_mass = found.weights.mean.size(-1) + y.size(-1)
     observation.masses = joined_masses(masses, first_mass, model.num_features, found.scale.max())
     observation.correlation_root = correlation_root(scores, found.folds) if y.size(-1) > 1 else None
-    return FittedFunction(model, observation, fit_novelty(table, encoding, generator))
+    report = FitReport(extrapolation.importances, _held_out_scores(observation.outcome, found, bulk))
+    return FittedFunction(model, observation, fit_novelty(table, encoding, generator)), report
 
 
 def _latent_targets(
@@ -83,21 +88,19 @@ def _latent_targets(
     """Return each target's bulk on its own scale, with NaN for the far values, and which those are."""
     numbers, targets, far = encoding.numbers(encoding.inputs), [], []
     for values in y.mT:
-        pilot = PilotRidge(numbers, table.is_first & ~values.isnan(), generator)
+        pilot = PilotRidge(numbers, table.is_measurement & ~values.isnan(), generator)
         far.append(is_far := far_targets(values, pilot))
         if is_far.any():
             values = values.masked_fill(is_far, torch.nan)
-            pilot = PilotRidge(numbers, table.is_first & ~values.isnan(), generator)
-        targets.append(latent_target(values, table.is_first, pilot, generator))
+            pilot = PilotRidge(numbers, table.is_measurement & ~values.isnan(), generator)
+        targets.append(latent_target(values, table, pilot, generator))
     return targets, torch.stack(far, dim=-1)
 
 
 def _fit_residuals(targets: list[LatentTarget], found: RealFit, y: Tensor, generator: torch.Generator) -> Tensor:
     """Settle each outcome's rounding and residual, and return the held-out rows' normal scores ``(M, T)``."""
-    y = y[found.folds.origin[found.folds.held_out]]
-    means, stddevs = found.center + found.scale * found.mean, found.scale * found.variance.sqrt()
     scores = []
-    for target, values, mean, stddev in zip(targets, y.mT, means.mT, stddevs.mT, strict=True):
+    for target, values, mean, stddev in zip(targets, y.mT, found.mean.mT, found.stddev.mT, strict=True):
         outcome, known = target.outcome, (~values.isnan()).nonzero()[:, 0]
         rows = resample(known, found.folds.weight, len(known))
         # Whole numbers that are predicted almost exactly come from a grid, and need not be whole between its points.
@@ -109,6 +112,19 @@ def _fit_residuals(targets: list[LatentTarget], found: RealFit, y: Tensor, gener
         residuals = outcome.residuals(mean[None], stddev[None], values[None].nan_to_num(), generator)[0]
         scores.append(normal_scores(residuals.masked_fill(values.isnan(), torch.nan)))
     return torch.stack(scores, dim=-1)
+
+
+def _held_out_scores(outcome: Outcome, found: RealFit, y: Tensor) -> dict[str, Sequence[float]]:
+    """Return each target's scores, from the held-out rows' targets ``(M, T)``."""
+    rows = resample(torch.arange(len(y), device=y.device), found.folds.weight, min(len(y), CHUNK_SIZE))
+    y, mean, stddev = (part[rows].mT for part in (y, found.mean, found.stddev))
+    lower, upper = (outcome(mean, stddev, torch.special.ndtri(torch.full_like(y, level))) for level in (0.025, 0.975))
+    is_inside = ((lower <= y) & (y <= upper)).double().masked_fill(y.isnan(), torch.nan)
+    errors = outcome.moments(mean, stddev)[0] - y
+    return {
+        "RMSE": errors.square().nanmean(-1).sqrt().tolist(),
+        "coverage of the 95% interval": is_inside.nanmean(-1).tolist(),
+    }
 
 
 def _limit_by_bounds(extrapolation: ExtrapolationFeatures, targets: list[LatentTarget], found: RealFit) -> None:
@@ -130,7 +146,7 @@ def _trend(encoding: Encoding, slopes: Tensor) -> nn.Module:
 
 
 def _observation(
-    targets: list[LatentTarget], found: RealFit, num_features: int, num_extrapolation: int, num_rows: int
+    targets: list[LatentTarget], found: RealFit, num_features: int, num_extrapolation: int
 ) -> ObservationModel:
     """Return the observation model for features that begin with the cross-fit's, and end with the extrapolation's."""
     outcome, is_latent = Outcome.stack([target.outcome for target in targets]), any(each.is_latent for each in targets)
@@ -141,7 +157,6 @@ def _observation(
         is_linear=is_free and not is_latent,
         is_latent=is_latent,
         lack_of_fit=_LACK_OF_FIT,
-        num_rows=num_rows,
     ).to(found.scale.device)
     observation.outcome = outcome
     observation.departures[:, -num_extrapolation:] = (found.scale / found.scale.max()).square()[:, None]

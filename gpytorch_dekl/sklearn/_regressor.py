@@ -1,6 +1,7 @@
 """The regressor."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,6 @@ from torch import Tensor
 
 from .._data.copies import are_measurements, label_copies
 from .._utils.checks import check_count
-from .._utils.checksums import fingerprint
 from .._utils.random import fill_normal
 from ..models import weights_by_output
 from ._base import Estimator, RandomState, Training, make_seed
@@ -42,6 +42,8 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         cv: A scikit-learn splitter, for rows that are not independent. If its test sets partition the rows, they become
             the members' folds. Otherwise, as with ``TimeSeriesSplit``, its last three splits are each fitted once more,
             and their test rows calibrate the result.
+        drop_nines: Whether a target such as -999 or 9999.9, far from all the others, is a code for a missing value.
+            It is then left out, with a warning. Pass ``False`` if such values are measurements.
         device: Where to train and predict.
         progress: Whether to show a bar. By default there is one on a terminal and in a notebook.
         random_state: Makes the fit repeatable. The global random states are never touched.
@@ -49,6 +51,8 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
     Attributes:
         model_: The :class:`~gpytorch_dekl.DEKL` posterior of the noise-free function. It is in float64, and maps the
             result of :meth:`encode` to the target's own units.
+        feature_importances_: Each column's part of the change in the predictions when its values are shuffled. The
+            parts sum to 1.
         hidden_sizes_: The widths that were used.
         n_features_in_: The number of columns.
         feature_names_in_: Their names, if X was a DataFrame.
@@ -62,7 +66,29 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
     """
 
     _kind = "DEKLRegressor"
-    _calibrated_on: str | None = None
+
+    def __init__(
+        self,
+        *,
+        hidden_sizes: Sequence[int] | None = None,
+        num_steps: int | None = None,
+        lr: float = 0.02,
+        categorical_features: Any = "from_dtype",
+        cv: Any = None,
+        drop_nines: bool = True,
+        device: str | torch.device = "cpu",
+        progress: bool | None = None,
+        random_state: RandomState = None,
+    ) -> None:
+        self.hidden_sizes = hidden_sizes
+        self.num_steps = num_steps
+        self.lr = lr
+        self.categorical_features = categorical_features
+        self.cv = cv
+        self.drop_nines = drop_nines
+        self.device = device
+        self.progress = progress
+        self.random_state = random_state
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> "DEKLRegressor":
         """Fit two or more rows. If this fails, any earlier fit is kept.
@@ -78,21 +104,21 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
             weights = check_weights(sample_weight, len(x))
             targets = check_targets(y, len(x), is_counted=weights > 0)
             training = draft._training(x, targets, weights, groups)
-            training = training._replace(y=_without_missing_codes(training.y, training.indices))
+            if self.drop_nines:
+                training = training._replace(y=_without_missing_codes(training.y, training.indices))
             spreads = [draft._backtest(training, *rows) for rows in training.backtests]
-            function = fit_regressor(training.table, training.y, draft._settings(len(training.y)))
+            function, draft._report = fit_regressor(training.table, training.y, draft._settings(len(training.y)))
             if spreads:  # The rows of one test set share their drift, so a calm one proves little.
                 spread = torch.stack(spreads).amax(0).clamp_min(1)
                 function = function._replace(noise=with_spread(function.noise, spread))
             draft._adopt(function)
-            draft._calibrated_on = None
         return self
 
     def update(self, X: Any, y: Any) -> "DEKLRegressor":
         """Add new rows to the posterior in closed form. The learners and the noise model stay as they are.
 
         A new level that two of the rows hold gets a weight of its own. A target that is far from its prediction
-        counts for less, with a warning, unless five of the rows are as far on the same side.
+        brings a warning, and widens the intervals round it. It counts for less, unless other rows confirm it.
         """
         with self._updating():
             x, targets = self._new_rows(X, y)
@@ -105,21 +131,15 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
                 for index, (old, new) in enumerate(zip(self._columns, columns, strict=True))
                 for code in range(len(old.levels), len(new.levels))
             ]
-            are_counted = fingerprint(x, targets) == self._calibrated_on
             if added:
                 model, observation = with_levels(model, observation, *map(list, zip(*added, strict=True)))
                 x = self._tensor(encode_table(table, columns))
-            rows = NewObservations.of(model, observation, x, targets, None, are_counted=are_counted)
+            rows = NewObservations.of(model, observation, x, targets, None)
             categories = [index for index, column in enumerate(columns) if column.kind == "categories"]
             model, is_far = update_regressor(model, rows, x, categories)
-            if is_far.any():
-                warnings.warn(
-                    f"y is far from its prediction at {_describe_rows(is_far, targets, np.arange(len(x)))}. Such "
-                    "values count for less. If they are real, fit again with them.",
-                    stacklevel=2,
-                )
+            _warn_of_far_targets(is_far, targets)
             self._adopt(FittedFunction(model, rows.observation, novelty))
-            self._columns, self._calibrated_on = columns, None
+            self._columns = columns
         return self
 
     def calibrate(self, X: Any, y: Any) -> "DEKLRegressor":
@@ -130,8 +150,9 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         with self._updating():
             function = self._current_function()
             x, targets = self._new_rows(X, y)
-            self._adopt(function._replace(noise=with_spread(*best_spread(function, x, targets))))
-            self._calibrated_on = fingerprint(x, targets)  # An update with the same rows must not count them again.
+            observation, spread, is_far = best_spread(function, x, targets)
+            _warn_of_far_targets(is_far, targets)
+            self._adopt(function._replace(noise=with_spread(observation, spread)))
         return self
 
     @torch.no_grad()
@@ -223,8 +244,8 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
 
     def _backtest(self, training: Training, train: Tensor, test: Tensor) -> Tensor:
         """Fit some of the rows, and return the factors on the spread that others ask for."""
-        function = fit_regressor(training.table.take(train), training.y[train], self._settings(len(train)))
-        _, spread = best_spread(function, training.table.x[test], training.y[test])
+        function, _ = fit_regressor(training.table.take(train), training.y[train], self._settings(len(train)))
+        _, spread, _ = best_spread(function, training.table.x[test], training.y[test])
         return spread
 
     def _new_rows(self, X: Any, y: Any) -> tuple[Tensor, Tensor]:
@@ -232,7 +253,10 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
         targets = self._tensor(check_targets(y, len(x)))
         if targets.size(1) != (num_targets := self.model_.num_outputs or 1):
             raise ValueError(f"The regressor was fitted to {num_targets} target(s), but y has {targets.size(1)}.")
-        return x, _without_missing_codes(targets, np.arange(len(x)), usual_targets(*self._current_function()[:2], x))
+        if self.drop_nines:
+            usual = usual_targets(*self._current_function()[:2], x)
+            targets = _without_missing_codes(targets, np.arange(len(x)), usual)
+        return x, targets
 
     def _make_predictor(self, function: FittedFunction) -> RegressionMoments:
         return RegressionMoments(function.model, function.noise)
@@ -252,10 +276,19 @@ def _without_missing_codes(y: Tensor, indices: np.ndarray, known: Tensor | None 
     if (is_left_out := is_missing_code(y, known)).any():
         warnings.warn(
             f"y holds a number of nines far from its other values at {_describe_rows(is_left_out, y, indices)}. "
-            "Such a code for a missing value is left out. If it is a measurement, change it slightly.",
+            "Such a code for a missing value is left out. If it is a measurement, set drop_nines=False.",
             stacklevel=3,
         )
     return y.masked_fill(is_left_out, torch.nan)
+
+
+def _warn_of_far_targets(is_far: Tensor, y: Tensor) -> None:
+    if is_far.any():
+        warnings.warn(
+            f"y is far from its prediction at {_describe_rows(is_far, y, np.arange(len(y)))}. Without a new fit, the "
+            "model can follow such values only in part. If they are real, fit again with them.",
+            stacklevel=3,
+        )
 
 
 def _describe_rows(is_chosen: Tensor, y: Tensor, indices: np.ndarray) -> str:

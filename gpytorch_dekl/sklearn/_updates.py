@@ -1,8 +1,11 @@
-"""What later rows change in a fitted regressor: its weights, its spread, its support and its point masses.
+"""What later rows change in a fitted regressor: its weights, its spread and its support.
 
 A target y is taken back to the latent scale, as z = mean + stddev·r for its standardised residual r. The weights are
-then conditioned on z = f(x) + ε in closed form. Where |r| passes a threshold t, the variance of ε grows by
-(|r| / t - 1)·stddev², so that the row's influence is bounded.
+then conditioned on z = f(x) + ε in closed form, where ε has heavy tails (Huber, 1964): if |r| passes a threshold t,
+the variance of ε grows by (|r| / t - 1)·stddev², so that the row pulls as one at t would.
+
+A far row may also mean that f has changed. Rows that confirm one another count in full. Then Σ gains the term ddᵀ, for
+the change d in the weights that would follow the far rows, so that the intervals widen until later rows decide.
 """
 
 import copy
@@ -10,10 +13,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from .._utils.memory import CHUNK_SIZE, join_rows
-from .._utils.privacy import MIN_CELL
 from .._weights import BlocksPlusLowRank
 from ..learners import Scale
 from ..likelihoods import ENDLESS_NOISE
@@ -23,7 +24,7 @@ from ._features.extrapolation import ExtrapolationFeatures
 from ._new_levels import layer_of
 from ._predictors import RegressionMoments
 from ._saving.estimators import FittedFunction
-from ._targets.masses import PointMasses, far_targets, mass_values, nearest_mass
+from ._targets.masses import far_targets
 from ._targets.observation import Moments, ObservationModel
 from ._targets.warps import pinball_loss
 
@@ -37,67 +38,82 @@ class NewObservations(NamedTuple):
     """Rows that a fitted regressor has not seen.
 
     Attributes:
-        observation: Its observation model, with the support and the point masses that they show.
+        observation: Its observation model, with the support that they show.
         before: Its predictions of them.
         residuals: Their standardised latent residuals ``(T, N)``. NaN is missing, or belongs to a point mass.
+        threshold: The residual ``(T, 1)`` beyond which a row is far. Heavy tails put it further out.
+        is_outside: Which targets lie beyond a bound that stays, ``(T, N)``. They count as lying on it.
     """
 
     observation: ObservationModel
     before: Moments
     residuals: Tensor
+    threshold: Tensor
+    is_outside: Tensor
 
     @classmethod
     def of(
-        cls,
-        model: DEKL,
-        observation: ObservationModel,
-        x: Tensor,
-        y: Tensor,
-        generator: torch.Generator | None,
-        *,
-        are_counted: bool = False,
+        cls, model: DEKL, observation: ObservationModel, x: Tensor, y: Tensor, generator: torch.Generator | None
     ) -> "NewObservations":
-        """Take targets ``(N, T)``, which the masses may have counted already.
-
-        Where many latent values give a target, one is drawn, or with no generator their median.
-        """
+        """Take targets ``(N, T)``. Where many latent values give one, it is drawn, or with no generator the median."""
         observation = _with_widened_support(observation, y)
         before, outcome = predicted_moments(model, observation, x), observation.outcome
         inside = y.nan_to_num().clamp(outcome.lower, outcome.upper).mT
         residuals = outcome.residuals(before.latent_mean, before.latent_stddev, inside, generator)
-        is_far = (residuals.abs() > _outlier_threshold(observation)) & ~y.isnan().mT
-        medians = outcome(before.latent_mean, before.latent_stddev, torch.zeros_like(residuals))
-        counter = copy.deepcopy(observation) if are_counted else observation
-        is_in_mass = _add_to_masses(counter, y, is_far.mT, medians.mT)
-        return cls(observation, before, residuals.masked_fill((y.isnan() | is_in_mass).mT, torch.nan))
+        threshold = outcome.residual(torch.full_like(residuals[:, :1], _MAX_DEVIATIONS)).clamp_min(_MAX_DEVIATIONS)
+
+        # A mass of few rows is stored only roughly.
+        masses, medians = observation.mass_values[..., None], outcome.warp(before.latent_mean)
+        is_near_mass = ((y.mT - masses).abs() < (masses - medians).abs() / 4) & (before.mass_probabilities > 0)
+        is_outside = (y.mT - inside).abs() > 0
+        is_in_mass = is_near_mass.any(0) & ((residuals.abs() > threshold) | is_outside)
+        residuals = residuals.masked_fill(y.isnan().mT | is_in_mass, torch.nan)
+        return cls(observation, before, residuals, threshold, is_outside & ~is_in_mass)
 
 
 @torch.no_grad()
 def update_regressor(model: DEKL, rows: NewObservations, x: Tensor, categories: list[int]) -> tuple[DEKL, Tensor]:
-    """Condition on the rows. Also return which of their targets ``(N, T)`` counted for less.
-
-    A row pulls no harder than one at the threshold would (Huber, 1964). Rows that agree move the threshold out to them.
-    """
+    """Condition on the rows. Also return which of their targets ``(N, T)`` were far from their predictions."""
     before, residuals = rows.before, rows.residuals.nan_to_num()
-    both_ways = pad(torch.stack([-residuals, residuals]), (0, MIN_CELL))
-    below, above = both_ways.topk(MIN_CELL).values[..., -1:].maximum(_outlier_threshold(rows.observation))
-    excess = (residuals / torch.where(residuals < 0, -below, above)).clamp_min(1)
-    noise = before.latent_noise + (excess - 1) * before.latent_stddev.square()
-    latent = before.latent_mean + before.latent_stddev * residuals
-    noise = noise.masked_fill(rows.residuals.isnan(), ENDLESS_NOISE)
+    latent, is_far = before.latent_mean + before.latent_stddev * residuals, residuals.abs() > rows.threshold
+
+    def predicted(model: DEKL) -> Moments:
+        return predicted_moments(model, rows.observation, x)
+
     # Two variances are not shared with the next row, so they count as noise: the members' disagreement, which is the
     # low-rank factor, and that of an unknown level.
     weights = BlocksPlusLowRank.of(posterior_weights(model))
-    without_disagreement = copy.deepcopy(with_weights(model, weights.with_factor(weights.factor[..., :0])))
+    shared = copy.deepcopy(with_weights(model, weights.with_factor(weights.factor[..., :0])))
     if categories:
-        layer_of(without_disagreement, ExtrapolationFeatures).slope[categories] = 0
-    shared_variance = predicted_moments(without_disagreement, rows.observation, x).latent_variance
-    unshared_variance = (before.latent_variance - shared_variance).clamp_min(0)
-    updated = without_disagreement.condition(x, latent.mT, noise=(noise + unshared_variance).mT)
-    if categories:
-        layer_of(updated, ExtrapolationFeatures).slope.copy_(layer_of(model, ExtrapolationFeatures).slope)
-    updated = with_weights(updated, BlocksPlusLowRank.of(posterior_weights(updated)).with_factor(weights.factor))
-    return updated, (excess > 1).mT
+        layer_of(shared, ExtrapolationFeatures).slope[categories] = 0
+    shared_variance = predicted(shared).latent_variance
+    noise = before.latent_noise + (before.latent_variance - shared_variance).clamp_min(0)
+    noise = noise.masked_fill(rows.residuals.isnan(), ENDLESS_NOISE)
+
+    def following(changes: Tensor, noise: Tensor) -> DEKL:
+        """Condition f on changes ``(T, N)``, with Σ widened to their size. For the mean, less noise does the same."""
+        widening = (is_far * changes.square()).sum(-1) / (is_far * shared_variance).sum(-1)
+        noise = noise / widening.nan_to_num(1).clamp_min(1)[:, None]
+        return shared.condition(x, (before.latent_mean + changes).mT, noise=noise.mT)
+
+    # A far row is confirmed if the other half of the rows predicts it. Rows that are equally far go to both halves.
+    is_confirmed, half = torch.zeros_like(is_far), residuals.argsort().argsort() % 2
+    for is_hidden in (half == 0, half == 1) if is_far.any() else ():
+        expected = predicted(following(latent - before.latent_mean, noise.masked_fill(is_hidden, ENDLESS_NOISE)))
+        is_confirmed |= is_hidden & ((latent - expected.latent_mean).abs() < rows.threshold * before.latent_stddev)
+
+    excess = (residuals.abs() / rows.threshold - 1).clamp_min(0) * ~is_confirmed
+    updated = shared.condition(x, latent.mT, noise=(noise + excess * before.latent_stddev.square()).mT)
+    posterior = posterior_weights(updated).full_rank()
+    if is_far.any():
+        # A row that nothing confirms casts doubt on half its pull. So rows that agree are heard one by one too.
+        misfit, limit = latent - predicted(updated).latent_mean, rows.threshold / 2 * before.latent_stddev
+        doubt = is_far * misfit.where(is_confirmed, misfit.clamp(-limit, limit))
+        change = posterior_weights(following(doubt, noise)).mean - weights.mean
+        posterior = BlocksPlusLowRank.of(posterior).with_factor(change[..., None]).full_rank()
+    return with_weights(model, BlocksPlusLowRank.of(posterior).with_factor(weights.factor)), (
+        is_far | rows.is_outside
+    ).mT
 
 
 @torch.no_grad()
@@ -112,13 +128,16 @@ def usual_targets(model: DEKL, observation: ObservationModel, x: Tensor) -> Tens
     return torch.cat(values, dim=-1).mT
 
 
-def best_spread(function: FittedFunction, x: Tensor, y: Tensor) -> tuple[ObservationModel, Tensor]:
+def best_spread(function: FittedFunction, x: Tensor, y: Tensor) -> tuple[ObservationModel, Tensor, Tensor]:
     """Return the observation model after unseen rows, and the factors ``(T,)`` on its spread that suit them.
 
-    Each factor minimises the pinball loss of the residuals' quantiles, and is then shrunk towards 1.
+    Each factor minimises the pinball loss of the residuals' quantiles, and is then shrunk towards 1. Also return which
+    targets ``(N, T)`` no spread can account for.
     """
-    generator = torch.Generator().manual_seed(0)
-    observation, _, residuals = NewObservations.of(function.model, function.noise, x, y, generator)
+    rows = NewObservations.of(function.model, function.noise, x, y, torch.Generator().manual_seed(0))
+    # A fit would give these a point mass, and keep them out of the bulk's spread.
+    is_far = torch.stack(list(map(far_targets, y.mT))) & (rows.residuals.abs() > rows.threshold)
+    observation, residuals = rows.observation, rows.residuals.masked_fill(is_far, torch.nan)
     levels = residuals.new_tensor(_LEVELS)
     quantiles = observation.outcome.residual(torch.special.ndtri(levels).repeat(len(residuals), 1))
     log_factors, best = torch.linspace(-3, 5, 401).to(residuals), []
@@ -126,7 +145,7 @@ def best_spread(function: FittedFunction, x: Tensor, y: Tensor) -> tuple[Observa
         known = values[~values.isnan()]
         losses = torch.stack([pinball_loss(known, factor * own, levels).sum() for factor in log_factors.exp()])
         best.append(log_factors[losses.argmin()] * len(known) / (len(known) + _PRIOR_ROWS))
-    return observation, torch.stack(best).exp()
+    return observation, torch.stack(best).exp(), (is_far | rows.is_outside).mT
 
 
 def with_spread(observation: ObservationModel, factor: Tensor) -> ObservationModel:
@@ -144,12 +163,6 @@ def predicted_moments(model: DEKL, observation: ObservationModel, x: Tensor) -> 
     return Moments.unpack(join_rows((predictor.marginals(rows).pack() for rows in chunks), len(x)))
 
 
-def _outlier_threshold(observation: ObservationModel) -> Tensor:
-    """Return the residual ``(T, 1)`` beyond which a row is far. Heavy tails put it further out."""
-    scores = observation.departures.new_full((observation.num_targets, 1), _MAX_DEVIATIONS)
-    return observation.outcome.residual(scores).clamp_min(_MAX_DEVIATIONS)
-
-
 def _with_widened_support(observation: ObservationModel, y: Tensor) -> ObservationModel:
     """Return a copy without a rounding that the targets ``(N, T)`` break, or a bound that they cross.
 
@@ -162,30 +175,3 @@ def _with_widened_support(observation: ObservationModel, y: Tensor) -> Observati
         outcome.lower[(y < outcome.lower).any(0)] = -torch.inf
         outcome.upper[(y > outcome.upper).any(0)] = torch.inf
     return observation
-
-
-def _add_to_masses(observation: ObservationModel, y: Tensor, is_far: Tensor, medians: Tensor) -> Tensor:
-    """Count the targets ``(N, T)`` that lie at a point mass, or that are enough to make a new one. Return which do."""
-    masses = observation.masses or PointMasses(0, observation.num_targets, observation.num_features).to(y.device)
-    is_outside = (y < observation.outcome.lower) | (y > observation.outcome.upper)
-    by_target, is_counted = [], torch.zeros_like(is_far)
-    for index, values in enumerate(y.mT):
-        is_used = (masses.offset[:, index] != 0) | masses.weight[:, index].any(-1)
-        known, weight, offset = (part[is_used, index] for part in (masses.values, masses.weight, masses.offset))
-        # A mass of few rows is stored only roughly.
-        is_near = (values[:, None] - known).abs() < (known - medians[:, index, None]).abs() / 4
-        is_at_known = is_near.any(-1) & (is_far | is_outside)[:, index]
-        is_new = (far_targets(values) & is_far[:, index] | is_outside[:, index]) & ~is_at_known
-        is_new &= is_new.sum() >= MIN_CELL
-        is_counted[:, index] = is_at_known | is_new
-
-        known = torch.cat([known, mass_values(values[is_new], medians[:, index].mean())])
-        counts = nearest_mass(values[is_counted[:, index]], known).sum(0)
-        total = observation.num_rows + (~values.isnan()).sum().clamp_min(1)
-        added, kept = len(known) - len(offset), observation.num_rows / total
-        weight, offset = (torch.cat([part, part.new_zeros(added, *part.shape[1:])]) for part in (weight, offset))
-        by_target.append((known, kept * weight, kept * offset + counts / total))
-    if observation.masses is not None or is_counted.any():
-        observation.masses = PointMasses.stack(by_target)
-    observation.num_rows += len(y)
-    return is_counted

@@ -102,13 +102,56 @@ def test_many_rows_that_agree_move_the_model(fitted, shift):
 
 
 @pytest.mark.parametrize("method", ["update", "calibrate"])
-def test_timeouts_that_come_later_become_a_mass(fitted, method):
+def test_timeouts_that_come_later_leave_the_bulk_alone(fitted, method):
     X, y = table(300, seed=1)
     y[::10] = 3000
-    model = getattr(copy.deepcopy(fitted), method)(X, y)
-    assert model.predict_distribution(X).sf(100).mean() == pytest.approx(30 / 600)
-    assert np.abs(model.predict(X, quantiles=0.5) - fitted.predict(X)).max() < 0.1
-    assert model.update(X[:1], y[:1]).predict_distribution(X).sf(100).mean() == pytest.approx(31 / 601)
+    with pytest.warns(match=r"far from its prediction at rows 0 \(3000\).* and 25 more.*fit again"):
+        model = getattr(copy.deepcopy(fitted), method)(X, y)
+    (mean, std), (old_mean, old_std) = (each.predict(X, return_std=True) for each in (model, fitted))
+    assert np.abs((mean - old_mean) / old_std).mean() < 0.5
+    assert 0.7 < np.median(std / old_std) < 1.3
+
+
+@pytest.mark.parametrize("method", ["update", "calibrate"])
+def test_later_rows_at_a_known_mass_count_as_missing(method, recwarn):
+    X, y = table(400)
+    y[::10] = 3000
+    model, is_ordinary = regressor().fit(X[:300], y[:300]), y[300:] < 3000
+    found = getattr(copy.deepcopy(model), method)(X[300:], y[300:])
+    clean = getattr(model, method)(X[300:][is_ordinary], y[300:][is_ordinary])
+    np.testing.assert_allclose(*(each.predict(X, quantiles=[0.1, 0.5]) for each in (found, clean)), atol=1e-6)
+    assert not [each for each in recwarn if "(3000)" in str(each.message)]
+
+
+@pytest.mark.parametrize(("num_runs", "at_a_time"), [(2, 2), (4, 4), (5, 5), (20, 20), (4, 1)])
+def test_runs_that_agree_are_inside_the_interval_afterwards(fitted, num_runs, at_a_time):
+    rng, point = np.random.default_rng(0), np.array([[0.1, 0.2]])
+    (mean,), (std,) = fitted.predict(point, return_std=True)
+    X, y = point + 0.01 * rng.normal(size=(num_runs, 2)), mean + std * (20 + rng.normal(size=num_runs))
+    model = copy.deepcopy(fitted)
+    with pytest.warns(match="far from its prediction"):
+        [model.update(X[start:][:at_a_time], y[start:][:at_a_time]) for start in range(0, num_runs, at_a_time)]
+    (new_mean,), (new_std,) = model.predict(point, return_std=True)
+    assert abs(mean + 20 * std - new_mean) < 3 * new_std < 100 * std
+
+
+def test_ordinary_rows_lift_the_doubt_that_a_slip_has_cast(fitted):
+    X, y = table(60, seed=1)
+    with pytest.warns(match="far from its prediction"):
+        model = copy.deepcopy(fitted).update(X[:1], [1e6])
+    before = fitted.predict(X[:1], return_std=True)[1]
+    assert 1.2 < model.predict(X[:1], return_std=True)[1] / before < 2.3
+    assert model.update(X, y).predict(X[:1], return_std=True)[1] / before < 1.3
+
+
+def test_nines_can_be_declared_measurements(tmp_path, recwarn):
+    X, y = table(100)
+    y[7] = 999
+    regressor(drop_nines=False).fit(X, y).save(tmp_path / "model.pt")
+    model = type(regressor()).load(tmp_path / "model.pt")
+    assert model.predict(X).mean() == pytest.approx(y.mean(), rel=0.25)
+    model.update(X[:10], y[:10])
+    assert not [each for each in recwarn if "nines" in str(each.message)]
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -118,16 +161,9 @@ def test_rows_beyond_a_mass_do_not_expose_what_lies_behind_it(sign):
     y = sign * (rng.normal(size=600) < X[:, 0] - 1) * rng.gamma(4, 25, 600)
     model = regressor().fit(X[:500], y[:500])
     before = model.predict(X).mean()
-    assert model.update(X[500:501], [-5 * sign]).predict(X).mean() == pytest.approx(before, rel=0.05)
-    model.update(X[500:], np.full(100, -50 * sign))
-    assert np.exp(model.predict_distribution(X).logpdf(-50 * sign)).mean() == pytest.approx(1 / 6, abs=0.01)
-
-
-def test_rows_that_calibrate_and_then_update_count_once(fitted):
-    X, y = table(300, seed=1)
-    y[::10] = 3000
-    model = copy.deepcopy(fitted).calibrate(X, y).update(X, y)
-    assert model.predict_distribution(X).sf(100).mean() == pytest.approx(30 / 600)
+    with pytest.warns(match=rf"row 0 \({-5 * sign}\).*fit again"):
+        model.update(X[500:501], [-5 * sign])
+    assert model.predict(X).mean() == pytest.approx(before, rel=0.05)
 
 
 def test_nines_inside_the_range_of_the_fit_are_a_measurement(recwarn):

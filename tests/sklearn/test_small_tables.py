@@ -120,3 +120,67 @@ def test_an_update_learns_a_level_from_two_measurements(later, is_learned):
     new = pd.DataFrame({"catalyst": "D", "heat": [70.0] * len(later)})
     model.update(pd.concat([new, frame[:10]]), [*later, *model.predict(frame[:10])])
     assert (model.predict(new)[0] > 70) == is_learned
+
+
+@pytest.mark.parametrize(("num_rows", "num_far"), [(15, 2), (15, 3), (30, 4), (30, 5), (30, 6), (60, 12), (200, 40)])
+def test_any_number_of_timeouts_that_differ_are_far(num_rows, num_far):
+    y = torch.cat([2500 + 1000 * torch.rand(num_far), 50 + 30 * torch.rand(num_rows - num_far)]).double()
+    assert far_targets(y).tolist() == (y > 100).tolist()
+    assert far_targets(-y).tolist() == (y > 100).tolist()
+
+
+def test_a_wide_range_of_large_values_is_not_far():
+    y = torch.cat([1 + torch.rand(200), 100 * (2 * torch.rand(100)).exp()]).double()
+    assert not far_targets(y).any()
+
+
+@pytest.mark.parametrize("num_rows", [40, 99, 100])
+def test_few_rows_show_a_mass_at_zero(num_rows):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(num_rows + 500, 2))
+    y = (X[:, 0] + 0.5 * rng.normal(size=len(X))).clip(0) ** 2
+    distribution = regressor(num_steps=100).fit(X[:num_rows], y[:num_rows]).predict_distribution(X[num_rows:])
+    chance, is_zero = distribution.cdf(0), y[num_rows:] == 0
+    assert chance.mean() == pytest.approx(0.5, abs=0.12)
+    assert chance[is_zero].mean() > chance[~is_zero].mean() + 0.4
+
+
+@pytest.mark.parametrize("num_rows", [9, 10, 11])
+def test_a_tenth_row_changes_little(num_rows):
+    rng = np.random.default_rng(0)
+    X = rng.uniform(size=(200, 1))
+    y = (50 + 30 * X[:, 0] + rng.normal(size=200)).round()
+    mean, std = regressor(num_steps=100).fit(X[:num_rows], y[:num_rows]).predict(X, return_std=True)
+    assert np.sqrt(np.mean((mean - y) ** 2)) < 2.5
+    assert 0.3 < np.std((mean - y) / std) < 1.4
+
+
+@pytest.mark.parametrize("is_cap", [False, True])
+def test_a_file_holds_no_extreme_target_of_one_subject(tmp_path, is_cap):
+    rng, subject = np.random.default_rng(0), np.arange(30).repeat(8)
+    X = rng.normal(size=(240, 2))
+    y = np.exp(0.5 * X[:, 0] + 0.2 * rng.normal(size=240)).clip(max=4)
+    y[subject < 1 + is_cap] = 5.4321
+    regressor().fit(X, y, groups=subject).save(tmp_path / "model.pt")
+    tensors = [leaf for leaf in tree_leaves(torch.load(tmp_path / "model.pt")) if isinstance(leaf, torch.Tensor)]
+    assert any(((tensor.double() - 5.4321).abs() < 1e-6).any() for tensor in tensors) == is_cap
+
+
+def test_a_subjects_name_does_not_stand_in_for_its_treatment():
+    rng, subject = np.random.default_rng(0), np.arange(60).repeat(4)
+    treatment, dose = rng.choice(3, 60)[subject], rng.normal(size=60)[subject]
+    frame = pd.DataFrame({"name": subject.astype(str), "arm": np.array(list("abc"))[treatment], "dose": dose})
+    truth = 2 * treatment + dose
+    y = truth + 0.3 * rng.normal(size=60)[subject] + 0.3 * rng.normal(size=240)
+    model = regressor(num_steps=200, categorical_features=["name"]).fit(frame[:120], y[:120])
+    assert np.sqrt(np.mean((model.predict(frame[120:]) - truth[120:]) ** 2)) < 0.35
+
+
+@pytest.mark.parametrize("num_levels", [96, 97])
+def test_levels_are_learned_with_indicators_and_without(num_levels):
+    rng = np.random.default_rng(0)
+    level, effects = np.arange(num_levels).repeat(6), rng.normal(size=num_levels)
+    frame = pd.DataFrame({"level": [f"n{number}" for number in level], "x": rng.normal(size=len(level))})
+    truth = effects[level] + frame["x"]
+    model = regressor(num_steps=100).fit(frame, truth + 0.5 * rng.normal(size=len(level)))
+    assert np.sqrt(np.mean((model.predict(frame) - truth) ** 2)) < 0.27  # Each level's own mean errs by 0.2.

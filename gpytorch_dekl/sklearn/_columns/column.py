@@ -16,6 +16,7 @@ class Column(NamedTuple):
         has_words: Whether most levels are words, so that a column of numbers must be another column.
         zone: The time zone whose clock counts: a name or an offset. If it is empty, each date keeps its own.
         takes_missing: Whether the model can read NaN in it.
+        num_pooled: How many further levels the fit saw, which were too rare to keep.
     """
 
     kind: Kind
@@ -23,6 +24,7 @@ class Column(NamedTuple):
     has_words: bool = False
     zone: str = ""
     takes_missing: bool = True
+    num_pooled: int | None = None
 
     @property
     def is_date(self) -> bool:

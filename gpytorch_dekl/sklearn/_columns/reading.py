@@ -74,7 +74,8 @@ def without_rare_values(
             pairs = np.unique(np.stack([joined[pairs[0]], pairs[1]]), axis=1)
             is_kept = np.bincount(pairs[0], minlength=len(joined)) >= _MIN_MEASUREMENTS
             x[:, index] = np.where(is_kept, is_kept.cumsum() - 1, -1)[joined[x[:, index].astype(int)]]
-            kept_columns[index] = column._replace(levels=tuple(compress(column.levels, is_kept)))
+            num_pooled = len(np.unique(pairs[0])) - int(is_kept.sum())
+            kept_columns[index] = column._replace(levels=tuple(compress(column.levels, is_kept)), num_pooled=num_pooled)
         elif len(np.unique(owners[~np.isnan(values)])) < min(MIN_CELL, num_owners / 2):
             x[:, index] = np.nan
     return tuple(kept_columns)
@@ -89,6 +90,14 @@ def with_new_levels(table: list[Cells], columns: Sequence[Column], counts_in: np
             added = [Level.named(name) for name in sorted(counts) if counts[name] >= _MIN_MEASUREMENTS]
             longer_columns[index] = column._replace(levels=(*column.levels, *added))
     return tuple(longer_columns)
+
+
+def unknown_levels(x: np.ndarray, table: list[Cells], columns: Sequence[Column]) -> list[list[str]]:
+    """Return for each column the names of the levels that have no code in the encoded table ``x``."""
+    return [
+        sorted(set(compress(cells.texts(), codes < 0))) if column.kind == "categories" else []
+        for codes, cells, column in zip(x.T, table, columns, strict=True)
+    ]
 
 
 def _with_rare_spellings_joined(counts: np.ndarray, levels: Sequence[Level]) -> np.ndarray:

@@ -16,7 +16,7 @@ class Table(NamedTuple):
         columns: What those hold.
         weight: Positive, ``(N,)``.
         groups: Rows that share one are held out together, ``(N,)``.
-        is_first: False for a row that only repeats an earlier one, ``(N,)``.
+        is_measurement: False for an exact copy of an earlier row, ``(N,)``.
         blocks: Rows that share one are in the same fold, ``(N,)``. By default they are the groups.
     """
 
@@ -24,13 +24,8 @@ class Table(NamedTuple):
     columns: tuple[Column, ...]
     weight: Tensor
     groups: Tensor
-    is_first: Tensor
+    is_measurement: Tensor
     blocks: Tensor | None = None
-
-    @property
-    def num_distinct(self) -> int:
-        """The number of rows without the copies."""
-        return int(self.is_first.sum())
 
     def one_of_each_group(self, is_chosen: Tensor) -> Tensor:
         """Return the numbers of the first chosen row in each group."""
@@ -39,4 +34,4 @@ class Table(NamedTuple):
 
     def take(self, rows: Tensor) -> "Table":
         """Keep some rows, for a backtest, which has no blocks."""
-        return Table(self.x[rows], self.columns, self.weight[rows], self.groups[rows], self.is_first[rows])
+        return Table(self.x[rows], self.columns, self.weight[rows], self.groups[rows], self.is_measurement[rows])

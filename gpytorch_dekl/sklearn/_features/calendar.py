@@ -31,3 +31,9 @@ class Calendar(nn.Module):
                 parts += [angle.sin(), angle.cos()]
             parts += [(seconds / _DAY).floor() % 7, (seconds / _HOUR).floor() % 24]
         return torch.cat(parts, dim=-1) if self.dates else x
+
+    def by_column(self, values: Tensor) -> Tensor:
+        """Turn a value for each output into one for each column, by adding those of a date's cycles to its own."""
+        totals = values[: self.in_features].clone()
+        totals[self.dates] += values[self.in_features :].view(len(self.dates), len(CALENDAR_LEVELS)).sum(-1)
+        return totals

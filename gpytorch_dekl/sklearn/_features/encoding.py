@@ -111,7 +111,7 @@ def encode(table: Table, targets: Tensor, folds: Folds, generator: torch.Generat
 
     ranges = joined.new_tensor([[-torch.inf], [torch.inf]]).repeat(1, joined.size(-1))
     if numbers:
-        ranges[:, : len(numbers)] = by_columns(_ends, inputs[0][table.is_first])
+        ranges[:, : len(numbers)] = by_columns(_ends, inputs[0][table.is_measurement])
     return Encoding(
         calendar,
         num_levels,

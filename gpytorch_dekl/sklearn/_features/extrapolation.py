@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch.nn.functional import normalize, pad
 
 from ..._utils.memory import CHUNK_ROWS, by_columns
 from ..._utils.privacy import GRID_STEP, MIN_CELL
@@ -94,10 +94,17 @@ class ExtrapolationFeatures(nn.Module):
 
 
 class Extrapolation(NamedTuple):
-    """The features, and the slope of each of T outputs in each scaled number, ``(D, T)``."""
+    """What shuffling the columns shows.
+
+    Attributes:
+        module: The features.
+        trend: The slope of each of T outputs in each scaled number, ``(D, T)``.
+        importances: The effect of each of the table's own columns, as a part of their sum.
+    """
 
     module: ExtrapolationFeatures
     trend: Tensor
+    importances: list[float]
 
 
 @torch.no_grad()
@@ -124,8 +131,9 @@ def fit_extrapolation(
     effect = _root_mean_square(changes) / 2**0.5  # Of a difference of two.
     slope = (effect / ((permuted - sample).square().nanmean(0) / 2).sqrt()).nan_to_num(0, posinf=0)
     extrapolation = extrapolation_features(x, encoding, slope, effect, UNKNOWN_EFFECT)
+    importances = normalize(encoding.calendar.by_column(effect.square()).sqrt(), p=1, dim=0).tolist()
     if not numbers:
-        return Extrapolation(extrapolation, baseline[:0])
+        return Extrapolation(extrapolation, baseline[:0], importances)
 
     steps = (encoding.scaler(permuted[:, numbers]) - encoding.scaler(sample[:, numbers])).nan_to_num().mT.unsqueeze(-1)
     trend = ((steps * changes[numbers]).sum(-2) / steps.square().sum(-2)).nan_to_num()
@@ -138,7 +146,7 @@ def fit_extrapolation(
     inwards = -step_size * (sample - sample.nanquantile(0.5, 0, interpolation="lower")).sign()
     local = _root_mean_square(changes_at(sample + inwards))[numbers] / step_size[numbers]
     extrapolation.local_slope[numbers] = (local - slope[numbers]).clamp_min(0)
-    return Extrapolation(extrapolation, linear_part * trend)
+    return Extrapolation(extrapolation, linear_part * trend, importances)
 
 
 def _root_mean_square(changes: Tensor) -> Tensor:

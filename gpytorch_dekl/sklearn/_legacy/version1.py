@@ -14,7 +14,6 @@ from ..._files.states import take
 from ..._weights import FullRank
 from ...likelihoods import NoiseCurve, PowerNoise
 from .._targets.observation import ObservationModel
-from . import version2
 from .links import ProbitSoftmax
 
 State = dict[str, Tensor]
@@ -58,7 +57,7 @@ def estimator(content: dict[str, Any]) -> tuple[parts.Part, FullRank, Tensor | N
 
     on_members = state["noise.weight"]  # Their features come first.
     curve = NoiseCurve(*state["noise.curve"].unbind(-1)).times(state["noise.y_scale"].square())
-    observation = ObservationModel(*mean.shape, num_rows=version2.ASSUMED_ROWS)
+    observation = ObservationModel(*mean.shape)
     observation.noise = PowerNoise.of(pad(on_members, (0, mean.size(-1) - on_members.size(-1))), curve)
     return features, weights, state["model.mean_module.raw_constant"].view(num_outputs), observation
 

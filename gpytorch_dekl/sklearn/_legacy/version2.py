@@ -8,9 +8,6 @@ from .._targets.linearised import Linearised
 from .._targets.observation import ObservationModel
 from .links import ProbitSoftmax
 
-# That format did not count the rows. This many keep the far values of one update from outweighing the fit.
-ASSUMED_ROWS = 1000
-
 
 def estimator(content: dict[str, Any], num_outputs: int | None) -> dict[str, Any]:
     """Return an estimator's file in today's form. One with no scorer of novelty had come from format 1."""
@@ -24,8 +21,9 @@ def estimator(content: dict[str, Any], num_outputs: int | None) -> dict[str, Any
 
 def observation(*, misfit: float | None = None, **arguments: Any) -> ObservationModel:
     """Build the part ``observation`` from the arguments of any format. Only format 2 has a ``misfit``."""
+    arguments.pop("num_rows", None)  # Format 3 counted them, for the masses of an update.
     if misfit is not None:
-        arguments.update(lack_of_fit=misfit, num_rows=ASSUMED_ROWS, recentres=False)
+        arguments.update(lack_of_fit=misfit, recentres=False)
     return ObservationModel(**arguments)
 
 

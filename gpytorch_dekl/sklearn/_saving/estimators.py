@@ -13,6 +13,7 @@ from ...models import DEKL
 from .._columns.column import Column
 from .._columns.levels import Level
 from .._legacy import version1, version2
+from .._summary import FitReport
 from .networks import TABLE_KINDS, TableNetwork
 
 _pack, _unpack = partial(parts.pack, kinds=TABLE_KINDS), partial(parts.unpack, kinds=TABLE_KINDS)
@@ -41,6 +42,7 @@ class FittedEstimator(NamedTuple):
         columns: What each column holds.
         hidden_sizes: The widths that the fit used.
         function: See :class:`FittedFunction`.
+        report: What the fit measured. Formats 1 to 3 have none.
     """
 
     options: dict[str, Any]
@@ -48,6 +50,7 @@ class FittedEstimator(NamedTuple):
     columns: tuple[Column, ...]
     hidden_sizes: tuple[int, ...]
     function: FittedFunction
+    report: FitReport | None
 
 
 def save_estimator(path: archive.FilePath, kind: str, fitted: FittedEstimator) -> None:
@@ -61,6 +64,7 @@ def save_estimator(path: archive.FilePath, kind: str, fitted: FittedEstimator) -
         "model": TableNetwork.pack_model(model),
         "noise": _pack(noise),
         "novelty": None if novelty is None else _pack(novelty),
+        "report": None if fitted.report is None else _pack_report(fitted.report),
     }
     archive.save(path, kind, content)
 
@@ -78,13 +82,19 @@ def load_estimator(path: archive.FilePath, kind: str) -> FittedEstimator:
             columns = tuple(_unpack_column(*column) for column in content["columns"])
             novelty = None if content["novelty"] is None else _unpack(content["novelty"])
             noise = _unpack(content["noise"])
+        report = content["report"] if content["format_version"] > 3 else None
         return FittedEstimator(
             dict(content["options"]),
             {name: np.array(values, dtype=dtype) for name, (dtype, values) in content["arrays"].items()},
             columns,
             content["hidden_sizes"],
             FittedFunction(model, noise, novelty),
+            None if report is None else FitReport(report["importances"], dict(report["scores"])),
         )
+
+
+def _pack_report(report: FitReport) -> dict[str, Any]:
+    return {"importances": report.importances, "scores": list(report.scores.items())}
 
 
 def _unpack_column(kind: Any, levels: Any, *others: Any) -> Column:

@@ -22,7 +22,8 @@ from .._features.encoding import Encoding
 from .._features.members import Settings, fit_labels
 from .pilot import PilotRidge
 
-# The most far values at one end, as a part of the rows. More are a range of their own, which a warp can follow.
+# Far values that differ widely are at most a handful and this part of the rows. More are a range of their own, which a
+# warp can follow.
 _MAX_SHARE = 0.02
 # The empty stretch before them is at least this many times the reach of the other rows. Few rows show their reach
 # poorly, so below this many the gap must grow with the square of the shortfall.
@@ -69,7 +70,8 @@ def far_targets(y: Tensor, pilot: PilotRidge | None = None) -> Tensor:
         return is_far
     for sign in (1, -1):
         is_beyond = sign * y > _end_of_bulk((sign * known).sort().values)
-        if pilot is not None and is_beyond.any() and y[is_beyond].unique(return_counts=True)[1].max() < MIN_CELL:
+        counts = y[is_beyond].unique(return_counts=True)[1]
+        if pilot is not None and is_beyond.any() and counts.max() < max(MIN_CELL, counts.sum().item() / 2):
             sampled = is_beyond[pilot.rows]
             is_beyond &= ~(pilot.leave_one_out(sampled.to(y.dtype))[sampled].mean() > _EXPLAINED)
         is_far |= is_beyond
@@ -144,14 +146,16 @@ def nearest_mass(y: Tensor, masses: Tensor) -> Tensor:
 
 
 def _end_of_bulk(ordered: Tensor) -> Tensor:
-    """Return the largest of the sorted values that is not cut off from those below by a huge gap."""
-    distinct = ordered.unique_consecutive()
-    least_far = distinct[-min(len(distinct), 1 + int(_MAX_SHARE * len(ordered)))]
-    size = max(int((ordered < least_far).sum()), len(ordered) // 2 + 1)
-    low, median, high = (ordered[round(share * (size - 1))] for share in (0.1, 0.5, 0.9))
-    candidates = ordered[size - 1 :]
-    reach = torch.maximum(candidates[:-1] - median, high - low)
+    """Return the first of the sorted values, in their upper half, that a huge gap cuts off from the rest."""
+    values, counts = ordered.unique_consecutive(return_counts=True)
+    ends, gaps = values[:-1], values.diff()
+    # For each end, the size and the deciles of the bulk that it would close.
+    sizes = counts.cumsum(0)[:-1].double()
+    low, median, high = (ordered[(share * (sizes - 1)).round().long()] for share in (0.1, 0.5, 0.9))
+    reach = torch.maximum(ends - median, high - low)
     # A tail that already reaches far is a heavy one, in which wide gaps are normal.
-    least_gap = _MIN_GAP * max(1, _ENOUGH_ROWS / len(ordered)) ** 2
-    is_gap = candidates.diff() > least_gap * reach * reach / (high - low)
-    return candidates[is_gap.nonzero()[0, 0]] if is_gap.any() else ordered[-1]
+    least_gaps = _MIN_GAP * (_ENOUGH_ROWS / sizes).clamp_min(1).square() * reach * reach / (high - low)
+    are_few = torch.arange(len(ends), 0, -1, device=ends.device) < MIN_CELL + _MAX_SHARE * len(ordered)
+    are_alike = values[-1] - values[1:] < gaps
+    is_end = (2 * sizes > len(ordered)) & (gaps > least_gaps) & (are_few | are_alike)
+    return ends[is_end][0] if is_end.any() else values[-1]

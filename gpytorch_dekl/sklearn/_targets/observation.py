@@ -73,7 +73,6 @@ class ObservationModel(nn.Module):
         lack_of_fit: Beyond the data, the features cannot follow every function. The noise grows by this part of the
             extrapolation variance, which no update takes away.
         num_masses: The number of point masses A of each target.
-        num_rows: How many rows the masses' probabilities rest on, or 0 if that is not known.
         is_correlated: Whether the targets' errors are correlated.
         has_spread: Whether the residuals have been scaled since the fit.
         recentres: Whether the latent mean moves so that extrapolation variance leaves the mean of y unchanged. In
@@ -98,13 +97,12 @@ class ObservationModel(nn.Module):
         is_latent: bool = False,
         lack_of_fit: float = 0.0,
         num_masses: int = 0,
-        num_rows: int = 0,
         is_correlated: bool = False,
         has_spread: bool = False,
         recentres: bool = True,
     ) -> None:
         super().__init__()
-        self.num_targets, self.num_features, self.num_rows = num_targets, num_features, num_rows
+        self.num_targets, self.num_features = num_targets, num_features
         self.is_linear, self.is_latent, self.lack_of_fit = is_linear, is_latent, lack_of_fit
         self.recentres = recentres
         self.noise, self.outcome = PowerNoise(num_targets, num_features), Outcome(num_targets)

@@ -9,17 +9,15 @@ from torch import Tensor
 
 from ..._data.folds import Folds
 from .outcomes import Outcome
-from .warps import EM_ROUNDS, curve_of_ranks
+from .warps import EM_ROUNDS, MIN_ROWS_FOR_SHAPE, curve_of_ranks
 
 # Gaussian residuals have an Anderson-Darling statistic above this less than once in 20 times, if nothing was fitted.
 _GAUSSIAN_LIMIT = 2.5
-# Fewer rows show too little of a tail.
-_MIN_ROWS = 50
 
 
 def fit_residual(outcome: Outcome, mean: Tensor, stddev: Tensor, y: Tensor, generator: torch.Generator) -> None:
     """Give one target's outcome the residuals' own shape, as far as that is clearly not Gaussian."""
-    if len(y) < _MIN_ROWS:
+    if len(y) < MIN_ROWS_FOR_SHAPE:
         return
     mean, stddev, y = mean[None], stddev[None], y[None]
     gaussian = outcome.residual
@@ -32,7 +30,7 @@ def fit_residual(outcome: Outcome, mean: Tensor, stddev: Tensor, y: Tensor, gene
         if not weight > 0:
             outcome.residual = gaussian
             return
-        outcome.residual = curve_of_ranks(scores, scores.lerp(residuals, weight))
+        outcome.residual = curve_of_ranks(scores, scores.lerp(residuals, weight), len(scores))
     outcome.residual.values -= outcome.residual_moments()[0]  # The latent function stays the mean.
 
 

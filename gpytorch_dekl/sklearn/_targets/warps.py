@@ -13,15 +13,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._utils.privacy import MIN_CELL, cell_means
+from ..._utils.privacy import MIN_CELL, cell_means, roughly
 from ..._utils.random import fill_uniform
 from ..._utils.scales import are_close
+from .._columns.table import Table
 from .curves import MonotoneCurve
 from .outcomes import Outcome
 from .pilot import PilotRidge
 
-# Fewer rows can all be positive by chance. And they need this many to show a shape.
-_MIN_ROWS_FOR_SIGN, _MIN_ROWS_FOR_SHAPE = 10, 100
+# A curve through ranks needs two cells of rows. Fewer rows could also be all positive or all whole by chance.
+MIN_ROWS_FOR_SHAPE = 2 * MIN_CELL
 # An extreme value is a mass if it has this share of all rows, and this many times the next value's.
 _MASS_SHARE, _MASS_RATIO = 0.01, 3
 # Larger whole numbers are amounts, for which the rounding does not matter.
@@ -50,16 +51,17 @@ class LatentTarget(NamedTuple):
     has_mass: bool
 
 
-def latent_target(y: Tensor, is_first: Tensor, pilot: PilotRidge, generator: torch.Generator) -> LatentTarget:
+def latent_target(y: Tensor, table: Table, pilot: PilotRidge, generator: torch.Generator) -> LatentTarget:
     """Choose the warp under which the pilot's quantiles do best, for targets ``(N,)`` that may hold NaN."""
-    known = y[is_first & ~y.isnan()]
-    outcome, has_mass = _support(known)
-    if len(known) < _MIN_ROWS_FOR_SHAPE or are_close(known.min(), known.max()):
-        return LatentTarget(y, outcome, is_latent=False, has_mass=False)
+    is_known = table.is_measurement & ~y.isnan()
+    known, groups = y[is_known], table.groups[is_known]
+    if len(known) < MIN_ROWS_FOR_SHAPE or are_close(known.min(), known.max()):
+        return LatentTarget(y, Outcome(1).to(y.device), is_latent=False, has_mass=False)
 
+    outcome, has_mass = _support(known, groups)
     identity, sample = outcome.warp, y[pilot.rows]
     best = _score_warp(identity, outcome, sample, has_mass, pilot, generator)
-    for warp in _warps(known, outcome, generator):
+    for warp in _warps(known, groups, outcome, generator):
         trial = _score_warp(warp, outcome, sample, has_mass, pilot, generator)
         gain = best.losses - trial.losses
         if gain.mean() > max(_MIN_GAIN * best.losses.mean(), _MIN_ERRORS * gain.std() / len(gain) ** 0.5):
@@ -109,47 +111,51 @@ def _impute_censored(
     return torch.where((y == outcome.lower) | (y == outcome.upper), drawn, values)
 
 
-def _support(y: Tensor) -> tuple[Outcome, bool]:
+def _support(y: Tensor, groups: Tensor) -> tuple[Outcome, bool]:
     """Return an outcome with the bounds and the rounding, and whether a bound holds a mass."""
     outcome, (values, counts) = Outcome(1).to(y.device), y.unique(return_counts=True)
-    if len(y) < _MIN_ROWS_FOR_SIGN or are_close(values[0], values[-1]):
-        return outcome, False
-    has_mass, may_have_shape = False, len(y) >= _MIN_ROWS_FOR_SHAPE
+    has_mass = False
     for bound, sign, end, neighbour in ((outcome.lower, 1, 0, 1), (outcome.upper, -1, -1, -2)):
-        is_frequent = may_have_shape and counts[end] >= max(MIN_CELL, _MASS_SHARE * len(y))
-        if is_frequent and (values[end] == 0 or len(values) == 2 or counts[end] >= _MASS_RATIO * counts[neighbour]):
+        is_frequent = counts[end] >= max(MIN_CELL, _MASS_SHARE * len(y))
+        stands_out = len(values) == 2 or counts[end] >= _MASS_RATIO * counts[neighbour]
+        is_shared = len(groups[y == values[end]].unique()) > 1  # A bound is stored, so it is no one group's value.
+        if is_frequent and (values[end] == 0 or (stands_out and is_shared)):
             bound.copy_(values[end])
             has_mass = True
         elif sign * values[end] >= 0:
             bound.zero_()
         elif values[0] >= 0 and values[-1] <= 1:  # A fraction.
             bound.fill_(1)
-    outcome.rounding.fill_(may_have_shape and values.equal(values.round()) and values.abs().max().item() <= _MAX_COUNT)
+    outcome.rounding.fill_(values.equal(values.round()) and values.abs().max().item() <= _MAX_COUNT)
     return outcome, has_mass
 
 
-def _warps(y: Tensor, outcome: Outcome, generator: torch.Generator) -> Iterator[MonotoneCurve]:
+def _warps(y: Tensor, groups: Tensor, outcome: Outcome, generator: torch.Generator) -> Iterator[MonotoneCurve]:
     """Yield the square root and the logarithm for a target that is never negative, and then the ranks."""
     if y.min() >= 0:
-        least, most = cell_means(y.sort().values)[[0, -1]]
+        least, most = roughly(cell_means(y.sort().values)[[0, -1]])
         # The curves reach well past the data, so that a trend can leave it.
         roots = _knots(least.sqrt() / 2, 1.5 * most.sqrt())
         yield MonotoneCurve.through(roots, roots.square())
-        shift = cell_means(y[y > 0].sort().values, max_cells=10)[0] if y.min() == 0 else 0
+        shift = roughly(cell_means(y[y > 0].sort().values, max_cells=10)[0]) if y.min() == 0 else 0
         logs = _knots((least + shift).log() - 1, (most + shift).log() + 1)
         yield MonotoneCurve.through(logs, logs.exp() - shift)
 
     is_inside = (y > outcome.lower) & (y < outcome.upper)
-    if len(y[is_inside].unique()) > 2 and is_inside.sum() >= 2 * MIN_CELL:
+    num_groups = len(groups[is_inside].unique())
+    if len(y[is_inside].unique()) > 2 and num_groups >= MIN_ROWS_FOR_SHAPE:
         spread = y + outcome.rounding * fill_uniform(torch.empty_like(y), -0.5, 0.5, generator)
         below = (y <= outcome.lower).sum()
         ranks = below + 0.5 + torch.arange(int(is_inside.sum())).to(y)
-        yield curve_of_ranks(torch.special.ndtri(ranks / len(y)), spread[is_inside].sort().values)
+        yield curve_of_ranks(torch.special.ndtri(ranks / len(y)), spread[is_inside].sort().values, num_groups)
 
 
-def curve_of_ranks(scores: Tensor, values: Tensor) -> MonotoneCurve:
-    """Return the curve through sorted values at their normal scores. Beyond them it is as steep as in the middle."""
-    scores, values = cell_means(scores), cell_means(values)
+def curve_of_ranks(scores: Tensor, values: Tensor, num_groups: int) -> MonotoneCurve:
+    """Return the curve through sorted values at their normal scores. Beyond them it is as steep as in the middle.
+
+    It follows the means of cells, each of which holds the rows of several groups.
+    """
+    scores, values = (cell_means(part, max_cells=num_groups // MIN_CELL) for part in (scores, values))
     inner = _knots(scores[0], scores[-1], MonotoneCurve.NUM_KNOTS - 2)
     right = torch.searchsorted(scores, inner).clamp(1, len(scores) - 1)
     part = (inner - scores[right - 1]) / (scores[right] - scores[right - 1])
