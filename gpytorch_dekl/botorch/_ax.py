@@ -24,4 +24,6 @@ def _arguments(
         model_config = replace(model_config, input_transform_classes=None)
     for_any_model = submodel_input_constructor.dispatch(Model)
     arguments = for_any_model(model_class, model_config=model_config, search_space_digest=search_space_digest, **others)
-    return {"bounds": torch.tensor(search_space_digest.bounds, dtype=torch.float64).mT, **arguments}
+    bounds = torch.tensor(search_space_digest.bounds, dtype=torch.float64).mT
+    # Ax keeps its failed trials to itself, and standardises the rest, so every value is a measurement.
+    return {"bounds": bounds, "valid_range": (-torch.inf, torch.inf), **arguments}

@@ -1,7 +1,8 @@
-"""Failed runs, for which an experimenter has written down a code of nines. Every other outcome is a measurement.
+"""Failed runs, for which an experimenter has written down a penalty. Every other outcome is a measurement.
 
-A failure is imputed as the predicted mean plus three standard deviations, in the direction of the code's sign, within
-the outcomes' usual range. Where its neighbours failed too, it is the worst ordinary outcome.
+Distance alone cannot tell a penalty from a discovery: one user's -50 among results near 0 is a failure, and that of
+another, who minimises, is the best run. So a failure is what lies outside the range that the user gives, or else a far
+value that has plainly been typed. Any other far value is believed, with a warning.
 """
 
 import warnings
@@ -9,40 +10,57 @@ import warnings
 import torch
 from torch import Tensor
 
-from ..sklearn import is_missing_code
+from .._utils.scales import extremes
+from ..sklearn import far_targets
 from ._record import OutcomeRecord
 
-# A failure is this many deviations worse than predicted. More would bend the rest of the model.
+# A penalty is a power of ten, or falls short of one by this much, as 999, 999.9 and 999.99 do.
+_SHORTFALLS = (0, 1, 0.1, 0.01)
+# The least such power. Measurements reach 100 and 99.9 too often, as percentages.
+_LEAST_POWER = 1000
+# A penalty lies this many times the other values' range beyond them. Nearer, it could be the end of their tail.
+_LEAST_GAP = 3
+# Between fits, a failure is this many deviations worse than predicted. More would bend the rest of the model.
 _FAILURE_DEVIATIONS = 3.0
 # Its noise, in predicted variances. So little is left to learn there that the search moves on.
 _NOISE_SHARE = 0.1
-# A failure is no accident if this many of the nearest runs failed too.
-_NUM_NEIGHBOURS = 2
 
 
-def failure_signs(y: Tensor, known: Tensor | None = None) -> Tensor:
-    """Return the sign of each code among outcomes ``(n, m)`` and else 0, and warn of any. ``known`` is ``(K, m)``."""
-    signs = torch.where(is_missing_code(y, known), y.sign(), 0).detach()
-    if signs.any():
-        row, column = signs.nonzero()[0].tolist()
+def failure_signs(y: Tensor, valid_range: Tensor | None, known: Tensor | None = None) -> Tensor:
+    """Return -1 for a failure below the ordinary outcomes ``(n, m)``, 1 for one above them, and else 0.
+
+    Args:
+        y: The outcomes, which may be NaN.
+        valid_range: The user's ends ``(2, m)``. Without them, penalties are recognised, and each guess is announced.
+        known: Further ordinary values, ``(K, m)``.
+    """
+    y = y.detach()
+    if valid_range is not None:
+        return (y - y.clamp(*valid_range)).sign().nan_to_num()
+    values = y if known is None else torch.cat([y, known])
+    is_penalty = _is_penalty(values)
+    is_far = torch.stack([far_targets(each) for each in values.masked_fill(is_penalty, torch.nan).mT], dim=-1)
+    is_penalty, is_far = is_penalty[: len(y)], is_far[: len(y)]
+    if is_penalty.any():
         warnings.warn(
-            f"Y holds {y[row, column].item():g} at row {row}: a number of nines far from its other values, which is "
-            "taken for the penalty for a failed run. If it is a measurement, give Y in other units.",
+            f"Y holds {_first(y, is_penalty)}, which is taken for the penalty for a failed run. If it is a measurement, "
+            "fit with a valid_range=(low, high) that includes it.",
             stacklevel=3,
         )
-    return signs
-
-
-def in_failing_regions(inputs: Tensor, signs: Tensor) -> Tensor:
-    """Return which penalties ``(n, m)`` have only penalties next to them, among standardised points ``(n, P)``."""
-    rows, is_penalty = signs.any(-1).nonzero()[:, 0], signs != 0
-    distances = torch.cdist(inputs[rows], inputs)
-    nearest = distances.topk(min(_NUM_NEIGHBOURS + 1, len(inputs)), largest=False).indices  # With the row itself.
-    return is_penalty.index_put((rows,), is_penalty[rows] & is_penalty[nearest].all(-2))
+    if is_far.any():
+        warnings.warn(
+            f"The outcome {_first(y, is_far)} lies so far from the others that they will look alike. It is taken for a "
+            "measurement. If it marks a failed run, fit with a valid_range=(low, high) that excludes it.",
+            stacklevel=3,
+        )
+    return torch.where(is_penalty, y.sign(), 0)
 
 
 def imputed(mean: Tensor, variance: Tensor, signs: Tensor, record: OutcomeRecord) -> tuple[Tensor, Tensor]:
-    """Return a poor result and its noise for each failure, from the prediction ``(..., n, m)``. The rest is NaN."""
+    """Return a poor result and its noise for each failure, from the prediction ``(..., n, m)``. The rest is NaN.
+
+    It is only as poor as the prediction allows, since the scales that might let the model bend further are fixed.
+    """
     low, high = record.usual_range
     result = mean.clamp(low, high) + _FAILURE_DEVIATIONS * signs * variance.sqrt()
     # It is never better than the prediction or the mean result, which keeps it out of the best runs.
@@ -50,3 +68,25 @@ def imputed(mean: Tensor, variance: Tensor, signs: Tensor, record: OutcomeRecord
     poor_if_high = result.clamp(record.center, high).maximum(mean)
     result = torch.where(signs < 0, poor_if_low, poor_if_high)
     return result.masked_fill(signs == 0, torch.nan), _NOISE_SHARE * variance + record.nugget
+
+
+def _is_penalty(y: Tensor) -> Tensor:
+    """Return which outcomes ``(n, m)`` are powers of ten or numbers of nines, and far from all that are not.
+
+    Unlike ``far_targets``, which must find the bulk first, this holds for a handful of runs of which most have failed.
+    """
+    size = y.double().abs().unsqueeze(-1)
+    power = (10 ** size.log10().round()).clamp_min(_LEAST_POWER)
+    is_typed = size.isclose(power - size.new_tensor(_SHORTFALLS), rtol=torch.finfo(torch.float32).eps).any(-1)
+    others = y.masked_fill(is_typed, torch.nan)
+    low, high = extremes(others)
+    nearest = y.clamp(low, high)
+    gap = (y - nearest).abs()
+    # Prices of 499, 599 and 999 have a narrow range too, so a penalty must also be of another size or sign.
+    is_far = (gap > _LEAST_GAP * (high - low)) & (gap > nearest.abs())
+    return is_typed & is_far & others.isfinite().any(0)
+
+
+def _first(y: Tensor, is_meant: Tensor) -> str:
+    row, column = is_meant.nonzero()[0].tolist()
+    return f"{y[row, column].item():g} at row {row}"

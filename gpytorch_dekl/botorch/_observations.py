@@ -42,6 +42,19 @@ def check_transformed(x: Tensor, y: Tensor, original: Tensor) -> tuple[Tensor, T
     return check_observations(x, y)
 
 
+def check_valid_range(valid_range: Tensor | tuple[float, float] | None, y: Tensor) -> Tensor | None:
+    """Return the ends as float64 ``(2, m)``, for outcomes ``(..., n, m)``."""
+    if valid_range is None:
+        return None
+    ends = torch.as_tensor(valid_range, dtype=torch.float64, device=y.device)
+    if ends.shape not in ((2,), (2, y.size(-1))) or not (ends[0] < ends[1]).all():
+        raise ValueError(
+            f"valid_range must be (low, high) with low < high, or (2, {y.size(-1)}) for each outcome's own; "
+            f"got {ends.tolist()}."
+        )
+    return ends.reshape(2, -1).expand(2, y.size(-1)).clone()
+
+
 def check_noise(noise: Tensor, outcome_shape: torch.Size, *, allow_zero: bool) -> Tensor:
     """Return variances for outcomes ``(..., n, m)`` as float64 ``(..., m, n)``, without adding batch dimensions."""
     num_rows, num_outputs = outcome_shape[-2:]

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from .._utils.scales import are_close, extremes
 from ._legacy import migrate_record
 
-_FIELDS = ("center", "scale", "nugget", "is_flat")
+_FIELDS = ("center", "scale", "nugget", "is_flat", "valid_range")
 
 
 class OutcomeRecord(nn.Module):
@@ -19,16 +19,20 @@ class OutcomeRecord(nn.Module):
         scale: Their deviations. That of a flat outcome is a guess.
         nugget: The variance that the features cannot follow, to add to a noise that the user gives.
         is_flat: Whether all of an outcome's values so far are equal.
+        valid_range: The ends ``(2, m)`` beyond which an untransformed outcome is a failure, if the user gave any.
     """
 
     center: Tensor
     scale: Tensor
     nugget: Tensor
     is_flat: Tensor
+    valid_range: Tensor | None
 
-    def __init__(self, center: Tensor, scale: Tensor, nugget: Tensor, is_flat: Tensor) -> None:
+    def __init__(
+        self, center: Tensor, scale: Tensor, nugget: Tensor, is_flat: Tensor, valid_range: Tensor | None = None
+    ) -> None:
         super().__init__()
-        for name, value in zip(_FIELDS, (center, scale, nugget, is_flat), strict=True):
+        for name, value in zip(_FIELDS, (center, scale, nugget, is_flat, valid_range), strict=True):
             self.register_buffer(name, value)
 
     @classmethod
@@ -37,7 +41,7 @@ class OutcomeRecord(nn.Module):
         migrate_record(state, prefix)
         if f"{prefix}center" not in state:
             return None
-        return cls(*(state[prefix + name].detach().clone() for name in _FIELDS))
+        return cls(*(state[prefix + name].detach().clone() for name in _FIELDS if prefix + name in state))
 
     @property
     def usual_range(self) -> Tensor:
@@ -51,4 +55,5 @@ class OutcomeRecord(nn.Module):
         is_flat = self.is_flat & are_close(low, high)
         step = (high - low).log2().round().exp2()  # Rounded, or it would be that row's outcome.
         scale = torch.where(self.is_flat & ~is_flat, step, self.scale)
-        return OutcomeRecord(self.center, scale, self.nugget * (scale / self.scale).square(), is_flat)
+        nugget = self.nugget * (scale / self.scale).square()
+        return OutcomeRecord(self.center, scale, nugget, is_flat, self.valid_range)

@@ -1,7 +1,6 @@
 """The surrogate behind the constructor that BoTorch's tools and Ax call."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,11 +13,11 @@ from torch import Tensor
 
 from .._utils.checks import broadcast_batch_shapes
 from .._utils.checksums import fingerprint
-from ..sklearn import is_missing_code
 from ._batches import as_batch
-from ._fit import fit_surrogate
+from ._failures import failure_signs
+from ._fit import fit_checked
 from ._likelihoods import likelihood_of
-from ._observations import check_observations, check_transformed, check_variances
+from ._observations import check_observations, check_transformed, check_valid_range, check_variances
 from ._surrogate import DEKLSurrogate
 
 
@@ -37,6 +36,7 @@ class SingleTaskDEKL(DEKLSurrogate, GP):
         bounds: The untransformed ends of the search space, ``(2, d)``. The default is those of a ``Normalize``, or
             else as for :func:`fit_surrogate`. Ax passes those of its search space.
         cat_dims: As for :func:`fit_surrogate`.
+        valid_range: As for :func:`fit_surrogate`, in the untransformed outcomes.
         hidden_sizes: As for :func:`fit_surrogate`.
         num_steps: As for :func:`fit_surrogate`.
 
@@ -56,32 +56,34 @@ class SingleTaskDEKL(DEKLSurrogate, GP):
         *,
         bounds: Tensor | None = None,
         cat_dims: Sequence[int] | None = None,
+        valid_range: Tensor | tuple[float, float] | None = None,
         hidden_sizes: Sequence[int] | None = None,
         num_steps: int | None = None,
     ) -> None:
         X, Y = check_observations(train_X, train_Y)
-        x, y, variances = X, Y, train_Yvar
+        ends = check_valid_range(valid_range, Y)
+        # Failures are found first: a transform would make a penalty a measurement.
+        signs = torch.stack([failure_signs(each, ends) for each in Y.reshape(-1, *Y.shape[-2:])]).view_as(Y)
+        ordinary = Y.masked_fill(signs != 0, torch.nan)
+        x, y, variances = X, ordinary, train_Yvar
         if input_transform is not None:
             x = input_transform.to(X).train()(X)
             bounds = _transformed_bounds(bounds, input_transform.eval(), X)
         if outcome_transform is not None:
-            # A transform would make a code a measurement.
-            has_failed = is_missing_code(Y.movedim(-2, 0)).movedim(0, -2)
-            y, variances = outcome_transform.train()(Y.masked_fill(has_failed, torch.nan), variances, X=x)
-            y = torch.where(has_failed, Y, y)
-        x, y = check_transformed(x, y, Y)
+            y, variances = outcome_transform.train()(ordinary, variances, X=x)
+        x, y = check_transformed(x, y, ordinary)
 
-        fit = partial(fit_surrogate, cat_dims=cat_dims, hidden_sizes=hidden_sizes, num_steps=num_steps)
+        data, options = (x, y, signs, variances, bounds), (ends, cat_dims, (), hidden_sizes, num_steps)
         batch_shape = broadcast_batch_shapes(train_X=x.shape[:-2], train_Y=y.shape[:-2])
         if len(batch_shape) > 1:
             raise ValueError(f"The data may have one batch dimension, but has {tuple(batch_shape)}.")
         if batch_shape:
-            parts = [_unbind(each, batch_shape.numel()) for each in (x, y, variances, bounds)]
-            fits = [fit(*data, train_Yvar=noise, bounds=ends) for *data, noise, ends in zip(*parts, strict=True)]
+            parts = [_unbind(each, batch_shape.numel()) for each in data]
+            fits = [fit_checked(*each, *options) for each in zip(*parts, strict=True)]
             model, record = as_batch([each.model for each in fits]), None
             likelihood = likelihood_of(torch.cat([each._likelihood_noise() for each in fits]))
         else:
-            fitted = fit(x, y, train_Yvar=variances, bounds=bounds)
+            fitted = fit_checked(*data, *options)
             model, likelihood, record = fitted.model, fitted.likelihood, fitted._record
         super().__init__(model, likelihood, input_transform=input_transform, outcome_transform=outcome_transform)
         self._record = record

@@ -166,7 +166,7 @@ class DEKLSurrogate(KeepsPrecision, Model, FantasizeMixin):
         Args:
             X: ``(..., n, d)``, untransformed.
             Y: ``(..., n, m)``, untransformed. It may have more batch dimensions than X. NaN means not measured.
-                A result of :func:`fit_surrogate` takes a far code of nines in ``(n, m)`` for a failed run.
+                A result of :func:`fit_surrogate` recognises failed runs in ``(n, m)`` as its fit did.
             noise: Their variances ``(..., n, m)``, in the transformed outcomes. By default, and where it is NaN, they
                 are the likelihood's.
         """
@@ -181,7 +181,7 @@ class DEKLSurrogate(KeepsPrecision, Model, FantasizeMixin):
             result._observe(x, self._transform_outcomes(x, Y), self._noise_of(given))
             return result
 
-        signs = failure_signs(Y, known=self._ordinary_outcomes(x))
+        signs = failure_signs(Y, self._record.valid_range, known=self._ordinary_outcomes(x))
         y = self._transform_outcomes(x, Y.masked_fill(signs != 0, torch.nan))
         if not self._fantasies.updates:  # They are in units of the model's present spread.
             result._adopt_record(self._record.after(y.detach()))
@@ -197,10 +197,11 @@ class DEKLSurrogate(KeepsPrecision, Model, FantasizeMixin):
         """Write the surrogate to one file, atomically.
 
         The file lists no points and no outcomes. It holds the bounds, or else each column's mean and deviation; each
-        outcome's mean, deviation and noise; and the posterior. A batch of fantasies adds a correction for each of its
-        points and of any later ones, from which they can be worked out. Of one or two runs, or where all but one agree,
-        the averages give the values away. A state dict of ``SingleTaskDEKL`` also holds checksums, which confirm a
-        guess at the whole data, and its transforms: a ``Normalize`` without ``bounds`` holds the points' extremes.
+        outcome's mean, deviation and noise; any ``valid_range``; and the posterior. A batch of fantasies adds a
+        correction for each of its points and of any later ones, from which they can be worked out. Of one or two runs,
+        or where all but one agree, the averages give the values away. A state dict of ``SingleTaskDEKL`` also holds
+        checksums, which confirm a guess at the whole data, and its transforms: a ``Normalize`` without ``bounds``
+        holds the points' extremes.
 
         **The posterior does not hide the runs.** Its mean passes through those that had little noise, so whoever knows
         a point can read its outcome. Its variance dips at the points, so they can be found too, above all when there
