@@ -2,9 +2,9 @@
 
     y = f(x) + ε,    Var ε = the given or learned noise + a nugget
 
-The prior of f is that of ``_search_prior``. From 100 rows on, it is mixed with a cross-fit's members if they predict
-held-out rows better. The nugget is the variance that finitely many features cannot follow. The result is conditioned on
-all the rows in closed form.
+The prior of f is that of ``_search_prior``. It is mixed with a cross-fit's members if they predict held-out rows better,
+by a margin that vanishes as the rows grow. The nugget is the variance that finitely many features cannot follow. The
+result is conditioned on all the rows in closed form.
 """
 
 from typing import cast
@@ -31,8 +31,9 @@ from ._space import Space
 _IMPUTED_NOISE, _MISSING_NOISE = 0.25, 1e12
 # Scales that were fitted to few rows suit those rows too well, so variances grow by this number over the rows.
 _MARGIN_ROWS = 15
-# Fewer rows than this cannot show that the members do better than the prior.
-_MIN_ROWS_FOR_MEMBERS = 100
+# Held-out errors of few rows mislead, so they count for the part 1 - (this / rows)². Up to this many they count for
+# nothing, and need not be measured.
+_FEW_ROWS = 50
 # The prior's share of the mixture. An even one leaves it to the observations how much of the members' trend to keep.
 _EVEN_SHARE, _WHOLE_SHARE = 0.5, 1 - 1e-9
 # The first estimate of the nugget is too low where the features nearly interpolate the rows.
@@ -50,7 +51,7 @@ def fit_for_search(
 ) -> tuple[DEKL, Tensor, OutcomeRecord]:
     """Fit float64 points ``(N, D)`` to outcomes ``(N, T)`` with these noise variances. NaN in either means unknown.
 
-    Unlike the regressor's, this Fourier block joins as a prior and sees the rows afterwards. It then corrects the
+    Unlike the regressor's, this kernel block joins as a prior and sees the rows afterwards. It then corrects the
     members, so the mean passes through noise-free observations. Imputed outcomes get more noise.
 
     Returns:
@@ -73,17 +74,19 @@ def fit_for_search(
         if informed_loss < loss or is_flat.all():
             prior, outcomes = informed, residuals
     margin = 1 + _MARGIN_ROWS / (~is_missing).sum(0).double()
-    block = prior.block(space, margin, settings.generator)
+    block = prior.block(space, inputs, margin, settings.generator)
     learned, nugget = margin * prior.noise, torch.full_like(scale, LEAST_NOISE)
     network, weights = block
 
-    if len(x) >= _MIN_ROWS_FOR_MEMBERS and not is_flat.all():
-        nugget, block_error = _nugget_and_error(block, inputs, outcomes, learned)
+    shrinkage = 1 - (_FEW_ROWS / len(x)) ** 2
+    if shrinkage > 0 and not is_flat.all():
+        measured_nugget, block_error = _nugget_and_error(block, inputs, outcomes, learned)
+        nugget = nugget.lerp(measured_nugget, shrinkage)
         folds = Folds.draw(inputs.new_ones(len(inputs)), NUM_FOLDS, settings.generator, groups=label_copies(x, y))
         untrained = member_network(inputs, {}, 2 * y.size(-1), settings)
         problem = Problem([untrained], inputs.float(), nn.Sequential(), folds, settings.schedule, settings.generator)
         members, error = _fit_members(problem, outcomes)
-        if (is_better := (error < block_error) & ~is_flat).any():
+        if (is_better := (error < shrinkage * block_error) & ~is_flat).any():
             learned = torch.where(is_better, learned.minimum(error), learned)
             unexplained = error - _masked_mean(outcomes.noise(learned), _is_reliable(outcomes))
             nugget = torch.where(is_better, unexplained.clamp_min(LEAST_NOISE), nugget)

@@ -34,9 +34,9 @@ def fit_surrogate(
 ) -> DEKLSurrogate:
     """Fit a surrogate to observations in any units.
 
-    Its prior is a Fourier block and a bowl, with the scales that the observations make most probable. From 100
-    observations on, small DEKL models join it if they predict held-out rows better. The result is conditioned on the
-    observations. It draws one seed from torch's global generator.
+    Its prior is a Matérn kernel and a bowl, with the scales that the observations make most probable. Small DEKL models
+    join it if they predict held-out rows better, which takes more than 50 observations to show. The result is
+    conditioned on the observations. It draws one seed from torch's global generator.
 
     Args:
         train_X: The points, ``(n, d)``.

@@ -1,9 +1,9 @@
-"""The surrogate's Gaussian process prior: an RBF kernel plus a quadratic trend, the bowl.
+"""The surrogate's Gaussian process prior: the library's Matérn kernel plus a quadratic trend, the bowl.
 
-    k(x, x') = rbf_variance·exp(-‖(x - x') / lengthscale‖² / 2) + 1 + bowl_variance·b(x)ᵀb(x') + related(x, x')
+    k(x, x') = kernel_variance·matern(x, x') + 1 + bowl_variance·b(x)ᵀb(x') + related(x, x')
 
 b holds the bowl's square and slopes. The scales have log-normal priors, and are set to their posterior mode under the
-exact marginal likelihood. Random Fourier features then stand for the RBF kernel.
+exact marginal likelihood. A kernel block then stands for the Matérn kernel.
 """
 
 import math
@@ -12,19 +12,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._gpytorch.parameters import FreeParameters
 from .._utils.minimize import minimize
 from .._weights import Gaussian, LowRankPlusDiagonal
-from ..learners import Concatenated, FourierFeatures
-from ..models import LEAST_NOISE, gp_evidence, sample_for_kernel
+from ..learners import Concatenated
+from ..models import LEAST_NOISE, USUAL_NOISE, KernelFeatures, Matern, gp_evidence, sample_for_kernel
 from ._related import RelatedPrior
 from ._space import Space
 
-# Each update costs their cube, and fewer would hold too little detail near an optimum.
-_NUM_FOURIER_FEATURES = 512
+# Each update costs their cube. Their number does not follow the rows, because a search goes on to add more.
+_NUM_LANDMARKS = 256
+# The landmarks follow the rows and this many random points, so that a few first runs do not confine them.
+_NUM_RANDOM_POINTS = 16
 # Each step of the fit costs the cube of the rows.
 _MAX_ROWS = 500
-# The median of the noise's log-normal prior. The other variances' is 1, and a length scale's √D, as distances grow so.
-_NOISE = math.exp(-4)
 # The deviation of the noise's logarithm. That of every other scale is 1.
 _NOISE_SPREAD = 1.5
 # The common length scale and the noise, in prior deviations. The evidence often has two peaks: a smooth function with
@@ -86,13 +87,13 @@ class NoisyTargets(NamedTuple):
 
 
 class SearchPrior(NamedTuple):
-    """The length scales ``(D,)``, and each outcome's variances ``(T,)`` of the RBF part, the bowl and the noise.
+    """The length scales ``(D,)``, and each outcome's variances ``(T,)`` of the kernel, the bowl and the noise.
 
     What is known from ``related`` campaigns is added, but for its mean.
     """
 
     lengthscale: Tensor
-    rbf_variance: Tensor
+    kernel_variance: Tensor
     bowl_variance: Tensor
     noise: Tensor
     related: RelatedPrior | None
@@ -100,38 +101,29 @@ class SearchPrior(NamedTuple):
     def covariance(self, space: Space, inputs: Tensor) -> Tensor:
         """Return that of the noise-free outcomes, ``(T, N, N)``."""
         terms = self._bowl(space)(inputs)
-        smooth = _rbf(inputs / self.lengthscale[space.column], self.rbf_variance[:, None, None])
+        kernel = Matern(inputs.size(-1)).to(inputs)
+        with FreeParameters(kernel).replaced_by(self.lengthscale[space.column].log()):
+            smooth = self.kernel_variance[:, None, None] * kernel.forward(inputs, inputs)
         if self.related is not None:
             root = self.related.spread(inputs) * self.related.stddev[:, None]
             smooth = smooth + root @ root.mT
         return smooth + (terms * self._term_variances(terms.size(-1))[:, None]) @ terms.mT
 
-    def feature_covariance(self, space: Space, inputs: Tensor, generator: torch.Generator) -> Tensor:
-        """Return the approximation to :meth:`covariance` that one random block makes."""
-        block = self.block(space, torch.ones_like(self.noise), generator)
-        _, root = block.weights.predict(block.network(inputs))
-        return root @ root.mT
-
-    def block(self, space: Space, widening: Tensor, generator: torch.Generator) -> LinearModel:
-        """Return it as features of the inputs, and weights whose variances are multiplied by ``widening`` ``(T,)``."""
-        lengthscale = self.lengthscale[space.column]
-        fourier = FourierFeatures(
-            len(lengthscale),
-            _NUM_FOURIER_FEATURES,
-            lengthscale=lengthscale,
-            generator=generator,
-            device=lengthscale.device,
-            dtype=lengthscale.dtype,
-        )
-        smooth = self.rbf_variance[:, None].expand(-1, _NUM_FOURIER_FEATURES)
-        variances = widening[:, None] * torch.cat([smooth, self._term_variances(len(lengthscale) + 2)], dim=-1)
-        parts, stddev = [fourier, self._bowl(space)], variances.sqrt()
+    def block(self, space: Space, inputs: Tensor, widening: Tensor, generator: torch.Generator) -> LinearModel:
+        """Return it as features, most exact near the inputs, and weights with variances times ``widening`` ``(T,)``."""
+        kernel = Matern(inputs.size(-1)).to(inputs)
+        FreeParameters(kernel).write(self.lengthscale[space.column].log())
+        sample = torch.cat([inputs, space.draw(_NUM_RANDOM_POINTS, generator)])
+        features = KernelFeatures.around(kernel, sample, 0, generator, num_landmarks=_NUM_LANDMARKS)
+        smooth = self.kernel_variance[:, None].expand(-1, features.out_features)
+        variances = widening[:, None] * torch.cat([smooth, self._term_variances(inputs.size(-1) + 2)], dim=-1)
+        parts, stddev = [features, self._bowl(space)], variances.sqrt()
         if self.related is not None:
             parts, stddev = [*parts, self.related.spread], torch.cat([stddev, self.related.stddev], dim=-1)
         return LinearModel(Concatenated(parts), LowRankPlusDiagonal.diagonal(torch.zeros_like(stddev), stddev))
 
     def _bowl(self, space: Space) -> Bowl:
-        """A column bends the bowl as much as it bends the RBF part, and all its terms together have a variance of 1."""
+        """A column bends the bowl as much as it bends the kernel, and all its terms together have a variance of 1."""
         relevance = self.lengthscale**-2
         weight = relevance / (_COLUMN_VARIANCE * relevance.square().sum()).sqrt()
         bowl = Bowl(len(space.column))
@@ -153,24 +145,24 @@ def fit_search_prior(
     generator: torch.Generator,
 ) -> tuple[SearchPrior, float]:
     """Return the most probable prior, and its loss. Flat outcomes ``(T,)`` keep the median variances, with no noise."""
-    num_columns, num_outcomes = space.num_columns, len(is_flat)
+    num_columns, num_outcomes = space.ends.size(-1), len(is_flat)
     inputs, *parts = sample_for_kernel(inputs, *outcomes, size=_MAX_ROWS, generator=generator)
     outcomes = NoisyTargets(*parts)
     median = 1 if related is None else related.unexplained
 
     def scales(raw: Tensor) -> SearchPrior:
-        common, own, rbf_variance, bowl_variance, noise = raw.split([1, num_columns, *[num_outcomes] * 3])
+        common, own, kernel_variance, bowl_variance, noise = raw.split([1, num_columns, *[num_outcomes] * 3])
         return SearchPrior(
-            lengthscale=math.sqrt(num_columns) * (common + own).exp(),
-            rbf_variance=median * rbf_variance.exp(),
+            lengthscale=math.sqrt(num_columns) * (common + own).exp(),  # Distances grow as √D.
+            kernel_variance=median * kernel_variance.exp(),
             bowl_variance=median * bowl_variance.exp(),
-            noise=_NOISE * (_NOISE_SPREAD * noise).exp() * ~is_flat,
+            noise=USUAL_NOISE * (_NOISE_SPREAD * noise).exp() * ~is_flat,
             related=related,
         )
 
-    def loss(raw: Tensor, *, as_features: bool = False) -> Tensor:
+    def loss(raw: Tensor) -> Tensor:
         prior = scales(raw)
-        signal = prior.feature_covariance(space, inputs, generator) if as_features else prior.covariance(space, inputs)
+        signal = prior.covariance(space, inputs)
         evidence = gp_evidence(signal, outcomes.values, outcomes.noise(prior.noise) + LEAST_NOISE)
         return 0.5 * raw.square().sum() - evidence[~is_flat].sum()
 
@@ -178,15 +170,5 @@ def fit_search_prior(
         return inputs.new_tensor([common, *[0] * (num_columns + 2 * num_outcomes), *[noise] * num_outcomes])
 
     optima = [minimize(loss, start(*each), max_steps=50) for each in _STARTS]
-    # On many rows the kernel may prefer more detail than the block's finitely many features can hold.
-    best = min(optima, key=lambda raw: loss(raw, as_features=True).item())
-    return scales(best), loss(best).item() / len(inputs)
-
-
-def _rbf(x: Tensor, outputscale: Tensor) -> Tensor:
-    """Return the RBF kernel's matrix, for rows ``(N, D)`` that are divided by their length scales."""
-    half_norms = 0.5 * x.square().sum(-1, keepdim=True)
-    correlation = (x @ x.mT - half_norms - half_norms.mT).clamp(-100, 0).exp()
-    # A very short length scale makes that difference inexact. This bound on a row's errors keeps the matrix definite.
-    rounding = len(x) * torch.finfo(x.dtype).eps * half_norms.detach().squeeze(-1)
-    return outputscale * correlation.diagonal_scatter(correlation.diagonal() + rounding)
+    best = min(optima, key=lambda raw: loss(raw).item())
+    return scales(best), loss(best).item()

@@ -44,12 +44,12 @@ class Space(NamedTuple):
     Attributes:
         encoder: From points ``(N, D)`` to inputs ``(N, P)``.
         column: For each input, the column that it came from, ``(P,)``.
-        num_columns: D.
+        ends: Each column's lower and upper end, ``(2, D)``.
     """
 
     encoder: nn.Module
     column: Tensor
-    num_columns: int
+    ends: Tensor
 
     @classmethod
     def around(
@@ -62,15 +62,22 @@ class Space(NamedTuple):
         bounds = None if bounds is None else _check_bounds(bounds, x)
         parts: list[nn.Module] = []
         columns = list(numbers)
+        ends = _box_around(x) if bounds is None else bounds.clone()
         if numbers:
-            ends = _box_around(x) if bounds is None else bounds
             parts.append(nn.Sequential(Select(numbers), _scaler_within(ends[:, numbers])))
         if categories:
-            ends = torch.stack((x if bounds is None else torch.cat([bounds, *earlier])).aminmax(dim=0))
+            known = x if bounds is None else torch.cat([bounds, *earlier])
+            ends[:, categories] = torch.stack(known[:, categories].aminmax(dim=0))
             levels = [_levels(column, ends[:, column], is_open=bounds is None) for column in categories]
             parts.append(OneHot(categories, [each.start for each in levels], [len(each) for each in levels]))
             columns += [column for column, each in zip(categories, levels, strict=True) for _ in each]
-        return cls(Concatenated(parts).to(x.device), torch.tensor(columns, device=x.device), x.size(-1))
+        return cls(Concatenated(parts).to(x.device), torch.tensor(columns, device=x.device), ends)
+
+    def draw(self, count: int, generator: torch.Generator) -> Tensor:
+        """Return the inputs ``(count, P)`` of uniformly random points."""
+        low, high = self.ends
+        shares = torch.rand(count, len(low), generator=generator, dtype=low.dtype, device=generator.device)
+        return self.encoder(low.lerp(high, shares.to(low.device)))
 
 
 def _scaler_within(bounds: Tensor) -> InputScaler:

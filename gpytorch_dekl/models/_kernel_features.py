@@ -85,19 +85,31 @@ class KernelFeatures(nn.Module):
         self._factorize()
 
     @classmethod
-    def around(cls, kernel: Kernel, x: Tensor, noise: Tensor | float, generator: torch.Generator) -> "KernelFeatures":
+    def around(
+        cls,
+        kernel: Kernel,
+        x: Tensor,
+        noise: Tensor | float,
+        generator: torch.Generator,
+        *,
+        num_landmarks: int | None = None,
+    ) -> "KernelFeatures":
         """Return features that are most exact near a sample of float64 rows ``(N, D)``.
 
         They need not be much more exact than the targets are, whose ``noise`` is in units of the kernel's variance.
+        A caller that expects many more rows gives ``num_landmarks``, which the sample and the noise set otherwise.
         """
         lengthscale = kernel.lengthscale.detach()[0]
-        landmarks = lengthscale * _landmarks(x / lengthscale, min(_MAX_LANDMARKS, 2 * len(x)), generator)
+        most = num_landmarks or min(_MAX_LANDMARKS, 2 * len(x))
+        landmarks = lengthscale * _landmarks(x / lengthscale, most, generator)
 
         def with_landmarks(count: int) -> "KernelFeatures":
             spread = fourier_features(kernel, 2 * (count // 6), generator)
             spread.frequency *= 2  # What the landmarks miss varies faster than the kernel does.
             return cls(kernel, landmarks[:count], spread)
 
+        if num_landmarks is not None:
+            return with_landmarks(num_landmarks)
         fewer, more = with_landmarks(_MAX_LANDMARKS // 2), with_landmarks(_MAX_LANDMARKS)
         with_fewer, with_more = (noise + each.nystrom(x)[1].mean() for each in (fewer, more))
         return more if with_fewer > _MIN_GAIN * with_more else fewer

@@ -125,7 +125,7 @@ def test_a_file_predicts_with_none_of_the_code_that_fits(folder, name):
 
 
 def test_a_surrogate_takes_the_sizes_of_the_state_that_it_loads(folder, monkeypatch):
-    monkeypatch.setattr(_search_prior, "_NUM_FOURIER_FEATURES", 20)
+    monkeypatch.setattr(_search_prior, "_NUM_LANDMARKS", 20)
     surrogate = large.surrogate()
     num_features = surrogate.model.num_features
     surrogate.load_state_dict(torch.load(folder / "surrogate.pt", weights_only=True))
