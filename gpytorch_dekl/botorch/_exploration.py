@@ -7,15 +7,13 @@ by a margin that vanishes as the rows grow. The nugget is the variance that fini
 result is conditioned on all the rows in closed form.
 """
 
-from typing import cast
-
 import torch
 from torch import Tensor, nn
 
 from .._data.copies import label_copies
 from .._data.folds import NUM_FOLDS, Folds
 from .._utils.scales import are_close, extremes, moments
-from .._weights import KNOWN, BlocksPlusLowRank, LowRankPlusDiagonal, Ridge, mix
+from .._weights import KNOWN, BlocksPlusLowRank, Ridge, mix
 from ..inference import MEAN, Members, Problem, average, squared_error, train_on_real_targets
 from ..learners import Concatenated
 from ..models import DEKL, LEAST_NOISE
@@ -23,7 +21,7 @@ from ..sklearn import Calendar, Settings, member_network
 from ._networks import SearchNetwork
 from ._record import OutcomeRecord
 from ._related import RelatedPrior
-from ._search_prior import LinearModel, NoisyTargets, fit_search_prior
+from ._search_prior import Block, NoisyTargets, fit_search_prior
 from ._space import Space
 
 # The noise of an outcome that was imputed, and of one that was not measured, in variances of the outcome. The second is
@@ -36,8 +34,6 @@ _MARGIN_ROWS = 15
 _FEW_ROWS = 50
 # The prior's share of the mixture. An even one leaves it to the observations how much of the members' trend to keep.
 _EVEN_SHARE, _WHOLE_SHARE = 0.5, 1 - 1e-9
-# The first estimate of the nugget is too low where the features nearly interpolate the rows.
-_NUGGET_ROUNDS = 2
 
 
 def fit_for_search(
@@ -76,7 +72,7 @@ def fit_for_search(
     margin = 1 + _MARGIN_ROWS / (~is_missing).sum(0).double()
     block = prior.block(space, inputs, margin, settings.generator)
     learned, nugget = margin * prior.noise, torch.full_like(scale, LEAST_NOISE)
-    network, weights = block
+    network, weights = block.network, block.weights
 
     shrinkage = 1 - (_FEW_ROWS / len(x)) ** 2
     if shrinkage > 0 and not is_flat.all():
@@ -111,10 +107,8 @@ def fit_for_search(
 
 def _center_and_scale(y: Tensor, variances: Tensor, is_flat: Tensor) -> tuple[Tensor, Tensor]:
     """Return each outcome's centre and scale, in which a very noisy row counts for little."""
-    typical_variance = variances.masked_fill(y.isnan(), torch.nan).nanquantile(0.5, 0, interpolation="lower")
-    typical_square = (y - y.nanquantile(0.5, 0, interpolation="lower")).square().nanquantile(
-        0.5, 0, interpolation="lower"
-    ) + typical_variance
+    typical_variance = _median(variances.masked_fill(y.isnan(), torch.nan))
+    typical_square = _median((y - _median(y)).square()) + typical_variance
     weights = torch.where(typical_square > 0, typical_square / (typical_square + variances), 1)
     by_outcome = [moments(values[:, None], weight) for values, weight in zip(y.mT, weights.mT, strict=True)]
     center, stddev = map(torch.cat, zip(*by_outcome, strict=True))
@@ -124,25 +118,23 @@ def _center_and_scale(y: Tensor, variances: Tensor, is_flat: Tensor) -> tuple[Te
     return center, stddev.maximum(noise.sqrt())
 
 
-def _nugget_and_error(
-    block: LinearModel, inputs: Tensor, outcomes: NoisyTargets, learned: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Return the variance that the block's finitely many features cannot follow, and its error on unseen rows."""
-    features, stddevs = block.network(inputs), cast(LowRankPlusDiagonal, block.weights).stddev
-    nugget, is_reliable = torch.full_like(learned, LEAST_NOISE), _is_reliable(outcomes)
-    for _ in range(_NUGGET_ROUNDS):
-        noise = outcomes.noise(learned) + nugget
-        design = features * stddevs[:, None] * noise.mT.rsqrt()[..., None]  # (T, N, F)
-        root = design @ Ridge(design).inverse_root
-        whitened = (outcomes.values * noise.rsqrt()).mT[..., None]
-        residuals = (whitened - root @ (root.mT @ whitened)).squeeze(-1).mT
-        # Left out, a row's residual and its variance both grow by 1 / (1 - leverage).
-        unexplained = (1 - root.square().sum(-1).mT).clamp_min(torch.finfo(noise.dtype).eps)
-        squares, variance = noise * (residuals / unexplained).square(), noise / unexplained
-        # An average that is weighted by precision, since the quiet rows show a nugget best.
-        excess = _masked_mean(squares / variance - 1, is_reliable) / _masked_mean(1 / noise, is_reliable)
-        nugget = (nugget + excess).clamp_min(LEAST_NOISE)
-    return nugget, _masked_mean(squares, is_reliable)
+def _nugget_and_error(block: Block, inputs: Tensor, outcomes: NoisyTargets, learned: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the variance that the block's finitely many features cannot follow, and its error on unseen rows.
+
+    The variance that the landmarks miss is the first guess, which the leave-one-out residuals correct.
+    """
+    guess, is_reliable = block.missed + LEAST_NOISE, _is_reliable(outcomes)
+    noise = outcomes.noise(learned) + guess
+    design = block.network(inputs) * block.weights.stddev[:, None] * noise.mT.rsqrt()[..., None]  # (T, N, F)
+    root = design @ Ridge(design).inverse_root
+    whitened = (outcomes.values * noise.rsqrt()).mT[..., None]
+    residuals = (whitened - root @ (root.mT @ whitened)).squeeze(-1).mT
+    # Left out, a row's residual and its variance both grow by 1 / (1 - leverage).
+    unexplained = (1 - root.square().sum(-1).mT).clamp_min(torch.finfo(noise.dtype).eps)
+    squares, variance = noise * (residuals / unexplained).square(), noise / unexplained
+    # An average that is weighted by precision, since the quiet rows show a nugget best.
+    excess = _masked_mean(squares / variance - 1, is_reliable) / _masked_mean(1 / noise, is_reliable)
+    return (guess + excess).clamp_min(LEAST_NOISE), _masked_mean(squares, is_reliable)
 
 
 def _fit_members(problem: Problem, outcomes: NoisyTargets) -> tuple[Members, Tensor]:
@@ -156,10 +148,12 @@ def _fit_members(problem: Problem, outcomes: NoisyTargets) -> tuple[Members, Ten
 
 def _is_reliable(outcomes: NoisyTargets) -> Tensor:
     """Which outcomes are neither missing nor much noisier than the others, and so can train and judge the members."""
-    typical = outcomes.given.masked_fill(outcomes.given >= _MISSING_NOISE, torch.nan).nanquantile(
-        0.5, 0, interpolation="lower"
-    )
+    typical = _median(outcomes.given.masked_fill(outcomes.given >= _MISSING_NOISE, torch.nan))
     return outcomes.given <= 1 + typical
+
+
+def _median(values: Tensor) -> Tensor:
+    return values.nanquantile(0.5, 0, interpolation="lower")
 
 
 def _masked_mean(values: Tensor, is_counted: Tensor) -> Tensor:

@@ -15,9 +15,6 @@ from ._related import fit_related
 from ._space import Space
 from ._surrogate import DEKLSurrogate
 
-# A search fits again and again, so on few rows the members get only this many steps, and one more for each row.
-_LEAST_STEPS = 60
-
 
 @torch.inference_mode(False)
 def fit_surrogate(
@@ -97,8 +94,8 @@ def fit_checked(
         raise ValueError(f"train_Yvar must have the shape {tuple(y.shape)}, got {tuple(variances.shape)}.")
 
     seed = int(torch.randint(2**62, (), device="cpu"))
-    if num_steps is None:
-        num_steps = min(_LEAST_STEPS + len(x), Settings.for_rows(len(x), seed).schedule.num_steps)
+    if num_steps is None:  # A search fits again and again, and on few rows more steps gain nothing.
+        num_steps = min(len(x), Settings.for_rows(len(x), seed).schedule.num_steps)
     settings = Settings.for_rows(len(x), seed, hidden_sizes=hidden_sizes, num_steps=num_steps)
     space = Space.around(x, bounds, cat_dims, [points for points, _ in campaigns])
     related = (

@@ -14,14 +14,15 @@ from torch import Tensor, nn
 
 from .._gpytorch.parameters import FreeParameters
 from .._utils.minimize import minimize
-from .._weights import Gaussian, LowRankPlusDiagonal
+from .._weights import LowRankPlusDiagonal
 from ..learners import Concatenated
 from ..models import LEAST_NOISE, USUAL_NOISE, KernelFeatures, Matern, gp_evidence, sample_for_kernel
 from ._related import RelatedPrior
 from ._space import Space
 
-# Each update costs their cube. Their number does not follow the rows, because a search goes on to add more.
-_NUM_LANDMARKS = 256
+# Each update costs the cube of the features. Most carry the variance that the landmarks miss: with many columns or levels
+# that is much of it, and noise-free rows can only be followed by many more features than there are rows.
+_NUM_LANDMARKS, _NUM_SPREAD = 128, 320
 # The landmarks follow the rows and this many random points, so that a few first runs do not confine them.
 _NUM_RANDOM_POINTS = 16
 # Each step of the fit costs the cube of the rows.
@@ -61,11 +62,12 @@ class Bowl(nn.Module):
         return torch.cat([torch.ones_like(square), square, 2 * self.weight * z], dim=-1)
 
 
-class LinearModel(NamedTuple):
-    """Fixed features, and their weights ``(T, F)``."""
+class Block(NamedTuple):
+    """Fixed features, their weights ``(T, F)``, and the mean variance ``(T,)`` that the landmarks miss at the rows."""
 
     network: nn.Module
-    weights: Gaussian
+    weights: LowRankPlusDiagonal
+    missed: Tensor
 
 
 class NoisyTargets(NamedTuple):
@@ -109,18 +111,20 @@ class SearchPrior(NamedTuple):
             smooth = smooth + root @ root.mT
         return smooth + (terms * self._term_variances(terms.size(-1))[:, None]) @ terms.mT
 
-    def block(self, space: Space, inputs: Tensor, widening: Tensor, generator: torch.Generator) -> LinearModel:
+    def block(self, space: Space, inputs: Tensor, widening: Tensor, generator: torch.Generator) -> Block:
         """Return it as features, most exact near the inputs, and weights with variances times ``widening`` ``(T,)``."""
         kernel = Matern(inputs.size(-1)).to(inputs)
         FreeParameters(kernel).write(self.lengthscale[space.column].log())
         sample = torch.cat([inputs, space.draw(_NUM_RANDOM_POINTS, generator)])
-        features = KernelFeatures.around(kernel, sample, 0, generator, num_landmarks=_NUM_LANDMARKS)
+        features = KernelFeatures.of_size(kernel, sample, _NUM_LANDMARKS, _NUM_SPREAD, generator)
         smooth = self.kernel_variance[:, None].expand(-1, features.out_features)
         variances = widening[:, None] * torch.cat([smooth, self._term_variances(inputs.size(-1) + 2)], dim=-1)
         parts, stddev = [features, self._bowl(space)], variances.sqrt()
         if self.related is not None:
             parts, stddev = [*parts, self.related.spread], torch.cat([stddev, self.related.stddev], dim=-1)
-        return LinearModel(Concatenated(parts), LowRankPlusDiagonal.diagonal(torch.zeros_like(stddev), stddev))
+        weights = LowRankPlusDiagonal.diagonal(torch.zeros_like(stddev), stddev)
+        missed = variances[:, 0] * features.nystrom(inputs)[1].mean()
+        return Block(Concatenated(parts), weights, missed)
 
     def _bowl(self, space: Space) -> Bowl:
         """A column bends the bowl as much as it bends the kernel, and all its terms together have a variance of 1."""

@@ -205,7 +205,7 @@ class DEKLSurrogate(KeepsPrecision, Model, FantasizeMixin):
 
         **The posterior does not hide the runs.** Its mean passes through those that had little noise, so whoever knows
         a point can read its outcome. Its variance dips at the points, so they can be found too, above all when there
-        are fewer than its 350 or so features. Share the file only with those who may see the runs.
+        are fewer than its 450 or so features. Share the file only with those who may see the runs.
 
         A surrogate with transforms, or with a network that is not made of this library's parts, is refused.
         """

@@ -85,34 +85,26 @@ class KernelFeatures(nn.Module):
         self._factorize()
 
     @classmethod
-    def around(
-        cls,
-        kernel: Kernel,
-        x: Tensor,
-        noise: Tensor | float,
-        generator: torch.Generator,
-        *,
-        num_landmarks: int | None = None,
-    ) -> "KernelFeatures":
+    def around(cls, kernel: Kernel, x: Tensor, noise: Tensor | float, generator: torch.Generator) -> "KernelFeatures":
         """Return features that are most exact near a sample of float64 rows ``(N, D)``.
 
         They need not be much more exact than the targets are, whose ``noise`` is in units of the kernel's variance.
-        A caller that expects many more rows gives ``num_landmarks``, which the sample and the noise set otherwise.
         """
-        lengthscale = kernel.lengthscale.detach()[0]
-        most = num_landmarks or min(_MAX_LANDMARKS, 2 * len(x))
-        landmarks = lengthscale * _landmarks(x / lengthscale, most, generator)
+        landmarks = _landmarks_of(kernel, x, min(_MAX_LANDMARKS, 2 * len(x)), generator)
 
         def with_landmarks(count: int) -> "KernelFeatures":
-            spread = fourier_features(kernel, 2 * (count // 6), generator)
-            spread.frequency *= 2  # What the landmarks miss varies faster than the kernel does.
-            return cls(kernel, landmarks[:count], spread)
+            return cls(kernel, landmarks[:count], _spread(kernel, 2 * (count // 6), generator))
 
-        if num_landmarks is not None:
-            return with_landmarks(num_landmarks)
         fewer, more = with_landmarks(_MAX_LANDMARKS // 2), with_landmarks(_MAX_LANDMARKS)
         with_fewer, with_more = (noise + each.nystrom(x)[1].mean() for each in (fewer, more))
         return more if with_fewer > _MIN_GAIN * with_more else fewer
+
+    @classmethod
+    def of_size(
+        cls, kernel: Kernel, x: Tensor, num_landmarks: int, num_spread: int, generator: torch.Generator
+    ) -> "KernelFeatures":
+        """Return features as :meth:`around` does, with M and an even R that do not depend on the sample."""
+        return cls(kernel, _landmarks_of(kernel, x, num_landmarks, generator), _spread(kernel, num_spread, generator))
 
     def forward(self, x: Tensor) -> Tensor:
         """Compute the features, in the dtype of x."""
@@ -143,6 +135,17 @@ def fourier_features(kernel: Kernel, num_features: int, generator: torch.Generat
     lengthscale = kernel.lengthscale.detach()[0]
     options: dict[str, Any] = {"device": lengthscale.device, "dtype": lengthscale.dtype, "generator": generator}
     return FourierFeatures(len(lengthscale), num_features, lengthscale=lengthscale, **options)
+
+
+def _spread(kernel: Kernel, num_features: int, generator: torch.Generator) -> FourierFeatures:
+    spread = fourier_features(kernel, num_features, generator)
+    spread.frequency *= 2  # What the landmarks miss varies faster than the kernel does.
+    return spread
+
+
+def _landmarks_of(kernel: Kernel, x: Tensor, count: int, generator: torch.Generator) -> Tensor:
+    lengthscale = kernel.lengthscale.detach()[0]
+    return lengthscale * _landmarks(x / lengthscale, count, generator)
 
 
 def _landmarks(x: Tensor, count: int, generator: torch.Generator) -> Tensor:
