@@ -2,9 +2,9 @@
 
     y = f(x) + ε,    Var ε = the given or learned noise + a nugget
 
-The prior of f is that of ``_search_prior``. It is mixed with a cross-fit's members if they predict held-out rows better,
-by a margin that vanishes as the rows grow. The nugget is the variance that finitely many features cannot follow. The
-result is conditioned on all the rows in closed form.
+The prior of f is that of ``_search_prior``. It is mixed with a cross-fit's members if they predict held-out rows
+better, by a margin that vanishes as the rows grow. The nugget is the variance that finitely many features cannot
+follow. The result is conditioned on all the rows in closed form.
 """
 
 import torch
@@ -101,6 +101,7 @@ def fit_for_search(
     noise = outcomes.noise(learned) + nugget
     model = model.condition(x, center + scale * observed, noise=noise * scale.square())
     typical_noise = _masked_mean(noise, ~is_missing & ~is_imputed)
+    typical_noise = typical_noise.nan_to_num(LEAST_NOISE)  # Every run may have failed.
     nugget = nugget.masked_fill(is_learned.all(0), LEAST_NOISE)  # It cannot be told from a noise that was learned.
     return model, typical_noise * scale.square(), OutcomeRecord(center, scale, nugget * scale.square(), is_flat)
 

@@ -36,15 +36,16 @@ def failure_signs(y: Tensor, valid_range: Tensor | None, known: Tensor | None = 
     """
     y = y.detach()
     if valid_range is not None:
-        return (y - y.clamp(*valid_range)).sign().nan_to_num()
+        nearest = y.double().clamp(*valid_range)
+        return (y - nearest).sign().nan_to_num().masked_fill(_are_equal(y.double(), nearest), 0)
     values = y if known is None else torch.cat([y, known])
     is_penalty = _is_penalty(values)
     is_far = torch.stack([far_targets(each) for each in values.masked_fill(is_penalty, torch.nan).mT], dim=-1)
     is_penalty, is_far = is_penalty[: len(y)], is_far[: len(y)]
     if is_penalty.any():
         warnings.warn(
-            f"Y holds {_first(y, is_penalty)}, which is taken for the penalty for a failed run. If it is a measurement, "
-            "fit with a valid_range=(low, high) that includes it.",
+            f"Y holds {_first(y, is_penalty)}, which is taken for the penalty for a failed run. If it is a "
+            "measurement, fit with a valid_range=(low, high) that includes it.",
             stacklevel=3,
         )
     if is_far.any():
@@ -77,7 +78,7 @@ def _is_penalty(y: Tensor) -> Tensor:
     """
     size = y.double().abs().unsqueeze(-1)
     power = (10 ** size.log10().round()).clamp_min(_LEAST_POWER)
-    is_typed = size.isclose(power - size.new_tensor(_SHORTFALLS), rtol=torch.finfo(torch.float32).eps).any(-1)
+    is_typed = _are_equal(size, power - size.new_tensor(_SHORTFALLS)).any(-1)
     others = y.masked_fill(is_typed, torch.nan)
     low, high = extremes(others)
     nearest = y.clamp(low, high)
@@ -85,6 +86,11 @@ def _is_penalty(y: Tensor) -> Tensor:
     # Prices of 499, 599 and 999 have a narrow range too, so a penalty must also be of another size or sign.
     is_far = (gap > _LEAST_GAP * (high - low)) & (gap > nearest.abs())
     return is_typed & is_far & others.isfinite().any(0)
+
+
+def _are_equal(first: Tensor, second: Tensor) -> Tensor:
+    """A number that was typed may have been through float32."""
+    return first.isclose(second, rtol=torch.finfo(torch.float32).eps, atol=0)
 
 
 def _first(y: Tensor, is_meant: Tensor) -> str:

@@ -21,5 +21,7 @@ class KeepsPrecision(nn.Module):
 
 def widen(x: Tensor, module: nn.Module) -> Tensor:
     """Return ``x`` in the module's dtype, if that is the wider one."""
+    if x.dtype == torch.float64:  # None is wider, and the walk through the module would slow every posterior.
+        return x
     held = (tensor for tensor in chain(module.parameters(), module.buffers()) if tensor.is_floating_point())
     return x.to(torch.promote_types(x.dtype, next(held, x).dtype))

@@ -20,8 +20,8 @@ from ..models import LEAST_NOISE, USUAL_NOISE, KernelFeatures, Matern, gp_eviden
 from ._related import RelatedPrior
 from ._space import Space
 
-# Each update costs the cube of the features. Most carry the variance that the landmarks miss: with many columns or levels
-# that is much of it, and noise-free rows can only be followed by many more features than there are rows.
+# Each update costs the cube of the features. Most carry the variance that the landmarks miss: with many columns or
+# levels that is much of it, and noise-free rows can only be followed by many more features than there are rows.
 _NUM_LANDMARKS, _NUM_SPREAD = 128, 320
 # The landmarks follow the rows and this many random points, so that a few first runs do not confine them.
 _NUM_RANDOM_POINTS = 16

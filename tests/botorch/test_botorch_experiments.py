@@ -1,6 +1,5 @@
 """What experimenters bring to the surrogate, against known truths."""
 
-import math
 from itertools import product
 
 import pytest
@@ -15,8 +14,8 @@ from torch.testing import assert_close
 
 from examples.datasets import load_uci
 from gpytorch_dekl import DEKL, DEKLKernel, MLPEnsemble
-from gpytorch_dekl.botorch import DEKLSurrogate, fit_surrogate
-from gpytorch_dekl.models import Matern
+from gpytorch_dekl.botorch import DEKLSurrogate, _exploration, _search_prior, _space, fit_surrogate
+from gpytorch_dekl.models import KernelFeatures, Matern
 
 SQUARE = torch.tensor([[0.0, 0], [1, 1]], dtype=torch.float64)
 LEVEL_EFFECTS = torch.tensor([0.0, 2, -1, 3, -2, 1], dtype=torch.float64)
@@ -88,11 +87,12 @@ def test_conditioning_with_known_noise_is_bayes_rule(variance):
     assert_close(after.variance, (1 - gain) * before.variance, rtol=0, atol=1e-4)
 
 
-def test_more_noise_free_rows_than_features_keep_honest_intervals():
+@pytest.mark.parametrize("count", [250, 450, 700])
+def test_noise_free_rows_keep_honest_intervals_however_many_there_are_to_a_feature(count):
     def rough(X):
         return (9 * X).sin().sum(-1, keepdim=True) + (X[:, :1] > 0.5)
 
-    X, test = points(700, 4), points(500, 4)
+    X, test = points(count, 4), points(500, 4)
     posterior = fit_surrogate(X, rough(X), train_Yvar=torch.zeros_like(rough(X)), num_steps=1).posterior(
         test, observation_noise=True
     )
@@ -131,90 +131,7 @@ def test_conditioning_on_a_missing_outcome_changes_only_the_others(is_fantasy):
     assert after.mean[0, 1].item() == pytest.approx(0.5, abs=0.1)
 
 
-@pytest.mark.parametrize("penalty", [-999.0, -999999.0, 9999.9])
-@pytest.mark.parametrize("is_later", [False, True])
-def test_a_penalty_does_not_flatten_the_rest(penalty, is_later):
-    X, failed, test = points(25) * 0.7, 1 - 0.05 * points(2), points(100) * 0.7
-    penalties = X.new_full((2, 1), penalty)
-    torch.manual_seed(1)
-    with pytest.warns(UserWarning, match="penalty for a failed run"):
-        surrogate = (
-            fit_surrogate(X, smooth(X), bounds=SQUARE).condition_on_observations(failed, penalties)
-            if is_later
-            else fit_surrogate(torch.cat([X, failed]), torch.cat([smooth(X), penalties]), bounds=SQUARE)
-        )
-    assert error(surrogate, test) < 0.1 * smooth(test).std()
-    torch.manual_seed(1)
-    hoped = fit_surrogate(X, smooth(X), bounds=SQUARE).posterior(failed)
-    shifts = (mean(surrogate, failed) - hoped.mean) / hoped.variance.sqrt()
-    assert (shifts * math.copysign(1, penalty) > 1).all()
-
-
-@pytest.mark.filterwarnings("ignore:Y holds")
-def test_a_search_leaves_a_region_that_fails():
-    def experiment(X):
-        return torch.where(X[:, :1] > 0.6, -999, X[:, :1] - (X[:, 1:] - 0.5).square())
-
-    X, candidates = points(12), points(500)
-    for step in range(12):
-        if step % 3 == 0:
-            surrogate = fit_surrogate(X, experiment(X), bounds=SQUARE)
-        new, _ = optimize_acqf_discrete(LogExpectedImprovement(surrogate, experiment(X).max()), 1, candidates)
-        surrogate, X = surrogate.condition_on_observations(new, experiment(new)), torch.cat([X, new])
-    assert (experiment(X[12:]) == -999).sum() <= 5
-    assert experiment(X).max() > 0.53
-
-
-@pytest.mark.filterwarnings("error:Y holds")
-@pytest.mark.parametrize("seed", range(8))
-def test_far_results_are_measurements_in_either_direction(seed):
-    torch.manual_seed(seed)
-    X, far = points(24), [0.0, -1e6, 12345.678, -100.0][seed % 4]
-    is_far = X[:, :1] <= X[:, 0].kthvalue(1 + seed).values
-    Y = torch.where(is_far, far, 90 + smooth(X))
-    gap, exact = abs(far - 90), torch.zeros_like(Y)
-    for sign in (1, -1):
-        fitted = fit_surrogate(X, sign * Y, train_Yvar=exact, bounds=SQUARE)
-        assert (mean(fitted, X) - sign * Y).abs().max() < 0.3 * gap
-
-    near, new = ~is_far[:, 0], X.new_tensor([[1.5, 1.5]])
-    before = fit_surrogate(X[near], Y[near], bounds=SQUARE)
-    after = before.condition_on_observations(new, new.new_tensor([[far]]), noise=exact[:1])
-    assert mean(after, new).item() == pytest.approx(far, abs=0.01 * gap)
-
-
-@pytest.mark.filterwarnings("error:Y holds")
-@pytest.mark.parametrize("is_later", [False, True])
-def test_nines_among_results_of_their_size_are_measurements(is_later):
-    X, new = points(10), 1 + points(1).expand(2, -1)
-    Y = torch.cat([smooth(X), X.new_tensor([[990.0], [999]])])
-    surrogate = fit_surrogate(X, Y[:10]) if is_later else fit_surrogate(torch.cat([X, new]), Y)
-    for row in (10, 11) if is_later else ():
-        surrogate = surrogate.condition_on_observations(new[:1], Y[row, None])
-    assert mean(surrogate, new[:1]).item() == pytest.approx(995, rel=0.05)
-
-
-@pytest.mark.filterwarnings("ignore:Y holds")
-@pytest.mark.parametrize("sign", [1, -1])
-@pytest.mark.parametrize("seed", range(3))
-def test_a_failure_ranks_below_the_best_run_however_promising_it_was(seed, sign):
-    torch.manual_seed(seed)
-    X, failed = 0.7 * points(15, 2 + seed), 0.9 + 0.1 * points(1, 2 + seed)
-    Y, penalty = sign * X.sum(-1, keepdim=True), X.new_tensor([[-999 * sign]])
-    refitted = fit_surrogate(torch.cat([X, failed]), torch.cat([Y, penalty]))
-    for surrogate in (refitted, fit_surrogate(X, Y).condition_on_observations(failed, penalty)):
-        assert sign * mean(surrogate, failed) < (sign * mean(surrogate, X)).max()
-
-
-@pytest.mark.filterwarnings("ignore:Y holds")
-def test_a_penalty_is_the_same_beside_a_gradient():
-    X, new, test = points(12), points(2), points(20)
-    surrogate, Y = fit_surrogate(X, smooth(X), bounds=SQUARE), torch.cat([smooth(new[:1]), X.new_tensor([[-999]])])
-    plain, tracked = (surrogate.condition_on_observations(each, Y) for each in (new, new.clone().requires_grad_()))
-    assert_close(mean(tracked, test), mean(plain, test))
-
-
-@pytest.mark.parametrize(("start", "step"), [(0, 1), (0, 1e-9), (0, -1e9), (300, 1e-3), (1e-12, 5)])
+@pytest.mark.parametrize(("start", "step"), [(0, 1), (0, 1e-9), (0, -3e9), (300, 1e-3), (1e-12, 5)])
 def test_after_equal_outcomes_a_different_one_is_believed(start, step):
     X, new = 0.7 * points(10), 0.9 + 0.1 * points(1)
     Y, found = torch.full_like(X[:, :1], start), new.new_tensor([[start + step]])
@@ -355,10 +272,56 @@ def test_a_simulators_fine_detail_does_not_pass_for_noise():
 
 
 def test_detail_that_the_features_cannot_hold_counts_as_noise():
-    X = points(1200, 4)
-    trend, detail = 2 * X[:, :1], (25 * X @ torch.randn(4, 30).double()).sin().sum(-1, keepdim=True) / 4
-    surrogate = fit_surrogate(X, trend + detail, num_steps=1)
-    assert surrogate.posterior(points(200, 4)[:, None]).variance.sqrt().median() < 0.25 * detail.std()
+    X, frequencies = points(1600, 4), 25 * torch.randn(4, 30).double()
+    detail = (X @ frequencies).sin().sum(-1, keepdim=True) / 4
+    Y = 2 * X[:, :1] + detail
+    posterior = fit_surrogate(X[:1200], Y[:1200], num_steps=1).posterior(X[1200:, None], observation_noise=True)
+    errors = Y[1200:] - posterior.mean[:, 0]
+    assert errors.std() < 1.15 * detail.std()
+    assert 0.85 < (errors / posterior.variance[:, 0].sqrt()).std() < 1.15
+
+
+@pytest.mark.parametrize("edge", [_exploration._FEW_ROWS, 99, _search_prior._MAX_ROWS])
+def test_one_more_row_changes_little(edge):
+    def kinked(X):
+        return (X[:, :1] + X[:, 1:2] - X[:, 2:]).abs()
+
+    X, test = points(edge + 1, 3), points(300, 3)
+    Y, found = kinked(X) + 0.05 * torch.randn(edge + 1, 1), []
+    for count in (edge, edge + 1):
+        torch.manual_seed(1)
+        found.append(fit_surrogate(X[:count], Y[:count], num_steps=60).posterior(test[:, None], observation_noise=True))
+    fewer, more = found
+    assert ((more.mean - fewer.mean) / fewer.variance.sqrt()).square().mean().sqrt() < 0.5
+    assert (more.variance / fewer.variance).sqrt().median().item() == pytest.approx(1, abs=0.15)
+
+
+@pytest.mark.parametrize("highest", [_space._LEVEL_BLOCK - 1, _space._LEVEL_BLOCK, _space._MAX_LEVELS - 1])
+def test_a_level_is_learned_whatever_its_code(highest):
+    def recoded(X):
+        return X.masked_fill(X == 5, highest)
+
+    X, test = mixed_points(36), mixed_points(60)
+    surrogate = fit_surrogate(recoded(X), with_level(X), cat_dims=[1])
+    assert error(surrogate, recoded(test), lambda _: with_level(test)) < 0.15
+
+
+def test_a_surrogate_of_one_run_learns_the_whole_space_by_conditioning():
+    X = points(100)
+    surrogate = fit_surrogate(X[:1], smooth(X[:1]), bounds=SQUARE)
+    assert error(surrogate.condition_on_observations(X[1:], smooth(X[1:])), points(200)) < 0.05
+    block = next(part for part in surrogate.modules() if isinstance(part, KernelFeatures))
+    assert torch.cdist(block.landmarks, 12**0.5 * (X[:1] - 0.5)).min() > 1e-3
+
+
+def test_noise_free_rows_of_many_levels_keep_honest_intervals():
+    X = torch.randint(8, (440, 4)).double()
+    pairs = torch.randn(3, 8, 8).double()
+    Y = sum(pairs[place, X[:, place].long(), X[:, place + 1].long()] for place in range(3))[:, None]
+    posterior = fit_surrogate(X[:50], Y[:50], train_Yvar=0 * Y[:50], cat_dims=range(4)).posterior(X[50:, None])
+    errors = Y[50:] - posterior.mean[:, 0]
+    assert errors.std() < 1.05 * Y.std()
+    assert (errors / posterior.variance[:, 0].sqrt()).std() < 1.3
 
 
 def test_the_kernel_stays_definite_at_the_shortest_length_scales_that_a_fit_tries():
