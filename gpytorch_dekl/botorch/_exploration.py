@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .._data.copies import label_copies
 from .._data.folds import NUM_FOLDS, Folds
 from .._utils.scales import are_close, extremes, moments
-from .._weights import KNOWN, BlocksPlusLowRank, Ridge, mix
+from .._weights import KNOWN, BlocksPlusLowRank, Gaussian, Ridge, mix
 from ..inference import MEAN, Members, Problem, average, squared_error, train_on_real_targets
 from ..learners import Concatenated
 from ..models import DEKL, LEAST_NOISE
@@ -72,7 +72,8 @@ def fit_for_search(
     margin = 1 + _MARGIN_ROWS / (~is_missing).sum(0).double()
     block = prior.block(space, inputs, margin, settings.generator)
     learned, nugget = margin * prior.noise, torch.full_like(scale, LEAST_NOISE)
-    network, weights = block.network, block.weights
+    network = block.network
+    weights: Gaussian = block.weights
 
     shrinkage = 1 - (_FEW_ROWS / len(x)) ** 2
     if shrinkage > 0 and not is_flat.all():

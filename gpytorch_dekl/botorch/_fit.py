@@ -69,7 +69,18 @@ def fit_surrogate(
     ends = check_valid_range(valid_range, y)
     campaigns = _check_related(related or (), x, y, ends)
     signs = failure_signs(y, ends)
-    return fit_checked(x, y, signs, train_Yvar, bounds, ends, cat_dims, campaigns, hidden_sizes, num_steps)
+    return fit_checked(
+        x,
+        y,
+        signs,
+        train_Yvar,
+        bounds,
+        valid_range=ends,
+        cat_dims=cat_dims,
+        campaigns=campaigns,
+        hidden_sizes=hidden_sizes,
+        num_steps=num_steps,
+    )
 
 
 @torch.inference_mode(False)
@@ -79,6 +90,7 @@ def fit_checked(
     signs: Tensor,
     variances: Tensor | None,
     bounds: Tensor | None,
+    *,
     valid_range: Tensor | None,
     cat_dims: Sequence[int] | None,
     campaigns: Sequence[tuple[Tensor, Tensor]],

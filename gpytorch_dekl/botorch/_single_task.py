@@ -1,6 +1,7 @@
 """The surrogate behind the constructor that BoTorch's tools and Ax call."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -73,17 +74,25 @@ class SingleTaskDEKL(DEKLSurrogate, GP):
             y, variances = outcome_transform.train()(ordinary, variances, X=x)
         x, y = check_transformed(x, y, ordinary)
 
-        data, options = (x, y, signs, variances, bounds), (ends, cat_dims, (), hidden_sizes, num_steps)
+        data = x, y, signs, variances, bounds
+        fit = partial(
+            fit_checked,
+            valid_range=ends,
+            cat_dims=cat_dims,
+            campaigns=(),
+            hidden_sizes=hidden_sizes,
+            num_steps=num_steps,
+        )
         batch_shape = broadcast_batch_shapes(train_X=x.shape[:-2], train_Y=y.shape[:-2])
         if len(batch_shape) > 1:
             raise ValueError(f"The data may have one batch dimension, but has {tuple(batch_shape)}.")
         if batch_shape:
             parts = [_unbind(each, batch_shape.numel()) for each in data]
-            fits = [fit_checked(*each, *options) for each in zip(*parts, strict=True)]
+            fits = [fit(*each) for each in zip(*parts, strict=True)]
             model, record = as_batch([each.model for each in fits]), None
             likelihood = likelihood_of(torch.cat([each._likelihood_noise() for each in fits]))
         else:
-            fitted = fit_checked(*data, *options)
+            fitted = fit(*data)
             model, likelihood, record = fitted.model, fitted.likelihood, fitted._record
         super().__init__(model, likelihood, input_transform=input_transform, outcome_transform=outcome_transform)
         self._record = record
