@@ -76,6 +76,13 @@ def test_known_noise_decides_which_rows_are_believed(count):
     assert error(fit_surrogate(X, Y, bounds=SQUARE), test) > 0.1
 
 
+@pytest.mark.filterwarnings("ignore:The outcome")
+def test_a_wild_result_that_is_known_to_be_noisy_does_not_set_the_scale():
+    X, first = points(20), torch.tensor(0)
+    Y, variances = smooth(X).index_fill(0, first, 4321), torch.zeros_like(smooth(X)).index_fill(0, first, 1e8)
+    assert error(fit_surrogate(X, Y, train_Yvar=variances, bounds=SQUARE), points(100)) < 0.05
+
+
 @pytest.mark.parametrize("variance", [0.0, 0.3, torch.nan])
 def test_conditioning_with_known_noise_is_bayes_rule(variance):
     X, new = points(6), points(1) + 1
