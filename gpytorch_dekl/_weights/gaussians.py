@@ -95,10 +95,6 @@ class Gaussian(ABC):
         """The same distribution with a triangular root."""
         return FullRank(self.mean, lower_root(self._root()))
 
-    def quickest(self) -> "Gaussian":
-        """The same distribution in the structure that predicts soonest, for a caller who will predict many times."""
-        return self
-
     def _root(self) -> Tensor:
         return self.predict(torch.eye(self.mean.size(-1), dtype=self.mean.dtype, device=self.mean.device))[1]
 

@@ -52,10 +52,6 @@ class BlocksPlusLowRank(PlusLowRank):
         factor = torch.cat([self.factor, self.factor.new_zeros(*shape, self.factor.size(-1))], dim=-2)
         return BlocksPlusLowRank(torch.cat([self.mean, mean.expand(shape)], dim=-1), factor, *roots)
 
-    def quickest(self) -> Gaussian:
-        """One triangle, if a block spans half of it anyway: it takes a third of the calls, and little more work."""
-        return self.full_rank() if 2 * max(root.size(-1) for root in self.roots) >= self.mean.size(-1) else self
-
     def _times_root(self, draws: Tensor) -> Tensor:
         blocks = [torch.einsum("...bjk,s...bk->s...bj", *pair).flatten(-2) for pair in self._by_stack(draws)]
         return torch.cat(blocks, dim=-1)

@@ -10,16 +10,9 @@ import warnings
 import torch
 from torch import Tensor
 
-from .._utils.scales import extremes
-from ..sklearn import far_targets
+from ..sklearn import NINES, far_targets, is_code
 from ._record import OutcomeRecord
 
-# A penalty is a power of ten, or falls short of one by this much, as 999, 999.9 and 999.99 do.
-_SHORTFALLS = (0, 1, 0.1, 0.01)
-# The least such power. Measurements reach 100 and 99.9 too often, as percentages.
-_LEAST_POWER = 1000
-# A penalty lies this many times the other values' range beyond them. Nearer, it could be the end of their tail.
-_LEAST_GAP = 3
 # Between fits, a failure is this many deviations worse than predicted. More would bend the rest of the model.
 _FAILURE_DEVIATIONS = 3.0
 # Its noise, in predicted variances. So little is left to learn there that the search moves on.
@@ -38,10 +31,10 @@ def failure_signs(y: Tensor, valid_range: Tensor | None, known: Tensor | None = 
     if valid_range is not None:
         nearest = y.double().clamp(*valid_range)
         return (y - nearest).sign().nan_to_num().masked_fill(_are_equal(y.double(), nearest), 0)
-    values = y if known is None else torch.cat([y, known])
-    is_penalty = _is_penalty(values)
-    is_far = torch.stack([far_targets(each) for each in values.masked_fill(is_penalty, torch.nan).mT], dim=-1)
-    is_penalty, is_far = is_penalty[: len(y)], is_far[: len(y)]
+    is_penalty = is_code(y, known, shortfalls=(0, *NINES))  # A power of ten is a usual penalty too.
+    others = y.masked_fill(is_penalty, torch.nan)
+    others = others if known is None else torch.cat([others, known])
+    is_far = torch.stack(list(map(far_targets, others.mT)), dim=-1)[: len(y)]
     if is_penalty.any():
         warnings.warn(
             f"Y holds {_first(y, is_penalty)}, which is taken for the penalty for a failed run. If it is a "
@@ -69,23 +62,6 @@ def imputed(mean: Tensor, variance: Tensor, signs: Tensor, record: OutcomeRecord
     poor_if_high = result.clamp(record.center, high).maximum(mean)
     result = torch.where(signs < 0, poor_if_low, poor_if_high)
     return result.masked_fill(signs == 0, torch.nan), _NOISE_SHARE * variance + record.nugget
-
-
-def _is_penalty(y: Tensor) -> Tensor:
-    """Return which outcomes ``(n, m)`` are powers of ten or numbers of nines, and far from all that are not.
-
-    Unlike ``far_targets``, which must find the bulk first, this holds for a handful of runs of which most have failed.
-    """
-    size = y.double().abs().unsqueeze(-1)
-    power = (10 ** size.log10().round()).clamp_min(_LEAST_POWER)
-    is_typed = _are_equal(size, power - size.new_tensor(_SHORTFALLS)).any(-1)
-    others = y.masked_fill(is_typed, torch.nan)
-    low, high = extremes(others)
-    nearest = y.clamp(low, high)
-    gap = (y - nearest).abs()
-    # Prices of 499, 599 and 999 have a narrow range too, so a penalty must also be of another size or sign.
-    is_far = (gap > _LEAST_GAP * (high - low)) & (gap > nearest.abs())
-    return is_typed & is_far & others.isfinite().any(0)
 
 
 def _are_equal(first: Tensor, second: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._utils.memory import CHUNK_ROWS
 from .._utils.scales import moments
 from ..likelihoods import LikelihoodParameters, Response
-from ..models import USUAL_NOISE, KernelFeatures, KernelFit, Matern, fit_kernel
+from ..models import MIN_GAIN, USUAL_NOISE, KernelFeatures, KernelFit, Matern, fit_kernel
 from ._design import Design, store
 from ._hyperparameters import Sample, fit_posterior
 from ._posterior import MAX_OWN_COVARIANCES, Posterior, Prior
@@ -30,7 +30,7 @@ def fit_kernel_block(
     fitted: Tensor,
     generator: torch.Generator,
     *,
-    is_small: bool = False,
+    min_gain: float = MIN_GAIN,
     origins: Sequence[int] | None = None,
 ) -> tuple[KernelFeatures, Posterior]:
     """Fit a Matérn kernel, turn it into features, and infer their weights.
@@ -41,13 +41,12 @@ def fit_kernel_block(
         sample: The rows that choose the prior of the weights.
         fitted: The rows whose targets the kernel may see.
         generator: The source of all draws.
-        is_small: Take the fewer landmarks, whatever more would gain.
+        min_gain: See :meth:`KernelFeatures.around`.
         origins: For each column, the number of the variable that it encodes. Each variable has one length scale.
     """
     response = likelihood.response
     kernel, (signal, noise) = _fit_matern(design.take(fitted), response, origins, generator)
-    tolerance = torch.inf if is_small else noise.min() / signal
-    block = KernelFeatures.around(kernel, design.take(sample.rows).features, tolerance, generator)
+    block = KernelFeatures.around(kernel, design.take(sample.rows).features, noise.min() / signal, generator, min_gain)
 
     by_chunk = (block.nystrom(rows.features) for rows in design.chunks())
     features, missed = store([part.to(design.features.dtype) for part in parts] for parts in by_chunk)

@@ -23,6 +23,8 @@ from ._posterior import Posterior, Prior
 
 # More columns than this are blended at random, as the weights' covariance grows with their square.
 _MAX_LINEAR_FEATURES = 128
+# Twice the landmarks double the cost of a prediction. Beside the members, they must halve the kernel block's error.
+_MIN_GAIN = 2.0
 
 
 class Component(NamedTuple):
@@ -62,14 +64,13 @@ def fit_references(
     rows = few_of_each(permutation(len(y), y.device, generator), folds.groups)
     is_held_out = torch.isin(rows, folds.parts()[0])
     sample = Sample.of(rows[is_held_out], rows[~is_held_out])
-    # Beside the members, more landmarks would double the cost of predicting classes for little gain.
     block, on_kernel = fit_kernel_block(
         design,
         likelihood,
         sample,
         rows,
         generator,
-        is_small=likelihood.response.has_temperature,
+        min_gain=_MIN_GAIN,
         origins=problem.origins,
     )
 

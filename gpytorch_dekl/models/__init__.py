@@ -5,7 +5,7 @@ from ._evidence import LEAST_NOISE, USUAL_NOISE, KernelFit, fit_kernel, gp_evide
 from ._exact import ExactLogEvidence, log_evidence
 from ._fourier import fit_fourier, rbf_kernel
 from ._groups import parameter_groups
-from ._kernel_features import KernelFeatures, Matern, fourier_features
+from ._kernel_features import MIN_GAIN, KernelFeatures, Matern, fourier_features
 from ._layer import DEKLLayer
 from ._merge import merge
 from ._prediction import (

@@ -23,7 +23,7 @@ _JITTER = 1e-6
 # A posterior costs the cube of the landmarks, and a prediction their square.
 _MAX_LANDMARKS = 384
 # The second half of the landmarks must cut the unexplained variance by this factor.
-_MIN_GAIN = 1.05
+MIN_GAIN = 1.05
 # That many landmarks cannot follow a kernel that is finer than this part of a column's deviation.
 _LEAST_LENGTHSCALE = 0.02
 
@@ -85,26 +85,35 @@ class KernelFeatures(nn.Module):
         self._factorize()
 
     @classmethod
-    def around(cls, kernel: Kernel, x: Tensor, noise: Tensor | float, generator: torch.Generator) -> "KernelFeatures":
-        """Return features that are most exact near a sample of float64 rows ``(N, D)``.
-
-        They need not be much more exact than the targets are, whose ``noise`` is in units of the kernel's variance.
-        """
-        landmarks = _landmarks_of(kernel, x, min(_MAX_LANDMARKS, 2 * len(x)), generator)
-
-        def with_landmarks(count: int) -> "KernelFeatures":
-            return cls(kernel, landmarks[:count], _spread(kernel, 2 * (count // 6), generator))
-
-        fewer, more = with_landmarks(_MAX_LANDMARKS // 2), with_landmarks(_MAX_LANDMARKS)
-        with_fewer, with_more = (noise + each.nystrom(x)[1].mean() for each in (fewer, more))
-        return more if with_fewer > _MIN_GAIN * with_more else fewer
-
-    @classmethod
     def of_size(
         cls, kernel: Kernel, x: Tensor, num_landmarks: int, num_spread: int, generator: torch.Generator
     ) -> "KernelFeatures":
-        """Return features as :meth:`around` does, with M and an even R that do not depend on the sample."""
-        return cls(kernel, _landmarks_of(kernel, x, num_landmarks, generator), _spread(kernel, num_spread, generator))
+        """Return features that are most exact near a sample of float64 rows ``(N, D)``. R must be even."""
+        lengthscale = kernel.lengthscale.detach()[0]
+        landmarks = lengthscale * _landmarks(x / lengthscale, num_landmarks, generator)
+        spread = fourier_features(kernel, num_spread, generator)
+        spread.frequency *= 2  # What the landmarks miss varies faster than the kernel does.
+        return cls(kernel, landmarks, spread)
+
+    @classmethod
+    def around(
+        cls, kernel: Kernel, x: Tensor, noise: Tensor | float, generator: torch.Generator, min_gain: float = MIN_GAIN
+    ) -> "KernelFeatures":
+        """Return features as :meth:`of_size` does, but only as many as the targets' precision calls for.
+
+        Args:
+            kernel: k.
+            x: The sample.
+            noise: The targets', in units of the kernel's variance.
+            generator: The source of all draws.
+            min_gain: The factor by which twice the landmarks must cut the sum of the noise and the missed variance.
+        """
+        fewer, more = (
+            cls.of_size(kernel, x, count, 2 * (count // 6), generator)
+            for count in (_MAX_LANDMARKS // 2, _MAX_LANDMARKS)
+        )
+        with_fewer, with_more = (noise + each.nystrom(x)[1].mean() for each in (fewer, more))
+        return more if with_fewer > min_gain * with_more else fewer
 
     def forward(self, x: Tensor) -> Tensor:
         """Compute the features, in the dtype of x."""
@@ -135,17 +144,6 @@ def fourier_features(kernel: Kernel, num_features: int, generator: torch.Generat
     lengthscale = kernel.lengthscale.detach()[0]
     options: dict[str, Any] = {"device": lengthscale.device, "dtype": lengthscale.dtype, "generator": generator}
     return FourierFeatures(len(lengthscale), num_features, lengthscale=lengthscale, **options)
-
-
-def _spread(kernel: Kernel, num_features: int, generator: torch.Generator) -> FourierFeatures:
-    spread = fourier_features(kernel, num_features, generator)
-    spread.frequency *= 2  # What the landmarks miss varies faster than the kernel does.
-    return spread
-
-
-def _landmarks_of(kernel: Kernel, x: Tensor, count: int, generator: torch.Generator) -> Tensor:
-    lengthscale = kernel.lengthscale.detach()[0]
-    return lengthscale * _landmarks(x / lengthscale, count, generator)
 
 
 def _landmarks(x: Tensor, count: int, generator: torch.Generator) -> Tensor:

@@ -174,7 +174,7 @@ class Predictor(nn.Module):
 
     def __init__(self, model: ApproximateGP) -> None:
         super().__init__()
-        self.linear_model, weights = FeaturesAndMean(model), weights_by_output(model).quickest()
+        self.linear_model, weights = FeaturesAndMean(model), weights_by_output(model)
         self._structure, self._names = type(weights), list(weights.tensors())
         for name, tensor in weights.tensors().items():
             self.register_buffer(name, tensor)

@@ -13,7 +13,7 @@ from ._features.members import Settings, member_network
 from ._features.scaling import InputScaler, Select
 from ._regressor import DEKLRegressor
 from ._saving.networks import TableNetwork
-from ._targets.codes import is_missing_code
+from ._targets.codes import NINES, is_code
 from ._targets.masses import far_targets
 
 __all__ = ["DEKLClassifier", "DEKLRegressor"]

@@ -138,7 +138,7 @@ class Estimator(BaseEstimator):
         It holds no rows, no level's name, and no number of one row. It does reveal:
 
         - The names of the columns and of the classes, and the options.
-        - Each number's centre and spread, and its range and widest gaps to an eighth of that spread.
+        - Each number's centre and spread, and its range to an eighth of that spread.
         - What :meth:`summary` gives.
         - For each level of two measurements or more, a digest of its name. Someone who guesses the name can confirm it,
           and then learns the level's frequency and mean target. Of two rows, whoever knows one target learns the other.
@@ -256,10 +256,10 @@ class Estimator(BaseEstimator):
         backtest_rows = [(tensor(train), tensor(test)) for train, test in pairs if len(test)]
         return Training(table, tensor(y), indices, backtest_rows)
 
-    def _settings(self, num_rows: int) -> Settings:
-        """Return the sizes of a fit, and record the widths."""
+    def _settings(self, y: Tensor) -> Settings:
+        """Return the sizes of a fit to targets ``(N, T)`` or labels ``(N,)``, and record the widths."""
         options = {name: getattr(self, name) for name in ("hidden_sizes", "num_steps", "lr", "progress")}
-        settings = Settings.for_rows(num_rows, make_seed(self.random_state), **options)
+        settings = Settings.for_rows(len(y), make_seed(self.random_state), num_targets=y[0].numel(), **options)
         self.hidden_sizes_ = settings.hidden_sizes
         return settings
 
@@ -297,7 +297,7 @@ class Estimator(BaseEstimator):
             return join_rows((function(predictor, chunk) for chunk in chunks), num_rows)
 
     def _tensor(self, values: np.ndarray) -> Tensor:
-        return torch.as_tensor(values, device=family_of(self.model_).variational_mean.device)
+        return torch.as_tensor(values, device=family_of(self._function.model).variational_mean.device)
 
 
 def make_seed(random_state: RandomState) -> int:

@@ -89,7 +89,7 @@ class DEKLClassifier(ClassifierMixin, Estimator):
             weights, class_weight = draft._split_weights(labels, weights)
             training = draft._training(x, labels, weights, groups)
             tested = [draft._backtest(training, class_weight, *rows) for rows in training.backtests]
-            settings = draft._settings(len(training.y))
+            settings = draft._settings(training.y)
             function, draft._report = fit_classifier(training.table, training.y, class_weight, settings)
             if tested:
                 logits, later_labels = map(torch.cat, zip(*tested, strict=True))
@@ -157,6 +157,6 @@ class DEKLClassifier(ClassifierMixin, Estimator):
 
     def _backtest(self, training: Training, class_weight: Tensor, train: Tensor, test: Tensor) -> tuple[Tensor, Tensor]:
         """Fit some of the rows, and return the logits and labels of others."""
-        settings = self._settings(len(train))
+        settings = self._settings(training.y[train])
         function, _ = fit_classifier(training.table.take(train), training.y[train], class_weight, settings)
         return self._logits(function, training.table.x[test]), training.y[test]

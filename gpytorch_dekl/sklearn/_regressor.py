@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 from .._data.copies import are_measurements, label_copies
 from .._utils.checks import check_count
 from .._utils.random import fill_normal
-from ..models import weights_by_output
+from ..models import DEKL, weights_by_output
 from ._base import Estimator, RandomState, Training, make_seed
 from ._columns.cells import split_table
 from ._columns.reading import encode_table, with_new_levels
@@ -21,7 +22,7 @@ from ._new_levels import with_levels
 from ._predictors import RegressionMoments
 from ._regression import fit_regressor, model_of_the_mean
 from ._saving.estimators import FittedFunction
-from ._targets.codes import is_missing_code
+from ._targets.codes import is_code
 from ._targets.distribution import TargetDistribution, targets_last
 from ._targets.observation import Moments
 from ._updates import NewObservations, best_spread, update_regressor, usual_targets, with_spread
@@ -34,7 +35,7 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
     of a Matérn kernel, whose variance grows away from the data, and the noise is calibrated on held-out rows.
 
     Args:
-        hidden_sizes: The widths of each learner's hidden layers. The default follows the number of rows.
+        hidden_sizes: The widths of each learner's hidden layers. The default follows the rows and the targets.
         num_steps: Training steps, rounded up to whole epochs. The default follows the number of rows.
         lr: The peak learning rate.
         categorical_features: The columns whose values are levels: their names, their indices or a mask. By default
@@ -107,7 +108,7 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
             if self.drop_nines:
                 training = training._replace(y=_without_missing_codes(training.y, training.indices))
             spreads = [draft._backtest(training, *rows) for rows in training.backtests]
-            function, draft._report = fit_regressor(training.table, training.y, draft._settings(len(training.y)))
+            function, draft._report = fit_regressor(training.table, training.y, draft._settings(training.y))
             if spreads:  # The rows of one test set share their drift, so a calm one proves little.
                 spread = torch.stack(spreads).amax(0).clamp_min(1)
                 function = function._replace(noise=with_spread(function.noise, spread))
@@ -175,7 +176,7 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
             return targets_last(mean), np.sqrt(targets_last(variance))
         if not return_cov:
             return targets_last(self._map_rows(X, RegressionMoments.means))
-        x, num_targets = self.encode(X), self.model_.num_outputs or 1
+        x, num_targets = self.encode(X), self._function.noise.num_targets
         require_memory(num_targets * len(x) ** 2, f"The covariance of {len(x):,} rows", "Use return_std or sample_y.")
         mean, covariance = self._predictor().joint(x)
         return targets_last(mean), targets_last(covariance)
@@ -236,22 +237,29 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
 
         return self._map_rows(X, draw).movedim(-1, 0).squeeze(1).cpu().numpy()
 
+    @cached_property
+    def model_(self) -> DEKL:  # type: ignore[override]
+        """The posterior of the noise-free function. It is built when first used, as many targets can make it large."""
+        return model_of_the_mean(self._function.model, self._function.noise)
+
     def _adopt(self, function: FittedFunction) -> None:
-        self.__dict__.update(_function=function, model_=model_of_the_mean(function.model, function.noise))
+        self._function = function
+        self.__dict__.pop("model_", None)
 
     def _current_function(self) -> FittedFunction:
-        return super()._current_function() if self._function.noise.keeps_mean else self._function
+        is_in_use = "model_" in self.__dict__ and self._function.noise.keeps_mean
+        return super()._current_function() if is_in_use else self._function
 
     def _backtest(self, training: Training, train: Tensor, test: Tensor) -> Tensor:
         """Fit some of the rows, and return the factors on the spread that others ask for."""
-        function, _ = fit_regressor(training.table.take(train), training.y[train], self._settings(len(train)))
+        function, _ = fit_regressor(training.table.take(train), training.y[train], self._settings(training.y[train]))
         _, spread, _ = best_spread(function, training.table.x[test], training.y[test])
         return spread
 
     def _new_rows(self, X: Any, y: Any) -> tuple[Tensor, Tensor]:
         x = self.encode(X)
         targets = self._tensor(check_targets(y, len(x)))
-        if targets.size(1) != (num_targets := self.model_.num_outputs or 1):
+        if targets.size(1) != (num_targets := self._function.noise.num_targets):
             raise ValueError(f"The regressor was fitted to {num_targets} target(s), but y has {targets.size(1)}.")
         if self.drop_nines:
             usual = usual_targets(*self._current_function()[:2], x)
@@ -273,7 +281,7 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
 
 
 def _without_missing_codes(y: Tensor, indices: np.ndarray, known: Tensor | None = None) -> Tensor:
-    if (is_left_out := is_missing_code(y, known)).any():
+    if (is_left_out := is_code(y, known)).any():
         warnings.warn(
             f"y holds a number of nines far from its other values at {_describe_rows(is_left_out, y, indices)}. "
             "Such a code for a missing value is left out. If it is a measurement, set drop_nines=False.",

@@ -54,8 +54,7 @@ def test_a_mixture_predicts_with_the_dense_covariance(rows):
     wanted = features @ covariance @ features.mT
     mean, root = q.predict(features)
     assert_close(root @ root.mT, wanted)
-    for each in (q, q.quickest()):
-        assert_close(each.marginals(features.squeeze(-3)), (mean, wanted.diagonal(dim1=-2, dim2=-1)))
+    assert_close(q.marginals(features.squeeze(-3)), (mean, wanted.diagonal(dim1=-2, dim2=-1)))
 
 
 def test_a_mixture_has_the_dense_kl_and_samples():
@@ -71,7 +70,7 @@ def test_a_mixture_of_diagonals_holds_no_square():
     members, features = [low_rank(50, 0, outputs=100)[0] for _ in range(6)], normal(20, 300)
     with LargestTensor() as largest:
         q = mix(members, torch.full((6,), 1 / 6).double())
-        q.quickest().marginals(features), q.sample(2)
+        q.marginals(features), q.sample(2)
     assert largest.numel <= 100 * 300 * 6
 
 

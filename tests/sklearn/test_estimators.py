@@ -214,13 +214,13 @@ def test_missing_labels_are_reported():
         classifier().fit(X[:3], ["a", None, "b"])
 
 
-def test_more_targets_than_a_learner_has_features():
+def test_the_learners_grow_with_the_targets():
     X, y = table(60)
     Y = y[:, None] + X[:, 1:] * np.linspace(-1, 1, 9)
     model = regressor().fit(X, Y)
-    assert (
-        model.model_.num_features == 6 * 2 * 16 + 3 + 120 + 64 + 9 + 2
-    )  # Members, linear, kernel, trends and departures.
+    # Members, linear, kernel, trends and extrapolation.
+    assert model.model_.num_features == 6 * 2 * 18 + 3 + 192 + 64 + 9 + 2
+    assert regressor(hidden_sizes=None, num_steps=1).fit(X, Y).hidden_sizes_ == (36, 36)
     assert model.score(X, Y) > 0.95
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from estimators import regressor, table
 
-from gpytorch_dekl.sklearn import is_missing_code
+from gpytorch_dekl.sklearn import is_code
 
 
 @pytest.fixture(scope="module")
@@ -24,13 +24,15 @@ def fitted():
         ([499, 599, 999], []),
         ([1, 400, 999], []),
         ([0, 1, -99, 1e9, 998], []),
+        ([0, 1, 1e6, -999.99], []),
+        ([0, 1, -999.99], [-999.99]),
         ([999, 999], []),
     ],
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_only_far_nines_are_codes(values, expected, dtype):
     y = torch.tensor(values, dtype=dtype)[:, None]
-    assert y[is_missing_code(y)].tolist() == pytest.approx(expected)
+    assert y[is_code(y)].tolist() == pytest.approx(expected)
 
 
 def test_a_code_is_named_and_left_out_everywhere(fitted):

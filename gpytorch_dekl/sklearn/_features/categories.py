@@ -23,8 +23,9 @@ from .scaling import Select
 
 # A level of fewer rows has no vector of its own, which would be learned by heart. A small table asks for fewer.
 _MIN_ROWS = 20
-# The rows' worth of the overall mean that a level's mean gets is estimated, between these.
-_MIN_PRIOR_ROWS, _MAX_PRIOR_ROWS = 0.5, 100.0
+# The rows' worth of the overall mean that a level's mean gets is estimated, up to this. So a level of very many rows
+# keeps an effect that is too small to show in the total variance.
+_MAX_PRIOR_ROWS = 100.0
 
 
 class Lookup(nn.Module):
@@ -136,7 +137,7 @@ def _shrinkage_rows(levels: Factor, targets: Tensor) -> Tensor:
     # One more row, of the whole variance, stands in where no level has two.
     within = (residuals.square().sum() + total) / (len(targets) - counts.count_nonzero() + 1)
     ratio = within / (total - within).clamp_min(0)
-    return ratio.nan_to_num(_MAX_PRIOR_ROWS).clamp(_MIN_PRIOR_ROWS, _MAX_PRIOR_ROWS)
+    return ratio.nan_to_num(_MAX_PRIOR_ROWS).clamp_max(_MAX_PRIOR_ROWS)
 
 
 def embedding_codes(levels: Factor) -> list[EncodedColumn]:

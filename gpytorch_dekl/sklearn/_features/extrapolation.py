@@ -1,12 +1,12 @@
 """The variance of extrapolation: a value that a column has never held adds as much as that column matters.
 
 The latent function gains a term Σ a·e(x) over the columns, with standard normal weights a. For a column whose value
-lies a distance d outside its range, or inside one of its widest gaps,
+lies a distance d outside its range,
 
     e = min(slope·d, limit) + min(local_slope·d, roughness)
 
-So e is zero wherever the column has had data. A new level or a first missing value gives e the column's whole effect.
-The slopes and the effects are permutation importances of the fitted mean.
+So e is zero inside the range, where the kernel block sees to gaps. A new level or a first missing value gives e the
+column's whole effect. The slopes and the effects are permutation importances of the fitted mean.
 """
 
 from collections.abc import Callable
@@ -16,17 +16,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize, pad
 
-from ..._utils.memory import CHUNK_ROWS, by_columns
+from ..._utils.memory import CHUNK_ROWS
 from ..._utils.privacy import GRID_STEP, MIN_CELL
 from ..._utils.random import permutation
 from ..._utils.scales import are_close, extremes
 from .._columns.table import Table
 from .encoding import Encoding
 
-# Each column's widest empty intervals, beside the two beyond its ends.
-_NUM_INNER_GAPS = 4
-# A function that bends inside a gap leaves the line across it faster than its overall slope says.
-_INNER_FACTOR = 2.5
 # A prediction costs the square of the features, so the columns of a wide table share this many.
 _MAX_FEATURES = 16
 # The rows that measure each column's effect, and the most rows times columns.
@@ -43,9 +39,9 @@ class ExtrapolationFeatures(nn.Module):
 
     Args:
         in_features: D.
-        num_gaps: The number of intervals for each column, with the two beyond its ends.
         out_features: The number of features.
-        inner_factor: The factor on a distance inside a gap between values.
+        num_gaps: The number of empty intervals for each column. Only older files have more than the two at its ends.
+        inner_factor: The factor on a distance inside those further ones.
         has_ramp: Whether it has ``local_slope`` and ``roughness``, which older files lack.
 
     Attributes:
@@ -68,7 +64,7 @@ class ExtrapolationFeatures(nn.Module):
     roughness: Tensor
 
     def __init__(
-        self, in_features: int, num_gaps: int, out_features: int, inner_factor: float, has_ramp: bool = False
+        self, in_features: int, out_features: int, num_gaps: int = 2, inner_factor: float = 0.0, has_ramp: bool = False
     ) -> None:
         super().__init__()
         self.in_features, self.num_gaps, self.out_features = in_features, num_gaps, out_features
@@ -163,32 +159,15 @@ def extrapolation_features(
     has_unknown_levels = (x < 0).sum(0) >= MIN_CELL
     low = torch.where(is_category, -has_unknown_levels.double(), low - margin)
     high = torch.where(is_category, sizes - 1, high + margin)
-    gaps = x.new_zeros(2, min(_NUM_INNER_GAPS, len(x) - 2), x.size(-1))
     if columns := encoding.scaled_columns:
-        ranges, scaled = encoding.ranges[:, : len(columns)], encoding.inputs[:, : len(columns)]
-        low[columns], high[columns] = encoding.scaler.invert(ranges)
-        gaps[..., columns] = encoding.scaler.invert(by_columns(_inner_gaps, scaled.clamp(*ranges)))
+        low[columns], high[columns] = encoding.scaler.invert(encoding.ranges[:, : len(columns)])
 
     infinite = torch.full_like(low, torch.inf)
-    extrapolation = ExtrapolationFeatures(
-        x.size(-1), 2 + gaps.size(1), min(x.size(-1), _MAX_FEATURES), _INNER_FACTOR, has_ramp=True
-    )
-    extrapolation.to(x.device)
-    extrapolation.low = torch.stack([-infinite, high, *gaps[0]])
-    extrapolation.high = torch.stack([low, infinite, *gaps[1]])
+    extrapolation = ExtrapolationFeatures(x.size(-1), min(x.size(-1), _MAX_FEATURES), has_ramp=True).to(x.device)
+    extrapolation.low, extrapolation.high = torch.stack([-infinite, high]), torch.stack([low, infinite])
     is_unknown = is_constant & ~(is_category & has_unknown_levels)
     effect, is_flag = torch.where(is_unknown, unknown_effect, effect), is_category | is_constant
     extrapolation.slope = torch.where(is_flag, 1 / torch.finfo(torch.float32).tiny, slope)
     extrapolation.limit = torch.where(is_flag, effect, torch.inf)
     extrapolation.if_missing = torch.where((x.isnan().sum(0) >= MIN_CELL) | is_constant, 0, effect)
     return extrapolation
-
-
-def _inner_gaps(x: Tensor) -> Tensor:
-    """Return the ends of each column's widest gaps, less the width of the next one, which any sample would have."""
-    ordered = x.sort(0).values
-    widths, indices = ordered.diff(dim=0).nan_to_num(0).topk(min(_NUM_INNER_GAPS + 1, len(x) - 1), dim=0)
-    margin = widths[-1] / 2
-    low = ((ordered.gather(0, indices[:-1]) + margin) / GRID_STEP).ceil()
-    high = ((ordered.gather(0, indices[:-1] + 1) - margin) / GRID_STEP).floor()
-    return GRID_STEP * torch.stack([low, high]).where(low < high, 0)

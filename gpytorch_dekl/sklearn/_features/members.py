@@ -16,8 +16,9 @@ from .encoding import Encoding
 from .scaling import Clamp, Select
 
 NUM_LEARNERS = 2
-# Keeps the merged model's features few, however many outputs it has.
-MAX_FEATURES_PER_LEARNER = 16
+# A learner has a feature for each output, up to these, as the merged model costs the square of its features. Real
+# targets may all be different functions. Classes are told apart in far fewer dimensions than there are classes.
+_MAX_FEATURES, _MAX_FEATURES_FOR_CLASSES = 64, 16
 _ACTIVATION = nn.SiLU
 # Keeps the first layer of a wide table from outgrowing the others.
 _NUM_COSINES, _MAX_COSINES = 4, 128
@@ -36,14 +37,17 @@ class Settings(NamedTuple):
         num_rows: int,
         seed: int,
         *,
+        num_targets: int = 1,
         hidden_sizes: Sequence[int] | None = None,
         num_steps: int | None = None,
         lr: float = 0.02,
         progress: bool | None = False,
     ) -> "Settings":
-        """Check what is given, and choose the rest from the number of rows."""
+        """Check what is given, and choose the rest from the numbers of rows and of real targets."""
         if hidden_sizes is None:
             hidden_sizes = (32, 32) if num_rows < 3000 else (40, 40, 40) if num_rows < 20_000 else (64, 64, 64)
+            num_features = min(2 * num_targets, _MAX_FEATURES)  # A mean and a noise for each.
+            hidden_sizes = tuple(max(size, 2 * num_features) for size in hidden_sizes)
         schedule = Schedule.for_rows(num_rows, num_steps, lr, progress)
         return cls(tuple(check_shape("hidden_sizes", hidden_sizes)), schedule, torch.Generator().manual_seed(seed))
 
@@ -74,7 +78,7 @@ def member_network(inputs: Tensor, num_codes: dict[int, int], num_outputs: int, 
         mixed.out_features,
         settings.hidden_sizes,
         num_learners=NUM_LEARNERS,
-        features_per_learner=min(num_outputs, MAX_FEATURES_PER_LEARNER),
+        features_per_learner=min(num_outputs, _MAX_FEATURES),
         activation=_ACTIVATION,
         **options,
     )
@@ -85,7 +89,8 @@ def fit_labels(
     table: Table, encoding: Encoding, labels: Tensor, num_classes: int, folds: Folds, settings: Settings
 ) -> tuple[LatentFit, Tensor]:
     """Return the cross-fit of the logits, and the log base rates."""
-    likelihood, problem = CategoricalLikelihood(num_classes), cross_fit_problem(encoding, num_classes, folds, settings)
+    likelihood = CategoricalLikelihood(num_classes)
+    problem = cross_fit_problem(encoding, min(num_classes, _MAX_FEATURES_FOR_CLASSES), folds, settings)
     adopt_base_rates(likelihood, labels, table.weight)
     found = fit_latent(problem, response_of(likelihood), labels[:, None].double(), num_classes)
     return found, cast(Tensor, likelihood.log_base)
