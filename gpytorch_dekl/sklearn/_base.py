@@ -141,7 +141,7 @@ class Estimator(BaseEstimator):
         - Each number's centre and spread, and its range to an eighth of that spread.
         - What :meth:`summary` gives.
         - For each level of two measurements or more, a digest of its name. Someone who guesses the name can confirm it,
-          and then learns the level's frequency and mean target. Of two rows, whoever knows one target learns the other.
+          and can then estimate its frequency and mean target. Of two rows, whoever knows one target learns the other.
           If a person has several rows, pass ``groups``, so that a level needs two persons. ``update`` counts rows.
         - The shape of the target's distribution, with the size of any far value to within a fifth.
         - The rounded centres of clusters of five rows or more.

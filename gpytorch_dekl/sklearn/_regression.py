@@ -78,7 +78,7 @@ def fit_regressor(table: Table, y: Tensor, settings: Settings) -> tuple[FittedFu
     first_mass = found.weights.mean.size(-1) + y.size(-1)
     observation.masses = joined_masses(masses, first_mass, model.num_features, found.scale.max())
     observation.correlation_root = correlation_root(scores, found.folds) if y.size(-1) > 1 else None
-    report = FitReport(extrapolation.importances, _held_out_scores(observation.outcome, found, bulk))
+    report = FitReport(extrapolation.importances, _held_out_scores(targets, found, bulk))
     return FittedFunction(model, observation, fit_novelty(table, encoding, generator)), report
 
 
@@ -114,17 +114,18 @@ def _fit_residuals(targets: list[LatentTarget], found: RealFit, y: Tensor, gener
     return torch.stack(scores, dim=-1)
 
 
-def _held_out_scores(outcome: Outcome, found: RealFit, y: Tensor) -> dict[str, Sequence[float]]:
+def _held_out_scores(targets: list[LatentTarget], found: RealFit, y: Tensor) -> dict[str, Sequence[float]]:
     """Return each target's scores, from the held-out rows' targets ``(M, T)``."""
-    rows = resample(torch.arange(len(y), device=y.device), found.folds.weight, min(len(y), CHUNK_SIZE))
-    y, mean, stddev = (part[rows].mT for part in (y, found.mean, found.stddev))
-    lower, upper = (outcome(mean, stddev, torch.special.ndtri(torch.full_like(y, level))) for level in (0.025, 0.975))
-    is_inside = ((lower <= y) & (y <= upper)).double().masked_fill(y.isnan(), torch.nan)
-    errors = outcome.moments(mean, stddev)[0] - y
-    return {
-        "RMSE": errors.square().nanmean(-1).sqrt().tolist(),
-        "coverage of the 95% interval": is_inside.nanmean(-1).tolist(),
-    }
+    errors, coverages = [], []
+    ends = torch.special.ndtri(y.new_tensor([[[0.025], [0.975]]]))
+    for target, values, mean, stddev in zip(targets, y.mT, found.mean.mT, found.stddev.mT, strict=True):
+        known = (~values.isnan()).nonzero()[:, 0]
+        rows = resample(known, found.folds.weight, min(len(known), CHUNK_SIZE))
+        values, latent = values[rows], (mean[None, rows], stddev[None, rows])
+        lower, upper = target.outcome(*latent, ends)[0]
+        errors.append((target.outcome.moments(*latent)[0] - values).square().mean().sqrt().item())
+        coverages.append(((lower <= values) & (values <= upper)).double().mean().item())
+    return {"RMSE": errors, "coverage of the 95% interval": coverages}
 
 
 def _limit_by_bounds(extrapolation: ExtrapolationFeatures, targets: list[LatentTarget], found: RealFit) -> None:
