@@ -71,6 +71,10 @@ class SingleTaskDEKL(DEKLSurrogate, GP):
             x = input_transform.to(X).train()(X)
             bounds = _transformed_bounds(bounds, input_transform.eval(), X)
         if outcome_transform is not None:
+            if ((signs != 0).any(-2) & ordinary.isnan().all(-2)).any():
+                raise ValueError(
+                    "Every run of an outcome has failed, so there is nothing to fit outcome_transform to. Leave it out."
+                )
             y, variances = outcome_transform.train()(ordinary, variances, X=x)
         x, y = check_transformed(x, y, ordinary)
 

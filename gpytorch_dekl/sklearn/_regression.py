@@ -79,6 +79,8 @@ def fit_regressor(table: Table, y: Tensor, settings: Settings) -> tuple[FittedFu
     observation.masses = joined_masses(masses, first_mass, model.num_features, found.scale.max())
     observation.correlation_root = correlation_root(scores, found.folds) if y.size(-1) > 1 else None
     report = FitReport(extrapolation.importances, _held_out_scores(targets, found, bulk))
+    if is_far.any():
+        report.scores["far values, which the other scores leave out"] = is_far.sum(0).tolist()
     return FittedFunction(model, observation, fit_novelty(table, encoding, generator)), report
 
 
@@ -86,13 +88,14 @@ def _latent_targets(
     y: Tensor, table: Table, encoding: Encoding, generator: torch.Generator
 ) -> tuple[list[LatentTarget], Tensor]:
     """Return each target's bulk on its own scale, with NaN for the far values, and which those are."""
-    numbers, targets, far = encoding.numbers(encoding.inputs), [], []
+    columns, num_variables = encoding.columns(encoding.inputs), len(set(encoding.origins))
+    targets, far = [], []
     for values in y.mT:
-        pilot = PilotRidge(numbers, table.is_measurement & ~values.isnan(), generator)
+        pilot = PilotRidge(columns, num_variables, table.is_measurement & ~values.isnan(), generator)
         far.append(is_far := far_targets(values, pilot))
         if is_far.any():
             values = values.masked_fill(is_far, torch.nan)
-            pilot = PilotRidge(numbers, table.is_measurement & ~values.isnan(), generator)
+            pilot = PilotRidge(columns, num_variables, table.is_measurement & ~values.isnan(), generator)
         targets.append(latent_target(values, table, pilot, generator))
     return targets, torch.stack(far, dim=-1)
 

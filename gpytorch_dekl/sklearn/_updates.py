@@ -4,8 +4,9 @@ A target y is taken back to the latent scale, as z = mean + stddev·r for its st
 then conditioned on z = f(x) + ε in closed form, where ε has heavy tails (Huber, 1964): if |r| passes a threshold t,
 the variance of ε grows by (|r| / t - 1)·stddev², so that the row pulls as one at t would.
 
-A far row may also mean that f has changed. Rows that confirm one another count in full. Then Σ gains the term ddᵀ, for
-the change d in the weights that would follow the far rows, so that the intervals widen until later rows decide.
+A far row may also mean that f has changed. So rows that confirm one another count in full, up to t for each of their
+pairs. Then Σ gains the term ddᵀ, for the change d in the weights that would follow the far rows: the intervals widen
+until later rows decide.
 """
 
 import copy
@@ -102,6 +103,11 @@ def update_regressor(model: DEKL, rows: NewObservations, x: Tensor, categories: 
         expected = predicted(following(latent - before.latent_mean, noise.masked_fill(is_hidden, ENDLESS_NOISE)))
         is_confirmed |= is_hidden & ((latent - expected.latent_mean).abs() < rows.threshold * before.latent_stddev)
 
+    # Two timeouts at one setting also agree. So the rows count as one threshold away at most, for each of their pairs.
+    count = (is_far & is_confirmed).sum(-1, keepdim=True)
+    reach = (count * (count - 1) / 2).clamp_min(1) * rows.threshold
+    residuals = residuals.where(~is_confirmed, residuals.clamp(-reach, reach))
+    latent = before.latent_mean + before.latent_stddev * residuals
     excess = (residuals.abs() / rows.threshold - 1).clamp_min(0) * ~is_confirmed
     updated = shared.condition(x, latent.mT, noise=(noise + excess * before.latent_stddev.square()).mT)
     posterior = posterior_weights(updated).full_rank()

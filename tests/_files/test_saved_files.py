@@ -75,7 +75,12 @@ def assert_results_as_saved(results, folder, name):
 @pytest.mark.parametrize("name", large.ESTIMATORS)
 def test_large_estimators_predict_and_update_as_they_did(folder, name):
     estimator = large.ESTIMATORS[name][0].load(folder / f"{name.replace(' ', '_')}.pt")
-    assert_results_as_saved(large.estimator_results(estimator), folder, name)
+    results, saved = large.estimator_results(estimator), torch.load(folder / "results.pt", weights_only=True)[name]
+    if getattr(estimator._function.noise, "masses", None) is None:
+        assert_close(results, saved)
+    else:  # In format 3, an update also counted its rows in the masses' chances.
+        assert_close(results[:3], saved[:3])
+        assert_close(results[3:], saved[3:], rtol=0.03, atol=0)
 
 
 def test_a_large_surrogate_predicts_and_conditions_as_it_did(folder):
@@ -213,7 +218,11 @@ def test_a_surrogate_of_related_campaigns_and_an_updated_regressor(inference):
     surrogate = DEKLSurrogate.load(folder / "related_surrogate.pt")
     assert_close(saved_parts.surrogate_results(surrogate), results["related_surrogate"])
     regressor = DEKLRegressor.load(folder / "updated_regressor.pt")
-    assert_close(saved_parts.estimator_results(regressor), results["updated_regressor"], equal_nan=True)
+    (*before, updated), (*saved, saved_update) = saved_parts.estimator_results(regressor), results["updated_regressor"]
+    assert_close(before, saved, equal_nan=True)
+    # In format 3, an update also counted its 10 rows in the chance of the first target's mass, beside 208 others.
+    assert_close(updated[:, 0], saved_update[:, 0], rtol=0.05, atol=0)
+    assert_close(updated[:, 1], saved_update[:, 1])
 
 
 def test_a_checkpoint_of_a_fit_with_no_epochs_resumes_to_the_unbroken_run(inference):

@@ -248,3 +248,10 @@ def test_a_bad_valid_range_is_refused(valid_range):
     X = points(5)
     with pytest.raises(ValueError, match=r"valid_range must be \(low, high\)"):
         fit_surrogate(X, smooth(X), valid_range=valid_range)
+
+
+def test_a_transform_of_outcomes_that_have_all_failed_is_refused():
+    X, Y = torch.rand(4, 2).double(), -torch.ones(4, 1).double()
+    with pytest.raises(ValueError, match="nothing to fit outcome_transform to"):
+        SingleTaskDEKL(X, Y, valid_range=(0, 100), outcome_transform=Standardize(1))
+    assert SingleTaskDEKL(X, Y, valid_range=(0, 100)).posterior(X).mean.isfinite().all()

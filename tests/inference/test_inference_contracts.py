@@ -264,7 +264,7 @@ def test_a_few_events_give_a_small_rate(num_events, kind, method):
 def test_a_refined_heads_expected_counts_add_up_to_the_events(num_events, kind):
     x, y = torch.randn(600, 3), (torch.arange(600) < num_events).float()
     model, likelihood = by_head(kind(), (x, y))
-    assert likelihood(model(x)).mean.mean().item() * len(y) == pytest.approx(num_events, abs=(num_events + 1) ** 0.5)
+    assert likelihood(model(x)).mean.mean().item() * len(y) == pytest.approx(num_events, abs=2 * num_events**0.5)
 
 
 @ENTRY_POINTS

@@ -125,7 +125,7 @@ def test_later_rows_at_a_known_mass_count_as_missing(method, recwarn):
     assert not [each for each in recwarn if "(3000)" in str(each.message)]
 
 
-@pytest.mark.parametrize(("num_runs", "at_a_time"), [(2, 2), (4, 4), (5, 5), (20, 20), (4, 1)])
+@pytest.mark.parametrize(("num_runs", "at_a_time"), [(3, 3), (4, 4), (5, 5), (20, 20), (4, 1)])
 def test_runs_that_agree_are_inside_the_interval_afterwards(fitted, num_runs, at_a_time):
     rng, point = np.random.default_rng(0), np.array([[0.1, 0.2]])
     (mean,), (std,) = fitted.predict(point, return_std=True)
@@ -135,6 +135,15 @@ def test_runs_that_agree_are_inside_the_interval_afterwards(fitted, num_runs, at
         [model.update(X[start:][:at_a_time], y[start:][:at_a_time]) for start in range(0, num_runs, at_a_time)]
     (new_mean,), (new_std,) = model.predict(point, return_std=True)
     assert abs(mean + 20 * std - new_mean) < 3 * new_std < 100 * std
+
+
+def test_two_timeouts_at_one_setting_hardly_move_the_model(fitted):
+    X, _ = table()
+    mean, std = fitted.predict(X, return_std=True)
+    with pytest.warns(match="far from its prediction"):
+        model = copy.deepcopy(fitted).update(X[[0, 0]], [3600, 3600])
+    assert np.abs((model.predict(X) - mean) / std).max() < 3
+    assert (model.predict(X, return_std=True)[1] / std).max() < 10
 
 
 def test_ordinary_rows_lift_the_doubt_that_a_slip_has_cast(fitted):

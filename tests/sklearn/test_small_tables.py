@@ -184,3 +184,30 @@ def test_levels_are_learned_with_indicators_and_without(num_levels):
     truth = effects[level] + frame["x"]
     model = regressor(num_steps=100).fit(frame, truth + 0.5 * rng.normal(size=len(level)))
     assert np.sqrt(np.mean((model.predict(frame) - truth) ** 2)) < 0.27  # Each level's own mean errs by 0.2.
+
+
+@pytest.mark.parametrize(("num_catalysts", "num_runs"), [(8, 3), (6, 4), (10, 3), (10, 2), (4, 6)])
+def test_a_far_better_catalyst_is_found(num_catalysts, num_runs):
+    rng, catalyst = np.random.default_rng(0), np.arange(num_catalysts).repeat(num_runs)
+    frame = pd.DataFrame({"catalyst": [f"c{each}" for each in catalyst], "heat": rng.uniform(20, 80, len(catalyst))})
+    y = 5 + 0.03 * frame["heat"].to_numpy() + rng.normal(size=len(catalyst))
+    y[catalyst == 0] = [95, 99, 99, 99, 99, 99][:num_runs]
+    model = regressor(num_steps=100).fit(frame, y)
+    assert model.predict(frame[catalyst == 0]).min() > 70
+    assert np.median(model.predict_interval(frame[catalyst > 0])[1]) < 20
+
+
+def test_replicates_that_tie_at_the_highest_dose_are_no_cap():
+    dose = np.arange(1.0, 5).repeat(5)
+    y = np.where(dose == 4, 40, (10 * dose + np.random.default_rng(0).normal(size=20)).round())
+    assert regressor(num_steps=100).fit(dose[:, None], y).predict([[5.0]]) > 45
+
+
+def test_a_warp_holds_no_target_of_a_subject_with_many_rows():
+    rng, subject = np.random.default_rng(0), np.arange(120).clip(max=60)
+    X = rng.normal(size=(120, 1))
+    y = np.sinh(3 * (X[:, 0] + 0.3 * rng.normal(size=120)).clip(-1.2, 2))
+    X[60:], y[60:] = 1.5 + 0.1 * X[60:], 71.234
+    noise = regressor().fit(X, y, groups=subject)._function.noise
+    assert noise.is_latent
+    assert (noise.outcome.warp.values - 71.234).abs().min() > 0.01

@@ -60,6 +60,13 @@ def test_each_target_has_its_own_scores():
     assert min(scores["coverage of the 95% interval"]) > 0.9
 
 
+def test_the_scores_say_how_many_far_values_they_leave_out():
+    frame, y = runs(100, 0)
+    y[[5, 50]] = 1e5
+    *_, (name, count) = regressor().fit(frame, y).summary().scores.items()
+    assert (name.startswith("far values"), count) == (True, [2])
+
+
 def test_a_classifiers_scores_are_those_of_new_rows():
     (frame, y), (new_frame, new_y) = runs(600, 0), runs(3000, 1)
     model = classifier(num_steps=100).fit(frame, y > 0)

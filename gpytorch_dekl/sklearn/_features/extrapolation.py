@@ -127,7 +127,8 @@ def fit_extrapolation(
     effect = _root_mean_square(changes) / 2**0.5  # Of a difference of two.
     slope = (effect / ((permuted - sample).square().nanmean(0) / 2).sqrt()).nan_to_num(0, posinf=0)
     extrapolation = extrapolation_features(x, encoding, slope, effect, UNKNOWN_EFFECT)
-    importances = normalize(encoding.calendar.by_column(effect.square()).sqrt(), p=1, dim=0).tolist()
+    by_column = encoding.calendar.by_column(effect.square()).sqrt().round(decimals=9)  # Less is rounding error.
+    importances = normalize(by_column, p=1, dim=0).tolist()
     if not numbers:
         return Extrapolation(extrapolation, baseline[:0], importances)
 

@@ -28,8 +28,9 @@ _MAX_SHARE = 0.02
 # The empty stretch before them is at least this many times the reach of the other rows. Few rows show their reach
 # poorly, so below this many the gap must grow with the square of the shortfall.
 _MIN_GAP, _ENOUGH_ROWS = 5.0, 20
-# Differing values that the inputs single out this well are a group, whose spread a mass would lose.
-_EXPLAINED = 0.4
+# If the inputs predict which rows are far this much better than chance, those are a group, such as one good catalyst's.
+# Duplicates of one among ten catalysts reach 0.2 to 0.7, and two rows at random hardly pass 0.
+_EXPLAINED = 0.2
 
 
 class PointMasses(nn.Module):
@@ -70,10 +71,12 @@ def far_targets(y: Tensor, pilot: PilotRidge | None = None) -> Tensor:
         return is_far
     for sign in (1, -1):
         is_beyond = sign * y > _end_of_bulk((sign * known).sort().values)
+        # Many rows at one value are a mass even if the inputs single them out: its classifier will do so too.
         counts = y[is_beyond].unique(return_counts=True)[1]
-        if pilot is not None and is_beyond.any() and counts.max() < max(MIN_CELL, counts.sum().item() / 2):
+        if pilot is not None and is_beyond.any() and counts.max() < max(2 * MIN_CELL, counts.sum().item() / 2):
             sampled = is_beyond[pilot.rows]
-            is_beyond &= ~(pilot.leave_one_out(sampled.to(y.dtype))[sampled].mean() > _EXPLAINED)
+            chance, found = sampled.double().mean(), pilot.leave_one_out(sampled.to(y.dtype))[sampled].mean()
+            is_beyond &= ~(found - chance > _EXPLAINED * (1 - chance))
         is_far |= is_beyond
     return is_far
 

@@ -23,20 +23,27 @@ _PENALTIES = torch.logspace(-4, 3, 15, dtype=torch.float64)
 
 
 class PilotRidge:
-    """Ridge regression on standardised numbers ``(N, D)`` and Fourier features of them.
+    """Ridge regression on standardised columns ``(N, D)`` and Fourier features of them.
+
+    The indicators of a category count as one of the ``num_variables``.
 
     Attributes:
         rows: The sample that it fits, of the rows where ``is_candidate``.
     """
 
-    def __init__(self, x: Tensor, is_candidate: Tensor, generator: torch.Generator) -> None:
+    def __init__(self, x: Tensor, num_variables: int, is_candidate: Tensor, generator: torch.Generator) -> None:
         width, candidates = x.size(-1), is_candidate.nonzero()[:, 0]
         self._x, self.rows = x, candidates[permutation(len(candidates), x.device, generator)[:_MAX_ROWS]]
-        options = {"lengthscale": (width / 2) ** 0.5, "device": x.device, "dtype": x.dtype, "generator": generator}
+        options = {
+            "lengthscale": (num_variables / 2) ** 0.5,
+            "device": x.device,
+            "dtype": x.dtype,
+            "generator": generator,
+        }
         fourier = FourierFeatures(width, _NUM_FOURIER_FEATURES, **options)
-        finest = math.log(max(1.0, _FINE_DETAIL / width))
+        finest = math.log(max(1.0, _FINE_DETAIL / num_variables))
         fourier.frequency *= torch.linspace(0, finest, _NUM_FOURIER_FEATURES // 2).to(x).exp()[:, None]
-        self._network = Concatenated([linear_features(x, width, generator), fourier])
+        self._network = Concatenated([linear_features(x, num_variables, generator), fourier])
         features = self._network(x[self.rows])
         # In the eigenvectors of the Gram matrix, the weights are independent under every penalty.
         eigenvalues, self._basis = torch.linalg.eigh(features.mT @ features)

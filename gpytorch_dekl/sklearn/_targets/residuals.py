@@ -30,7 +30,7 @@ def fit_residual(outcome: Outcome, mean: Tensor, stddev: Tensor, y: Tensor, gene
         if not weight > 0:
             outcome.residual = gaussian
             return
-        outcome.residual = curve_of_ranks(scores, scores.lerp(residuals, weight), len(scores))
+        outcome.residual = curve_of_ranks(scores, scores.lerp(residuals, weight))
     outcome.residual.values -= outcome.residual_moments()[0]  # The latent function stays the mean.
 
 

@@ -54,14 +54,14 @@ class LatentTarget(NamedTuple):
 def latent_target(y: Tensor, table: Table, pilot: PilotRidge, generator: torch.Generator) -> LatentTarget:
     """Choose the warp under which the pilot's quantiles do best, for targets ``(N,)`` that may hold NaN."""
     is_known = table.is_measurement & ~y.isnan()
-    known, groups = y[is_known], table.groups[is_known]
+    known = y[is_known]
     if len(known) < MIN_ROWS_FOR_SHAPE or are_close(known.min(), known.max()):
         return LatentTarget(y, Outcome(1).to(y.device), is_latent=False, has_mass=False)
 
-    outcome, has_mass = _support(known, groups)
+    outcome, has_mass = _support(y.masked_fill(~is_known, torch.nan), table)
     identity, sample = outcome.warp, y[pilot.rows]
     best = _score_warp(identity, outcome, sample, has_mass, pilot, generator)
-    for warp in _warps(known, groups, outcome, generator):
+    for warp in _warps(known, y[table.one_of_each_group(is_known)], outcome, generator):
         trial = _score_warp(warp, outcome, sample, has_mass, pilot, generator)
         gain = best.losses - trial.losses
         if gain.mean() > max(_MIN_GAIN * best.losses.mean(), _MIN_ERRORS * gain.std() / len(gain) ** 0.5):
@@ -111,14 +111,16 @@ def _impute_censored(
     return torch.where((y == outcome.lower) | (y == outcome.upper), drawn, values)
 
 
-def _support(y: Tensor, groups: Tensor) -> tuple[Outcome, bool]:
+def _support(y: Tensor, table: Table) -> tuple[Outcome, bool]:
     """Return an outcome with the bounds and the rounding, and whether a bound holds a mass."""
-    outcome, (values, counts) = Outcome(1).to(y.device), y.unique(return_counts=True)
+    outcome, (values, counts) = Outcome(1).to(y.device), y[~y.isnan()].unique(return_counts=True)
     has_mass = False
     for bound, sign, end, neighbour in ((outcome.lower, 1, 0, 1), (outcome.upper, -1, -1, -2)):
-        is_frequent = counts[end] >= max(MIN_CELL, _MASS_SHARE * len(y))
+        is_frequent = counts[end] >= max(MIN_CELL, _MASS_SHARE * counts.sum().item())
         stands_out = len(values) == 2 or counts[end] >= _MASS_RATIO * counts[neighbour]
-        is_shared = len(groups[y == values[end]].unique()) > 1  # A bound is stored, so it is no one group's value.
+        # Replicates that tie show no bound. And a bound is stored, so it must not be one group's value.
+        at_end = table.take(y == values[end])
+        is_shared = len(at_end.x.nan_to_num().unique(dim=0)) >= MIN_CELL and len(at_end.groups.unique()) > 1
         if is_frequent and (values[end] == 0 or (stands_out and is_shared)):
             bound.copy_(values[end])
             has_mass = True
@@ -130,8 +132,11 @@ def _support(y: Tensor, groups: Tensor) -> tuple[Outcome, bool]:
     return outcome, has_mass
 
 
-def _warps(y: Tensor, groups: Tensor, outcome: Outcome, generator: torch.Generator) -> Iterator[MonotoneCurve]:
-    """Yield the square root and the logarithm for a target that is never negative, and then the ranks."""
+def _warps(y: Tensor, of_groups: Tensor, outcome: Outcome, generator: torch.Generator) -> Iterator[MonotoneCurve]:
+    """Yield the square root and the logarithm for a target that is never negative, and then the ranks.
+
+    The ranks are those of one target of each group, as their curve would store the values of a large one.
+    """
     if y.min() >= 0:
         least, most = roughly(cell_means(y.sort().values)[[0, -1]])
         # The curves reach well past the data, so that a trend can leave it.
@@ -141,21 +146,17 @@ def _warps(y: Tensor, groups: Tensor, outcome: Outcome, generator: torch.Generat
         logs = _knots((least + shift).log() - 1, (most + shift).log() + 1)
         yield MonotoneCurve.through(logs, logs.exp() - shift)
 
-    is_inside = (y > outcome.lower) & (y < outcome.upper)
-    num_groups = len(groups[is_inside].unique())
-    if len(y[is_inside].unique()) > 2 and num_groups >= MIN_ROWS_FOR_SHAPE:
-        spread = y + outcome.rounding * fill_uniform(torch.empty_like(y), -0.5, 0.5, generator)
-        below = (y <= outcome.lower).sum()
-        ranks = below + 0.5 + torch.arange(int(is_inside.sum())).to(y)
-        yield curve_of_ranks(torch.special.ndtri(ranks / len(y)), spread[is_inside].sort().values, num_groups)
+    is_inside = (of_groups > outcome.lower) & (of_groups < outcome.upper)
+    inside = of_groups[is_inside]
+    if len(inside.unique()) > 2 and len(inside) >= MIN_ROWS_FOR_SHAPE:
+        spread = inside + outcome.rounding * fill_uniform(torch.empty_like(inside), -0.5, 0.5, generator)
+        ranks = (of_groups <= outcome.lower).sum() + 0.5 + torch.arange(len(inside)).to(y)
+        yield curve_of_ranks(torch.special.ndtri(ranks / len(of_groups)), spread.sort().values)
 
 
-def curve_of_ranks(scores: Tensor, values: Tensor, num_groups: int) -> MonotoneCurve:
-    """Return the curve through sorted values at their normal scores. Beyond them it is as steep as in the middle.
-
-    It follows the means of cells, each of which holds the rows of several groups.
-    """
-    scores, values = (cell_means(part, max_cells=num_groups // MIN_CELL) for part in (scores, values))
+def curve_of_ranks(scores: Tensor, values: Tensor) -> MonotoneCurve:
+    """Return the curve through sorted values at their normal scores. Beyond them it is as steep as in the middle."""
+    scores, values = cell_means(scores), cell_means(values)
     inner = _knots(scores[0], scores[-1], MonotoneCurve.NUM_KNOTS - 2)
     right = torch.searchsorted(scores, inner).clamp(1, len(scores) - 1)
     part = (inner - scores[right - 1]) / (scores[right] - scores[right - 1])
