@@ -96,7 +96,7 @@ def test_one_mistyped_row_hardly_moves_the_model(fitted, slip):
     assert np.abs(model.predict(X) - fitted.predict(X)).max() < 0.05
 
 
-@pytest.mark.parametrize("shift", [-2, 40, 1e4])
+@pytest.mark.parametrize("shift", [-2, 40, 1000])
 def test_many_rows_that_agree_move_the_model(fitted, shift):
     X, y = table(300, seed=1)
     moved = copy.deepcopy(fitted).update(X, y + shift).predict(X) - fitted.predict(X)

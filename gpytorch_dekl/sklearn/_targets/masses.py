@@ -5,7 +5,6 @@
 A classifier gives the probabilities π(x). A mass of only a few rows has its overall rate at every x.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -50,14 +49,6 @@ class PointMasses(nn.Module):
         for name, shape in {"values": (), "weight": (num_features,), "offset": ()}.items():
             self.register_buffer(name, torch.zeros(num_masses, num_targets, *shape, dtype=torch.float64))
 
-    @classmethod
-    def stack(cls, by_target: Sequence[tuple[Tensor, Tensor, Tensor]]) -> "PointMasses":
-        """Join each target's ``values`` ``(a,)``, ``weight`` ``(a, F)`` and ``offset`` ``(a,)``."""
-        values, weight, offset = (pad_sequence(list(each)) for each in zip(*by_target, strict=True))
-        masses = cls(*weight.shape)
-        masses.values, masses.weight, masses.offset = values, weight, offset
-        return masses
-
     def forward(self, features: Tensor) -> Tensor:
         """Map ``(N, F)`` to the probabilities ``(A, T, N)``, which sum to at most 1."""
         mass_probabilities = (self.weight @ features.mT + self.offset.unsqueeze(-1)).clamp_min(0)
@@ -81,7 +72,7 @@ def far_targets(y: Tensor, pilot: PilotRidge | None = None) -> Tensor:
     return is_far
 
 
-def mass_values(far: Tensor, center: Tensor) -> Tensor:
+def _mass_values(far: Tensor, center: Tensor) -> Tensor:
     """Return the values that stand for far targets ``(n,)``: any that many rows share, and means of the others."""
     values, counts = far.unique(return_counts=True)
     masses, others = [values[counts >= MIN_CELL]], values.repeat_interleave(counts * (counts < MIN_CELL))
@@ -110,8 +101,8 @@ def fit_masses(
 ) -> TargetMasses:
     """Take one target ``(N,)``. A classifier tells its masses from its bulk, but for those of a few rows."""
     far_rows = table.one_of_each_group(is_far)  # No mass may be one subject's value.
-    values = mass_values(y[far_rows], y[~is_far].nanmean())
-    is_at = nearest_mass(y, values) * is_far[:, None]  # (N, A)
+    values = _mass_values(y[far_rows], y[~is_far].nanmean())
+    is_at = _nearest_mass(y, values) * is_far[:, None]  # (N, A)
     weight = table.weight * ~y.isnan()
     rate = weight @ is_at / weight.sum()
     is_learned = is_at[far_rows].sum(0) >= MIN_CELL
@@ -137,11 +128,13 @@ def joined_masses(by_target: list[TargetMasses], start: int, num_features: int, 
         end = start + weight.size(-1)
         padded.append((values, pad(weight / scale, (start, num_features - end)), offset))
         start = end
-    masses = PointMasses.stack(padded)
-    return masses if len(masses.values) else None
+    values, weight, offset = (pad_sequence(list(each)) for each in zip(*padded, strict=True))
+    masses = PointMasses(*weight.shape)
+    masses.values, masses.weight, masses.offset = values, weight, offset
+    return masses if len(values) else None
 
 
-def nearest_mass(y: Tensor, masses: Tensor) -> Tensor:
+def _nearest_mass(y: Tensor, masses: Tensor) -> Tensor:
     """Return indicators ``(N, A)`` of the mass that is nearest to each target."""
     if not len(masses):
         return y.new_empty(len(y), 0)
