@@ -139,16 +139,21 @@ class Folds(NamedTuple):
         if not len(first):
             return mean_alone
         paired = loss((outputs[first] + outputs[second]) / 2, targets[first]).nan_to_num().reshape(len(first), -1)
-        weight, num_pairs = self.weight[first], len(first) * self.num_groups / len(self.origin)
+        weight, belief = self.weight[first], self.belief_in_pairs()
         growth = 2 * (1 - 1 / len(self.train))
         if not is_positive:
             gain = weight @ ((alone[first] + alone[second]) / 2 - paired.sum(-1)) / weight.sum()
-            return mean_alone - growth * gain * num_pairs / (num_pairs + _PRIOR_PAIRS)
+            return mean_alone - growth * gain * belief
         # The prior is rows with the mean loss and no gain, so pairs that have little of the loss have little say.
-        prior = _PRIOR_PAIRS / num_pairs * weight.sum() * mean_alone + torch.finfo(alone.dtype).tiny
+        prior = (1 / belief - 1) * weight.sum() * mean_alone + torch.finfo(alone.dtype).tiny
         together = weight @ paired.sum(-1) + prior
         apart = weight @ (alone[first] + alone[second]) / 2 + prior
         return mean_alone * (together / apart) ** growth
+
+    def belief_in_pairs(self) -> float:
+        """Return how far to believe what the rows that two members held out show, from 0 to 1."""
+        num_pairs = len(self.shared_rows()[0]) * self.num_groups / len(self.origin)
+        return num_pairs / (num_pairs + _PRIOR_PAIRS)
 
     def parts(self) -> list[Tensor]:
         """Return each member's held-out rows."""

@@ -99,7 +99,8 @@ def _as_average(mean: Tensor, variance: Tensor, unit: Tensor, y: Tensor, folds: 
     """
     weight, y = normalize(folds.weight[:, None] * ~y.isnan(), p=1, dim=0), y.where(~y.isnan(), mean)
     scatter, error = folds.scatter(mean, unit), (weight * (y - mean).square() / unit).sum(0)
-    shared = (1 - scatter / error).nan_to_num(1).clamp_min(_MIN_SHARED_ERROR)
+    # Few rows can overstate the scatter. The members would then win the stacking, with intervals that are too narrow.
+    shared = (1 - folds.belief_in_pairs() * scatter / error).nan_to_num(1).clamp_min(_MIN_SHARED_ERROR)
     # Merged, the members' variance holds their scatter too. The error near the data bears out only so much of that.
     variance = variance + scatter * unit
     kept = (_MAX_MODEL_PART * shared * error / (weight * variance / unit).sum(0)).nan_to_num(1).clamp(KNOWN, 1)
