@@ -44,9 +44,8 @@ def linear_features(x: Tensor, num_variables: int, generator: torch.Generator) -
     blend = torch.eye(width).to(x)
     if width > _MAX_LINEAR_FEATURES:
         blend = torch.linalg.qr(fill_normal(x.new_empty(width, _MAX_LINEAR_FEATURES), generator)).Q
-    return Affine.of(
-        pad(blend / min(num_variables, blend.size(-1)) ** 0.5, (0, 1)), pad(x.new_ones(1), (blend.size(-1), 0))
-    )
+    weight = blend / min(num_variables, blend.size(-1)) ** 0.5
+    return Affine.of(pad(weight, (0, 1)), pad(x.new_ones(1), (weight.size(-1), 0)))
 
 
 @torch.no_grad()
@@ -65,13 +64,7 @@ def fit_references(
     is_held_out = torch.isin(rows, folds.parts()[0])
     sample = Sample.of(rows[is_held_out], rows[~is_held_out])
     block, on_kernel = fit_kernel_block(
-        design,
-        likelihood,
-        sample,
-        rows,
-        generator,
-        min_gain=_MIN_GAIN,
-        origins=problem.origins,
+        design, likelihood, sample, rows, generator, min_gain=_MIN_GAIN, origins=problem.origins
     )
 
     num_variables = len(set(problem.origins or range(x.size(-1))))

@@ -98,10 +98,12 @@ def update_regressor(model: DEKL, rows: NewObservations, x: Tensor, categories: 
         return shared.condition(x, (before.latent_mean + changes).mT, noise=noise.mT)
 
     # A far row is confirmed if the other half of the rows predicts it. Rows that are equally far go to both halves.
-    is_confirmed, half = torch.zeros_like(is_far), residuals.argsort().argsort() % 2
-    for is_hidden in (half == 0, half == 1) if is_far.any() else ():
-        expected = predicted(following(latent - before.latent_mean, noise.masked_fill(is_hidden, ENDLESS_NOISE)))
-        is_confirmed |= is_hidden & ((latent - expected.latent_mean).abs() < rows.threshold * before.latent_stddev)
+    is_confirmed = torch.zeros_like(is_far)
+    if is_far.any():
+        has_odd_rank = residuals.argsort().argsort() % 2 == 1
+        for is_hidden in (has_odd_rank, ~has_odd_rank):
+            expected = predicted(following(latent - before.latent_mean, noise.masked_fill(is_hidden, ENDLESS_NOISE)))
+            is_confirmed |= is_hidden & ((latent - expected.latent_mean).abs() < rows.threshold * before.latent_stddev)
 
     # Two timeouts at one setting also agree. So the rows count as one threshold away at most, for each of their pairs.
     count = (is_far & is_confirmed).sum(-1, keepdim=True)
@@ -117,9 +119,8 @@ def update_regressor(model: DEKL, rows: NewObservations, x: Tensor, categories: 
         doubt = is_far * misfit.where(is_confirmed, misfit.clamp(-limit, limit))
         change = posterior_weights(following(doubt, noise)).mean - weights.mean
         posterior = BlocksPlusLowRank.of(posterior).with_factor(change[..., None]).full_rank()
-    return with_weights(model, BlocksPlusLowRank.of(posterior).with_factor(weights.factor)), (
-        is_far | rows.is_outside
-    ).mT
+    with_disagreement = BlocksPlusLowRank.of(posterior).with_factor(weights.factor)
+    return with_weights(model, with_disagreement), (is_far | rows.is_outside).mT
 
 
 @torch.no_grad()

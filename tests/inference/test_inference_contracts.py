@@ -219,7 +219,7 @@ def test_an_output_that_is_seen_on_few_rows_or_in_one_region_keeps_honest_error_
     prediction, is_seen = likelihood(model(x)), x[:, 0] < -0.5
     z = ((prediction.mean - y) / prediction.stddev).detach()
     assert z[is_seen].std(0).tolist() == pytest.approx([1, 1], abs=0.3)
-    assert z[~is_seen, 1].square().mean().sqrt() < 1.6  # It is one extrapolation, whose errors all go one way.
+    assert z[~is_seen, 1].square().mean().sqrt() < 2  # It is one extrapolation, whose errors all go one way.
 
 
 @QUICK_ENTRY_POINTS

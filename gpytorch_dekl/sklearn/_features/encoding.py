@@ -75,7 +75,7 @@ def encode(table: Table, targets: Tensor, folds: Folds, generator: torch.Generat
         Factor(index, (x[:, index].nan_to_num(-1) + 1).long(), num_levels[index] + 1)
         for index in sorted(categories, key=num_levels.__getitem__)
     ]
-    # Dummy variables say all that there is to say of a column, so they serve wherever they are no more inputs.
+    # Dummy variables say all that there is to say of a column, so they serve unless a target encoding is narrower.
     coarse = [levels for levels in factors if num_levels[levels.column] <= max(targets.size(-1), 2)]
     fine = factors[len(coarse) :]
     dummies = [each for levels in coarse for each in dummy_encoding(levels)]
@@ -87,8 +87,10 @@ def encode(table: Table, targets: Tensor, folds: Folds, generator: torch.Generat
     inputs = [by_rows(part, x) for part in parts] + [each.of_rows[:, None] for each in dummies]
     statistics = []
     if fine:
-        plain = torch.cat([x[:, :0], *inputs], dim=-1).nan_to_num()
-        features = linear_features(plain, plain.size(-1), generator)(plain) if inputs else torch.ones_like(x[:, :1])
+        features = torch.ones_like(x[:, :1])
+        if inputs:
+            plain = torch.cat(inputs, dim=-1).nan_to_num()
+            features = linear_features(plain, plain.size(-1), generator)(plain)
         statistics = target_encodings(fine, features, targets, table.weight / table.weight.mean(), folds)
     codes = [each for levels in factors for each in embedding_codes(levels)]
     inputs += [each.of_rows[:, None] for each in statistics + codes]
@@ -106,6 +108,7 @@ def encode(table: Table, targets: Tensor, folds: Folds, generator: torch.Generat
     first_statistic = len(select.columns) + len(dummies)
     first_code = first_statistic + len(statistics)
     num_codes = {first_code + index: int(each.values.max()) + 1 for index, each in enumerate(codes)}
+    # The linear model and the kernel read the indicators in place of those columns' statistics, which come first.
     others = [*range(first_statistic), *range(first_statistic + len(indicated) * targets.size(-1), first_code)]
     columns, origins = _reference_columns(others, first_code + len(codes), [num_levels[each] for each in indicated])
 
