@@ -24,6 +24,11 @@ def extremes(values: Tensor) -> tuple[Tensor, Tensor]:
     return low.nan_to_num(posinf=0), high.nan_to_num(neginf=0)
 
 
+def lower_median(values: Tensor) -> Tensor:
+    """Return each column's median without its NaN. Of an even number of values it is the lower of the middle two."""
+    return values.nanquantile(0.5, 0, interpolation="lower")
+
+
 def normal_scores(values: Tensor) -> Tensor:
     """Return the standard normal quantiles at the ranks of values ``(N,)``. Ties share one, and NaN gets 0."""
     ordered = values[~values.isnan()].sort().values

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .._data.copies import label_copies
 from .._data.folds import NUM_FOLDS, Folds
-from .._utils.scales import are_close, extremes, moments
+from .._utils.scales import are_close, extremes, lower_median, moments
 from .._weights import KNOWN, BlocksPlusLowRank, Gaussian, Ridge, mix
 from ..inference import MEAN, Members, Problem, average, squared_error, train_on_real_targets
 from ..learners import Concatenated
@@ -109,8 +109,8 @@ def fit_for_search(
 
 def _center_and_scale(y: Tensor, variances: Tensor, is_flat: Tensor) -> tuple[Tensor, Tensor]:
     """Return each outcome's centre and scale, in which a very noisy row counts for little."""
-    typical_variance = _median(variances.masked_fill(y.isnan(), torch.nan))
-    typical_square = _median((y - _median(y)).square()) + typical_variance
+    typical_variance = lower_median(variances.masked_fill(y.isnan(), torch.nan))
+    typical_square = lower_median((y - lower_median(y)).square()) + typical_variance
     weights = torch.where(typical_square > 0, typical_square / (typical_square + variances), 1)
     by_outcome = [moments(values[:, None], weight) for values, weight in zip(y.mT, weights.mT, strict=True)]
     center, stddev = map(torch.cat, zip(*by_outcome, strict=True))
@@ -150,12 +150,8 @@ def _fit_members(problem: Problem, outcomes: NoisyTargets) -> tuple[Members, Ten
 
 def _is_reliable(outcomes: NoisyTargets) -> Tensor:
     """Which outcomes are neither missing nor much noisier than the others, and so can train and judge the members."""
-    typical = _median(outcomes.given.masked_fill(outcomes.given >= _MISSING_NOISE, torch.nan))
+    typical = lower_median(outcomes.given.masked_fill(outcomes.given >= _MISSING_NOISE, torch.nan))
     return outcomes.given <= 1 + typical
-
-
-def _median(values: Tensor) -> Tensor:
-    return values.nanquantile(0.5, 0, interpolation="lower")
 
 
 def _masked_mean(values: Tensor, is_counted: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._utils.random import permutation
-from .._utils.scales import are_close, extremes, moments
+from .._utils.scales import are_close, extremes, lower_median, moments
 from .._weights import KNOWN
 from ..inference import Network, learn_prior
 from ..learners import Affine, Concatenated, MLPEnsemble
@@ -69,9 +69,7 @@ def fit_related(campaigns: Sequence[tuple[Tensor, Tensor]], settings: Settings) 
     stddev = torch.cat(owners, dim=-1).clamp_min(KNOWN)
     scales = torch.stack([moments(y)[1].masked_fill(are_close(*extremes(y)), torch.nan) for _, y in campaigns])
     mean = nn.Sequential(Concatenated(means), total)
-    return RelatedPrior(
-        mean, Concatenated(spreads), stddev, unexplained, scales.nanquantile(0.5, 0, interpolation="lower")
-    )
+    return RelatedPrior(mean, Concatenated(spreads), stddev, unexplained, lower_median(scales))
 
 
 def _tasks(campaigns: list[tuple[Tensor, Tensor]], generator: torch.Generator) -> list[tuple[Tensor, Tensor]]:

@@ -33,7 +33,8 @@ def level_codes(levels: Sequence[Level], texts: Iterable[str]) -> list[int]:
     codes = []
     for text in texts:
         # Files before format 4 know a level by its text as it was typed.
-        typed, usual = Level.named(text), Level.named(normalized(text))
+        typed, usual_text = Level.named(text), normalized(text)
+        usual = typed if usual_text == text else Level.named(usual_text)
         matches = by_spelling.get(typed.spelling), by_spelling.get(usual.spelling), by_value.get(typed.value)
         codes.append(next((code for code in matches if code is not None), by_value.get(usual.value, -1)))
     return codes

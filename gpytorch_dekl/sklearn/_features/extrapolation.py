@@ -19,7 +19,7 @@ from torch.nn.functional import normalize, pad
 from ..._utils.memory import CHUNK_ROWS
 from ..._utils.privacy import GRID_STEP, MIN_CELL
 from ..._utils.random import permutation
-from ..._utils.scales import are_close, extremes
+from ..._utils.scales import are_close, extremes, lower_median
 from .._columns.table import Table
 from .encoding import Encoding
 
@@ -140,7 +140,7 @@ def fit_extrapolation(
 
     step_size = torch.zeros_like(effect)
     step_size[numbers] = 2 * GRID_STEP * encoding.scaler.spread
-    inwards = -step_size * (sample - sample.nanquantile(0.5, 0, interpolation="lower")).sign()
+    inwards = -step_size * (sample - lower_median(sample)).sign()
     local = _root_mean_square(changes_at(sample + inwards))[numbers] / step_size[numbers]
     extrapolation.local_slope[numbers] = (local - slope[numbers]).clamp_min(0)
     return Extrapolation(extrapolation, linear_part * trend, importances)

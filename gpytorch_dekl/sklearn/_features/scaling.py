@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..._utils.checks import check_width
 from ..._utils.memory import by_columns
 from ..._utils.privacy import roughly
-from ..._utils.scales import are_close, moments
+from ..._utils.scales import are_close, lower_median, moments
 
 # Within this many robust deviations of the centre, a column is only shifted and scaled.
 _LINEAR_RANGE = 3.0
@@ -120,7 +120,5 @@ def _center_and_spread(x: Tensor) -> Tensor:
     center, stddev = moments(x.clamp(low, high))
     # In a column that mostly holds one value, such as a rare level's, the unit is a typical step away from it.
     steps = (x - center).abs().masked_fill(are_close(x, center), torch.nan)
-    spread = torch.where(
-        are_close(low, high), roughly(steps.nanquantile(0.5, 0, interpolation="lower")), stddev / _CLAMPED_NORMAL_STDDEV
-    )
+    spread = torch.where(are_close(low, high), roughly(lower_median(steps)), stddev / _CLAMPED_NORMAL_STDDEV)
     return torch.stack([center, spread.nan_to_num(torch.inf)])

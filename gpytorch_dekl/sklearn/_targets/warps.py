@@ -118,10 +118,7 @@ def _support(y: Tensor, table: Table) -> tuple[Outcome, bool]:
     for bound, sign, end, neighbour in ((outcome.lower, 1, 0, 1), (outcome.upper, -1, -1, -2)):
         is_frequent = counts[end] >= max(MIN_CELL, _MASS_SHARE * counts.sum().item())
         stands_out = len(values) == 2 or counts[end] >= _MASS_RATIO * counts[neighbour]
-        # Replicates that tie show no bound. And a bound is stored, so it must not be one group's value.
-        at_end = table.take(y == values[end])
-        is_shared = len(at_end.x.nan_to_num().unique(dim=0)) >= MIN_CELL and len(at_end.groups.unique()) > 1
-        if is_frequent and (values[end] == 0 or (stands_out and is_shared)):
+        if is_frequent and (values[end] == 0 or (stands_out and _are_unrelated(table.take(y == values[end])))):
             bound.copy_(values[end])
             has_mass = True
         elif sign * values[end] >= 0:
@@ -130,6 +127,11 @@ def _support(y: Tensor, table: Table) -> tuple[Outcome, bool]:
             bound.fill_(1)
     outcome.rounding.fill_(values.equal(values.round()) and values.abs().max().item() <= _MAX_COUNT)
     return outcome, has_mass
+
+
+def _are_unrelated(rows: Table) -> bool:
+    """Replicates that tie show no bound. And a bound is stored, so it must not be one group's value."""
+    return len(rows.x.nan_to_num().unique(dim=0)) >= MIN_CELL and len(rows.groups.unique()) > 1
 
 
 def _warps(y: Tensor, of_groups: Tensor, outcome: Outcome, generator: torch.Generator) -> Iterator[MonotoneCurve]:
