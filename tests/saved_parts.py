@@ -154,10 +154,19 @@ def estimators(folder):
     regressor._adopt(regressor._function)
     classifier = DEKLClassifier(class_weight={"low": 2.0}, **options).fit(rows, labels(rows))
     thin(classifier.model_)
-    (folder / "old.pt").write_bytes(gzip.decompress((VERSION_1 / "classifier.pt.gz").read_bytes()))
-    old = DEKLClassifier.load(folder / "old.pt")
+    return {
+        "table_regressor": regressor,
+        "table_classifier": classifier,
+        "migrated_classifier": loaded(DEKLClassifier, VERSION_1 / "classifier.pt.gz", folder),
+        "migrated_regressor": loaded(DEKLRegressor, VERSION_1.with_name("v2") / "parts/table_regressor.pt.gz", folder),
+    }
+
+
+def loaded(kind, path, folder):
+    (folder / "old.pt").write_bytes(gzip.decompress(path.read_bytes()))
+    estimator = kind.load(folder / "old.pt")
     (folder / "old.pt").unlink()
-    return {"table_regressor": regressor, "table_classifier": classifier, "migrated_classifier": old}
+    return estimator
 
 
 def surrogates():

@@ -71,13 +71,17 @@ def are_windows(chunks: Iterable[Rows]) -> bool:
 
 def find_groups(summary: Summary, *, are_windows: bool, are_labels: bool) -> tuple[Tensor, Tensor | None]:
     """Number the rows, so that copies share a number. For windows with correlated targets, also number their runs."""
-    copies, num_rows = label_copies(summary.x, summary.y[:, None]), len(summary.y)
-    if not are_windows or (lag := _first_independent_lag(summary.y)) <= 1:
-        return copies, None
-    least = _MIN_RUNS * (len(summary.y.unique()) if are_labels else 1)
-    num_runs = max(least, num_rows // (_RUN_LENGTH * lag))
-    # A copy goes with the run of its first row.
-    return copies, (first_of_each(copies) * num_runs // num_rows).unique(return_inverse=True)[1]
+    copies = label_copies(summary.x, summary.y[:, None])
+    return copies, label_runs(copies, summary.y, are_labels=are_labels) if are_windows else None
+
+
+def label_runs(copies: Tensor, y: Tensor, *, are_labels: bool) -> Tensor | None:
+    """Number runs of consecutive windows, unless their targets ``(N,)`` are independent. Copies go with their first."""
+    if (lag := _first_independent_lag(y.cpu())) <= 1:
+        return None
+    least = _MIN_RUNS * (len(y.unique()) if are_labels else 1)
+    num_runs = max(least, len(y) // (_RUN_LENGTH * lag))
+    return (first_of_each(copies) * num_runs // len(y)).unique(return_inverse=True)[1]
 
 
 def groups_of_table(x: Inputs, y: Tensor, *, are_labels: bool) -> tuple[Tensor, Tensor]:

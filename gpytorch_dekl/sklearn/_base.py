@@ -17,7 +17,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor, nn
 
 from .._data.copies import are_measurements, label_copies
-from .._data.groups import check_groups, groups_of_table
+from .._data.groups import are_windows, check_groups, label_runs
+from .._data.rows import Rows
 from .._files import archive
 from .._utils.memory import CHUNK_NUMEL, CHUNK_ROWS, join_rows
 from .._utils.modes import frozen_copy
@@ -242,8 +243,9 @@ class Estimator(BaseEstimator):
         subjects = None if subjects is None else subjects[indices]
         group_ids = copies.cpu().numpy() if subjects is None else subjects
         blocks = group_ids if folds is None else keeping_whole(folds[indices], group_ids)
-        if self.cv is None and groups is None:
-            blocks = groups_of_table(tensor(x), targets, are_labels=is_classifier(self))[1].cpu().numpy()
+        if self.cv is None and groups is None and are_windows([Rows(tensor(x), targets, None, -2)]):
+            runs = label_runs(copies, targets.double().nanmean(-1), are_labels=is_classifier(self))
+            blocks = blocks if runs is None else runs.cpu().numpy()
         pairs = [[np.flatnonzero(np.isin(indices, rows)) for rows in backtest] for backtest in backtests]
         for own in [blocks, *(group_ids[train] for train, _ in pairs)]:
             if (count := len(np.unique(own))) < 2:

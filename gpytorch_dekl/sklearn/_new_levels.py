@@ -37,7 +37,7 @@ def with_levels(
     network = copy.deepcopy(stored.network)
     extrapolation, scale = layer_of(network, ExtrapolationFeatures), layer_of(network, Scale)
     for column, code in zip(columns, codes, strict=True):
-        extrapolation.low[1, column] = code  # Where its unknown codes begin.
+        extrapolation.extend(column, code)
     indicators = nn.Sequential(Indicators(columns, codes), Scale(scale.factor.clone()))
 
     # The extrapolation features come before any earlier indicators, and hold each target's part of the scale.

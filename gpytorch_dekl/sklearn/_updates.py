@@ -31,7 +31,7 @@ from ._targets.warps import pinball_loss
 
 # A row further than this many deviations from its prediction is far from it.
 _MAX_DEVIATIONS = 4.0
-# A calibration aims at the ends of the usual intervals, and the scale so far counts as this many rows.
+# A calibration aims at the ends of the usual intervals. Against narrowing, the scale so far counts as this many rows.
 _LEVELS, _PRIOR_ROWS = (0.025, 0.05, 0.1, 0.9, 0.95, 0.975), 10
 
 
@@ -72,54 +72,69 @@ class NewObservations(NamedTuple):
         return cls(observation, before, residuals, threshold, is_outside & ~is_in_mass)
 
 
+class _Conditioner:
+    """The part of a model that new rows share, and the noise that the rest is to them.
+
+    Two variances are not shared with the next row, so they count as noise: the members' disagreement, which is the
+    low-rank factor of Σ, and that of an unknown level.
+    """
+
+    def __init__(self, model: DEKL, rows: NewObservations, x: Tensor, categories: list[int]) -> None:
+        self.rows, self.x, self.is_far = rows, x, rows.residuals.abs() > rows.threshold
+        self.weights = BlocksPlusLowRank.of(posterior_weights(model))
+        self.shared = copy.deepcopy(with_weights(model, self.weights.with_factor(self.weights.factor[..., :0])))
+        if categories:
+            layer_of(self.shared, ExtrapolationFeatures).slope[categories] = 0
+        self.variance = self.predict(self.shared).latent_variance
+        noise = rows.before.latent_noise + (rows.before.latent_variance - self.variance).clamp_min(0)
+        self.noise = noise.masked_fill(rows.residuals.isnan(), ENDLESS_NOISE)
+
+    def predict(self, model: DEKL) -> Moments:
+        return predicted_moments(model, self.rows.observation, self.x)
+
+    def condition(self, changes: Tensor, noise: Tensor) -> DEKL:
+        """Condition f on changes ``(T, N)`` from its prediction."""
+        return self.shared.condition(self.x, (self.rows.before.latent_mean + changes).mT, noise=noise.mT)
+
+    def follow(self, changes: Tensor, noise: Tensor) -> DEKL:
+        """Condition with Σ widened to the size of the far changes. For the mean, less noise does the same."""
+        widening = (self.is_far * changes.square()).sum(-1) / (self.is_far * self.variance).sum(-1)
+        return self.condition(changes, noise / widening.nan_to_num(1).clamp_min(1)[:, None])
+
+    def are_confirmed(self) -> Tensor:
+        """Return which rows the other half of the rows predicts. Rows that are equally far go to both halves."""
+        before, residuals = self.rows.before, self.rows.residuals.nan_to_num()
+        changes, has_odd_rank = before.latent_stddev * residuals, residuals.argsort().argsort() % 2 == 1
+        is_confirmed = torch.zeros_like(self.is_far)
+        for is_hidden in (has_odd_rank, ~has_odd_rank):
+            expected = self.predict(self.follow(changes, self.noise.masked_fill(is_hidden, ENDLESS_NOISE)))
+            errors = before.latent_mean + changes - expected.latent_mean
+            is_confirmed |= is_hidden & (errors.abs() < self.rows.threshold * before.latent_stddev)
+        return is_confirmed
+
+
 @torch.no_grad()
 def update_regressor(model: DEKL, rows: NewObservations, x: Tensor, categories: list[int]) -> tuple[DEKL, Tensor]:
     """Condition on the rows. Also return which of their targets ``(N, T)`` were far from their predictions."""
-    before, residuals = rows.before, rows.residuals.nan_to_num()
-    latent, is_far = before.latent_mean + before.latent_stddev * residuals, residuals.abs() > rows.threshold
-
-    def predicted(model: DEKL) -> Moments:
-        return predicted_moments(model, rows.observation, x)
-
-    # Two variances are not shared with the next row, so they count as noise: the members' disagreement, which is the
-    # low-rank factor, and that of an unknown level.
-    weights = BlocksPlusLowRank.of(posterior_weights(model))
-    shared = copy.deepcopy(with_weights(model, weights.with_factor(weights.factor[..., :0])))
-    if categories:
-        layer_of(shared, ExtrapolationFeatures).slope[categories] = 0
-    shared_variance = predicted(shared).latent_variance
-    noise = before.latent_noise + (before.latent_variance - shared_variance).clamp_min(0)
-    noise = noise.masked_fill(rows.residuals.isnan(), ENDLESS_NOISE)
-
-    def following(changes: Tensor, noise: Tensor) -> DEKL:
-        """Condition f on changes ``(T, N)``, with Σ widened to their size. For the mean, less noise does the same."""
-        widening = (is_far * changes.square()).sum(-1) / (is_far * shared_variance).sum(-1)
-        noise = noise / widening.nan_to_num(1).clamp_min(1)[:, None]
-        return shared.condition(x, (before.latent_mean + changes).mT, noise=noise.mT)
-
-    # A far row is confirmed if the other half of the rows predicts it. Rows that are equally far go to both halves.
-    is_confirmed = torch.zeros_like(is_far)
-    if is_far.any():
-        has_odd_rank = residuals.argsort().argsort() % 2 == 1
-        for is_hidden in (has_odd_rank, ~has_odd_rank):
-            expected = predicted(following(latent - before.latent_mean, noise.masked_fill(is_hidden, ENDLESS_NOISE)))
-            is_confirmed |= is_hidden & ((latent - expected.latent_mean).abs() < rows.threshold * before.latent_stddev)
-
+    conditioner, stddev = _Conditioner(model, rows, x, categories), rows.before.latent_stddev
+    is_far, residuals = conditioner.is_far, rows.residuals.nan_to_num()
+    is_confirmed = conditioner.are_confirmed() if is_far.any() else is_far
     # Two timeouts at one setting also agree. So the rows count as one threshold away at most, for each of their pairs.
     count = (is_far & is_confirmed).sum(-1, keepdim=True)
     reach = (count * (count - 1) / 2).clamp_min(1) * rows.threshold
     residuals = residuals.where(~is_confirmed, residuals.clamp(-reach, reach))
-    latent = before.latent_mean + before.latent_stddev * residuals
-    excess = (residuals.abs() / rows.threshold - 1).clamp_min(0) * ~is_confirmed
-    updated = shared.condition(x, latent.mT, noise=(noise + excess * before.latent_stddev.square()).mT)
+
+    excess = (residuals.abs() / rows.threshold - 1).clamp_min(0).masked_fill(is_confirmed, 0)
+    updated = conditioner.condition(stddev * residuals, conditioner.noise + excess * stddev.square())
     posterior = posterior_weights(updated).full_rank()
     if is_far.any():
         # A row that nothing confirms casts doubt on half its pull. So rows that agree are heard one by one too.
-        misfit, limit = latent - predicted(updated).latent_mean, rows.threshold / 2 * before.latent_stddev
+        misfit = rows.before.latent_mean + stddev * residuals - conditioner.predict(updated).latent_mean
+        limit = rows.threshold / 2 * stddev
         doubt = is_far * misfit.where(is_confirmed, misfit.clamp(-limit, limit))
-        change = posterior_weights(following(doubt, noise)).mean - weights.mean
+        change = posterior_weights(conditioner.follow(doubt, conditioner.noise)).mean - conditioner.weights.mean
         posterior = BlocksPlusLowRank.of(posterior).with_factor(change[..., None]).full_rank()
-    with_disagreement = BlocksPlusLowRank.of(posterior).with_factor(weights.factor)
+    with_disagreement = BlocksPlusLowRank.of(posterior).with_factor(conditioner.weights.factor)
     return with_weights(model, with_disagreement), (is_far | rows.is_outside).mT
 
 
@@ -138,8 +153,8 @@ def usual_targets(model: DEKL, observation: ObservationModel, x: Tensor) -> Tens
 def best_spread(function: FittedFunction, x: Tensor, y: Tensor) -> tuple[ObservationModel, Tensor, Tensor]:
     """Return the observation model after unseen rows, and the factors ``(T,)`` on its spread that suit them.
 
-    Each factor minimises the pinball loss of the residuals' quantiles, and is then shrunk towards 1. Also return which
-    targets ``(N, T)`` no spread can account for.
+    Each factor minimises the pinball loss of the residuals' quantiles, which a few outliers hardly move. One below 1
+    is shrunk towards 1, as narrowing needs evidence. Also return which targets ``(N, T)`` no spread can account for.
     """
     rows = NewObservations.of(function.model, function.noise, x, y, torch.Generator().manual_seed(0))
     # A fit would give these a point mass, and keep them out of the bulk's spread.
@@ -151,7 +166,8 @@ def best_spread(function: FittedFunction, x: Tensor, y: Tensor) -> tuple[Observa
     for values, own in zip(residuals, quantiles, strict=True):
         known = values[~values.isnan()]
         losses = torch.stack([pinball_loss(known, factor * own, levels).sum() for factor in log_factors.exp()])
-        best.append(log_factors[losses.argmin()] * len(known) / (len(known) + _PRIOR_ROWS))
+        asked = log_factors[losses.argmin()] if len(known) else log_factors.new_zeros(())
+        best.append(asked.maximum(asked * len(known) / (len(known) + _PRIOR_ROWS)))
     return observation, torch.stack(best).exp(), (is_far | rows.is_outside).mT
 
 

@@ -156,6 +156,17 @@ def test_estimators_of_every_kind_of_column_and_target(parts_folder, name):
     assert_close(results, saved, equal_nan=True)
 
 
+def test_an_older_regressor_and_its_model_save_again_as_they_were(parts_folder):
+    old = DEKLRegressor.load(parts_folder / "table_regressor.pt")
+    old.save(parts_folder / "again.pt")
+    again = DEKLRegressor.load(parts_folder / "again.pt")
+    assert_close(saved_parts.estimator_results(again), saved_parts.estimator_results(old), equal_nan=True)
+    other = DEKLRegressor.load(unpack(VERSIONS[-1] / "parts", parts_folder) / "migrated_regressor.pt").model_
+    other.load_state_dict(old.model_.state_dict())
+    x = old.encode(saved_parts.frame(8)) + 3
+    assert_close(other(x).mean, old.model_(x).mean)
+
+
 @pytest.mark.parametrize("name", ["search_surrogate", "fantasy_surrogate", "own_surrogate"])
 def test_surrogate_files(parts_folder, name):
     surrogate = DEKLSurrogate.load(parts_folder / f"{name}.pt")

@@ -123,7 +123,7 @@ def rmse(surrogate, x, y):
     return (surrogate.posterior(x[:, None]).mean[:, 0] - y).square().mean(0).sqrt()
 
 
-@pytest.mark.parametrize("sizes", [[150], [40, 50, 1, 60]])
+@pytest.mark.parametrize("sizes", [[150], [50, 50, 50], [40, 50, 1, 60], [40] * 4])  # Under four are cut in parts.
 def test_campaigns_in_other_units_help_a_surrogate_that_then_conditions_and_saves(sizes, tmp_path):
     related = [campaign(size, 100 * number, 10.0**number) for number, size in enumerate(sizes)]
     seen, test = campaign(6, -40, 3), campaign(300, -40, 3)

@@ -3,7 +3,10 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from estimators import classifier, regressor, table
+
+from gpytorch_dekl import NoveltyScorer
 
 pytestmark = pytest.mark.usefixtures("few_features")
 
@@ -56,3 +59,22 @@ def test_one_more_column(num_columns):
     near_std, far_std = regressor().fit(X, X[:, -1] + 0.05 * rng.normal(size=200)).predict(far, return_std=True)[1]
     assert near_std < 0.1
     assert 0.5 < far_std < 5
+
+
+@pytest.mark.parametrize("num_zeros", [9, 11])  # From a hundredth of the rows on, zeros are a mass.
+def test_one_more_zero(num_zeros):
+    X, y = table(1500)
+    y = (y - np.sort(y[:1000])[num_zeros - 1]).clip(0)
+    model = regressor(num_steps=100).fit(X[:1000], y[:1000])
+    low, high = model.predict_interval(X[1000:], 0.9)
+    assert model._function.noise.is_latent == (num_zeros == 11)
+    assert low.min() >= 0
+    assert np.mean((low <= y[1000:]) & (y[1000:] <= high)) == pytest.approx(0.9, abs=0.04)
+    assert np.sqrt(np.mean((model.predict(X[1000:]) - y[1000:]) ** 2)) < 0.11
+
+
+# One fold is enough from 2,000 rows on, and from 20 rows a centre on the rows are sampled.
+@pytest.mark.parametrize(("num_rows", "num_centers"), [(1990, 1024), (2010, 1024), (1270, 64), (1290, 64)])
+def test_novelty_keeps_its_rate_across_its_edges(num_rows, num_centers):
+    scorer = NoveltyScorer(3, num_centers).fit(torch.randn(num_rows, 3))
+    assert (scorer(torch.randn(5000, 3)) > 1).float().mean() == pytest.approx(0.05, abs=0.025)

@@ -126,6 +126,19 @@ def test_calibrate_changes_the_spread_alone(fitted, factor):
     np.testing.assert_array_equal(model.predict(X), fitted.predict(X))
 
 
+def test_few_rows_widen_the_spread_in_full_and_hardly_narrow_it(fitted):
+    X, y = new_rows(1500)
+    mean, std = fitted.predict(X, return_std=True)
+    wide = mean + 5 * (y - mean)
+    coverages = [
+        coverage(copy.deepcopy(fitted).calibrate(X[at : at + 20], wide[at : at + 20]), X[200:], wide[200:])
+        for at in range(0, 200, 20)
+    ]
+    assert np.mean(coverages) == pytest.approx(0.9, abs=0.05)
+    lucky = copy.deepcopy(fitted).calibrate(X[:1], mean[:1])
+    assert (lucky.predict(X, return_std=True)[1] > 0.7 * std).all()
+
+
 def risks(num_rows, seed):
     rng = np.random.default_rng(seed)
     X = rng.normal(size=(num_rows, 2))

@@ -15,7 +15,7 @@ from ...inference import linear_features
 from ...learners import Concatenated
 from .._columns.table import Table
 from .calendar import CALENDAR_LEVELS, Calendar
-from .categories import Factor, Indicators, Lookup, dummy_encoding, embedding_codes, target_encodings
+from .categories import EncodedColumn, Factor, Indicators, Lookup, dummy_encoding, embedding_codes, target_encodings
 from .scaling import InputScaler, Select, scaler_of
 
 # More targets or classes than this are blended at random, for the statistics of a level.
@@ -63,18 +63,11 @@ def encode(table: Table, targets: Tensor, folds: Folds, generator: torch.Generat
     # A category whose levels are all too rare to be kept still holds codes.
     num_levels = [max(len(column.levels), column.kind == "categories") for column in table.columns]
     num_levels += CALENDAR_LEVELS * len(dates)
-    is_missing = x.isnan()
-    varies = (~are_close(*extremes(x)) | (is_missing.any(0) & ~is_missing.all(0))).tolist()
-    numbers = [index for index, size in enumerate(num_levels) if varies[index] and not size]
-    categories = [index for index, size in enumerate(num_levels) if varies[index] and size]
-
+    numbers, factors = _varying_columns(x, num_levels)
     if targets.size(-1) > _MAX_STATISTICS:
         blend = fill_normal(targets.new_empty(targets.size(-1), _MAX_STATISTICS), generator)
         targets = targets @ blend / targets.size(-1) ** 0.5
-    factors = [
-        Factor(index, (x[:, index].nan_to_num(-1) + 1).long(), num_levels[index] + 1)
-        for index in sorted(categories, key=num_levels.__getitem__)
-    ]
+
     # Dummy variables say all that there is to say of a column, so they serve unless a target encoding is narrower.
     coarse = [levels for levels in factors if num_levels[levels.column] <= max(targets.size(-1), 2)]
     fine = factors[len(coarse) :]
@@ -85,20 +78,12 @@ def encode(table: Table, targets: Tensor, folds: Folds, generator: torch.Generat
     scaler = scaler_of(select(x) if numbers else x.new_zeros(1, 1))
     parts: list[nn.Module] = [nn.Sequential(select, scaler)] if select.columns else []
     inputs = [by_rows(part, x) for part in parts] + [each.of_rows[:, None] for each in dummies]
-    statistics = []
-    if fine:
-        features = torch.ones_like(x[:, :1])
-        if inputs:
-            plain = torch.cat(inputs, dim=-1).nan_to_num()
-            features = linear_features(plain, plain.size(-1), generator)(plain)
-        statistics = target_encodings(fine, features, targets, table.weight / table.weight.mean(), folds)
+    weight = table.weight / table.weight.mean()
+    statistics = target_encodings(fine, _covariates(inputs, x, generator), targets, weight, folds) if fine else []
     codes = [each for levels in factors for each in embedding_codes(levels)]
     inputs += [each.of_rows[:, None] for each in statistics + codes]
     if looked_up := dummies + statistics + codes:
-        lookup = Lookup([each.column for each in looked_up], [len(each.values) - 1 for each in looked_up])
-        lookup.values = torch.cat([each.values for each in looked_up])
-        parts.append(lookup.to(x.device))
-
+        parts.append(_lookup(looked_up).to(x.device))
     # The coarsest columns are also passed on as they are, for their indicators.
     totals = accumulate(num_levels[levels.column] for levels in fine)
     indicated = [levels.column for levels, total in zip(fine, totals, strict=True) if total <= _MAX_INDICATORS]
@@ -128,6 +113,29 @@ def encode(table: Table, targets: Tensor, folds: Folds, generator: torch.Generat
         columns.to(x.device),
         origins,
     )
+
+
+def _varying_columns(x: Tensor, num_levels: list[int]) -> tuple[list[int], list[Factor]]:
+    """Return the columns of numbers that vary, and those of levels that do, from the coarsest to the finest."""
+    is_missing = x.isnan()
+    varies = ~are_close(*extremes(x)) | (is_missing.any(0) & ~is_missing.all(0))
+    columns = sorted(varies.nonzero()[:, 0].tolist(), key=num_levels.__getitem__)
+    factors = [Factor(at, (x[:, at].nan_to_num(-1) + 1).long(), num_levels[at] + 1) for at in columns if num_levels[at]]
+    return [at for at in columns if not num_levels[at]], factors
+
+
+def _covariates(inputs: list[Tensor], x: Tensor, generator: torch.Generator) -> Tensor:
+    """Return the features of the regression whose residuals the levels' intercepts explain."""
+    if not inputs:
+        return torch.ones_like(x[:, :1])
+    plain = torch.cat(inputs, dim=-1).nan_to_num()
+    return linear_features(plain, plain.size(-1), generator)(plain)
+
+
+def _lookup(columns: list[EncodedColumn]) -> Lookup:
+    lookup = Lookup([each.column for each in columns], [len(each.values) - 1 for each in columns])
+    lookup.values = torch.cat([each.values for each in columns])
+    return lookup
 
 
 def _reference_columns(numbers: list[int], start: int, num_levels: list[int]) -> tuple[nn.Module, list[int]]:

@@ -40,14 +40,10 @@ class ExtrapolationFeatures(nn.Module):
     Args:
         in_features: D.
         out_features: The number of features.
-        num_gaps: The number of empty intervals for each column. Only older files have more than the two at its ends.
-        inner_factor: The factor on a distance inside those further ones.
-        has_ramp: Whether it has ``local_slope`` and ``roughness``, which older files lack.
 
     Attributes:
-        low: With ``high``, each column's empty intervals, ``(num_gaps, D)``. The first two lie below and
-            above all values.
-        slope: The error for each unit of distance from an interval's nearer end, ``(D,)``.
+        low: With ``high``, the ends of each column's values, ``(D,)``.
+        slope: The error for each unit of distance from the nearer end, ``(D,)``.
         limit: The most that a column gives, ``(D,)``.
         if_missing: What NaN gives, ``(D,)``.
         local_slope: The error also grows this fast, ``(D,)``. A rough effect, as of a subject's number, soon
@@ -63,25 +59,25 @@ class ExtrapolationFeatures(nn.Module):
     local_slope: Tensor
     roughness: Tensor
 
-    def __init__(
-        self, in_features: int, out_features: int, num_gaps: int = 2, inner_factor: float = 0.0, has_ramp: bool = False
-    ) -> None:
+    def __init__(self, in_features: int, out_features: int) -> None:
         super().__init__()
-        self.in_features, self.num_gaps, self.out_features = in_features, num_gaps, out_features
-        self.inner_factor, self.has_ramp = inner_factor, has_ramp
-        for name in ("low", "high"):
-            self.register_buffer(name, torch.zeros(num_gaps, in_features, dtype=torch.float64))
-        for name in ("slope", "limit", "if_missing", *("local_slope", "roughness") * has_ramp):
+        self.in_features, self.out_features = in_features, out_features
+        for name in ("low", "high", "slope", "limit", "if_missing", "local_slope", "roughness"):
             self.register_buffer(name, torch.zeros(in_features, dtype=torch.float64))
+
+    def distance(self, x: Tensor) -> Tensor:
+        """Return how far each value lies above its column's range, which is negative below it."""
+        return x - x.clamp(self.low, self.high)
+
+    def extend(self, column: int, high: float) -> None:
+        """Move the upper end of a column's range."""
+        self.high[column] = high
 
     def forward(self, x: Tensor) -> Tensor:
         """Map ``(..., N, D)`` to ``(..., N, out_features)``."""
-        values = x.nan_to_num().unsqueeze(-2)
-        depths = torch.minimum(values - self.low, self.high - values).clamp_min(0)
-        distance = depths[..., 1, :] - depths[..., 0, :] + self.inner_factor * depths[..., 2:, :].sum(-2)
+        distance = self.distance(x.nan_to_num())
         errors = (self.slope * distance).clamp(-self.limit, self.limit)
-        if self.has_ramp:
-            errors = errors + (self.local_slope * distance).clamp(-self.roughness, self.roughness)
+        errors = errors + (self.local_slope * distance).clamp(-self.roughness, self.roughness)
         errors = torch.where(x.isnan(), self.if_missing, errors)
         if self.in_features == self.out_features:
             return errors
@@ -163,9 +159,8 @@ def extrapolation_features(
     if columns := encoding.scaled_columns:
         low[columns], high[columns] = encoding.scaler.invert(encoding.ranges[:, : len(columns)])
 
-    infinite = torch.full_like(low, torch.inf)
-    extrapolation = ExtrapolationFeatures(x.size(-1), min(x.size(-1), _MAX_FEATURES), has_ramp=True).to(x.device)
-    extrapolation.low, extrapolation.high = torch.stack([-infinite, high]), torch.stack([low, infinite])
+    extrapolation = ExtrapolationFeatures(x.size(-1), min(x.size(-1), _MAX_FEATURES)).to(x.device)
+    extrapolation.low, extrapolation.high = low, high
     is_unknown = is_constant & ~(is_category & has_unknown_levels)
     effect, is_flag = torch.where(is_unknown, unknown_effect, effect), is_category | is_constant
     extrapolation.slope = torch.where(is_flag, 1 / torch.finfo(torch.float32).tiny, slope)

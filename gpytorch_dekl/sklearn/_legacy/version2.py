@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from torch import Tensor
+
+from ..._files.parts import constructor_arguments
 from .._columns.column import Column
 from .._columns.levels import Level
 from .._targets.linearised import Linearised
@@ -19,17 +22,29 @@ def estimator(content: dict[str, Any], num_outputs: int | None) -> dict[str, Any
     return {**content, "columns": columns, "noise": noise}
 
 
-def observation(*, misfit: float | None = None, **arguments: Any) -> ObservationModel:
+class UncentredObservation(ObservationModel):
+    """That of format 2. Its latent mean never moves, and its mean of y leaves out the extrapolation variance."""
+
+    def _widened(self, mean: Tensor, usual_variance: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return mean, self._bulk(mean, usual_variance)[0], self._bulk(mean, variance)[1]
+
+
+def observation(*, misfit: float | None = None, recentres: bool = True, **arguments: Any) -> ObservationModel:
     """Build the part ``observation`` from the arguments of any format. Only format 2 has a ``misfit``."""
     arguments.pop("num_rows", None)  # Format 3 counted them, for the masses of an update.
     if misfit is not None:
-        arguments.update(lack_of_fit=misfit, recentres=False)
-    return ObservationModel(**arguments)
+        return UncentredObservation(lack_of_fit=misfit, **arguments)
+    return ObservationModel(**arguments) if recentres else UncentredObservation(**arguments)
 
 
 def linearised(**arguments: Any) -> Linearised:
     """Build the part ``linearised`` from the arguments of any format. In format 2 its target was always warped."""
     return Linearised(observation(**{"is_linear": False, "is_latent": True} | arguments))
+
+
+def linearised_arguments(part: Linearised) -> dict[str, Any]:
+    """Undo :func:`linearised`."""
+    return constructor_arguments(part.observation) | {"recentres": type(part.observation) is ObservationModel}
 
 
 def _column(kind: Any, names: tuple[str, ...], *, takes_missing: bool) -> Column:

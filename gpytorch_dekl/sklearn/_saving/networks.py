@@ -23,6 +23,7 @@ from .._features.categories import Indicators, Lookup
 from .._features.extrapolation import ExtrapolationFeatures
 from .._features.scaling import Clamp, Excess, InputScaler, Select
 from .._legacy import version1, version2
+from .._legacy.departures import Departures
 from .._legacy.links import NoveltySoftmax, ProbitSoftmax
 from .._targets.linearised import Linearised
 from .._targets.links import BaseRateSoftmax
@@ -38,12 +39,12 @@ TABLE_KINDS = {
     "excess": parts.Kind(Excess),
     "lookup": parts.Kind(Lookup),
     "indicators": parts.Kind(Indicators),
-    "departures": parts.Kind(ExtrapolationFeatures),
-    "linearised": parts.Kind(
-        Linearised, lambda part: parts.constructor_arguments(part.observation), version2.linearised
-    ),
+    "extrapolation": parts.Kind(ExtrapolationFeatures),
+    "departures": parts.Kind(Departures),
+    "linearised": parts.Kind(Linearised, version2.linearised_arguments, version2.linearised),
     # From the latent function to the target.
     "observation": parts.Kind(ObservationModel, make=version2.observation),
+    "uncentred_observation": parts.Kind(version2.UncentredObservation),
     "base_rate_softmax": parts.Kind(BaseRateSoftmax),
     "calibrated_softmax": parts.Kind(NoveltySoftmax),
     "probit_softmax": parts.Kind(ProbitSoftmax),

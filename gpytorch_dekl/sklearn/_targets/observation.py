@@ -75,8 +75,6 @@ class ObservationModel(nn.Module):
         num_masses: The number of point masses A of each target.
         is_correlated: Whether the targets' errors are correlated.
         has_spread: Whether the residuals have been scaled since the fit.
-        recentres: Whether the latent mean moves so that extrapolation variance leaves the mean of y unchanged. In
-            format 2 it does not, and the reported mean is that of a distribution without that variance.
 
     Attributes:
         departures: Turns squared features into the extrapolation variance, ``(T, F)``. Files know it by this name.
@@ -99,12 +97,10 @@ class ObservationModel(nn.Module):
         num_masses: int = 0,
         is_correlated: bool = False,
         has_spread: bool = False,
-        recentres: bool = True,
     ) -> None:
         super().__init__()
         self.num_targets, self.num_features = num_targets, num_features
         self.is_linear, self.is_latent, self.lack_of_fit = is_linear, is_latent, lack_of_fit
-        self.recentres = recentres
         self.noise, self.outcome = PowerNoise(num_targets, num_features), Outcome(num_targets)
         self.masses = PointMasses(num_masses, num_targets, num_features) if num_masses else None
         self.register_buffer("departures", torch.zeros(num_targets, num_features, dtype=torch.float64))
@@ -145,9 +141,8 @@ class ObservationModel(nn.Module):
             bulk_mean, bulk_variance = self._bulk(mean, total)
         else:
             usual = (variance - extrapolation_variance).clamp_min(0) + usual_noise
-            mean = self._recentred(mean, usual, total) if self.recentres else mean
-            bulk_mean, bulk_variance = self._bulk(mean, total)
-            bulk_mean = bulk_mean if self.recentres else self._bulk(mean, usual)[0]
+            mean, bulk_mean, bulk_variance = self._widened(mean, usual, total)
+
         if self.masses is None:
             no_masses = mean.new_empty(0, *mean.shape)
             return Moments(bulk_mean, bulk_variance, mean, variance, noise, bulk_variance, no_masses)
@@ -168,6 +163,11 @@ class ObservationModel(nn.Module):
         least = _LEAST_VARIANCE * variance
         least = least * self.outcome.warp.least_slope().square() if self.is_latent else least
         return y_mean, torch.maximum(y_variance, least)
+
+    def _widened(self, mean: Tensor, usual_variance: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the latent mean and the bulk's moments, where the variance is not the usual one."""
+        mean = self._recentred(mean, usual_variance, variance)
+        return mean, *self._bulk(mean, variance)
 
     def _recentred(self, mean: Tensor, usual_variance: Tensor, variance: Tensor) -> Tensor:
         """Through a warp or a bound, a wider latent would move the mean of y. A strange input is no reason for that.
