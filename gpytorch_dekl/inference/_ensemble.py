@@ -22,9 +22,8 @@ _TRIAL_SHARPNESSES = (0.15, 0.2, 0.27, 0.36, 0.48, 0.62, 0.8, 1.0, 1.3)
 MEAN = 0
 # The power of the noise by which rows are weighted: in the members' loss, and inversely in the posterior.
 NOISE_POWER = 0.5
-# This part of a member's error stays in their average, however much they disagree, and their variance stands for
-# at most that part of the average's error.
-_MIN_SHARED_ERROR, _MAX_MODEL_PART = 0.5, 0.7
+# This part of a member's error stays in their average, however much they disagree.
+_MIN_SHARED_ERROR = 0.5
 
 
 def train_on_real_targets(problem: Problem, y: Tensor) -> Members:
@@ -101,7 +100,7 @@ def _as_average(mean: Tensor, variance: Tensor, unit: Tensor, y: Tensor, folds: 
     scatter, error = folds.scatter(mean, unit), (weight * (y - mean).square() / unit).sum(0)
     # Few rows can overstate the scatter. The members would then win the stacking, with intervals that are too narrow.
     shared = (1 - folds.belief_in_pairs() * scatter / error).nan_to_num(1).clamp_min(_MIN_SHARED_ERROR)
-    # Merged, the members' variance holds their scatter too. The error near the data bears out only so much of that.
+    # Merged, the members' variance holds their scatter too. It may not exceed their error near the data.
     variance = variance + scatter * unit
-    kept = (_MAX_MODEL_PART * shared * error / (weight * variance / unit).sum(0)).nan_to_num(1).clamp(KNOWN, 1)
+    kept = (shared * error / (weight * variance / unit).sum(0)).nan_to_num(1).clamp(KNOWN, 1)
     return y.lerp(mean, shared.sqrt()), kept * variance, kept
