@@ -121,6 +121,13 @@ def load_bike() -> tuple[pd.DataFrame, Tensor]:
     )
 
 
+def load_bike_series() -> tuple[Tensor, Tensor]:
+    """Return the same hours as a series, in which a few are absent: the hours since 2011 ``(N, 1)``, and the hires."""
+    table = pd.read_csv(fetch("bike_hour.csv"))
+    days = (pd.to_datetime(table["dteday"], format="mixed") - pd.Timestamp("2011-01-01")).dt.days
+    return torch.tensor((24 * days + table["hr"]).to_numpy()).float()[:, None], torch.tensor(table["cnt"].to_numpy())
+
+
 def load_energy_two_targets() -> tuple[Tensor, Tensor]:
     """Return 768 buildings ``(N, 8)``, and their heating and cooling loads ``(N, 2)``."""
     table = torch.tensor(pd.read_csv(fetch("energy_two_targets.csv")).iloc[:, :10].dropna().to_numpy())

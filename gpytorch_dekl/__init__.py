@@ -8,10 +8,10 @@ bars. To build your own model, use :class:`DEKLKernel` in an ``ExactGP``, or wit
 
 from .baselines import DeepEnsemble, EnsembleLogLikelihood
 from .diagnostics import learner_correlation
-from .inference import cross_fit, fit_prior, load_refined, refine
+from .inference import Scores, cross_fit, evaluate, fit_prior, load_refined, refine
 from .kernels import DEKLKernel
 from .learners import Ensemble, FourierFeatures, MixedFeatures, MLPEnsemble, NoveltyScorer, PeriodicFeatures
-from .likelihoods import CategoricalLikelihood, CountLikelihood, HeteroscedasticGaussianLikelihood
+from .likelihoods import CategoricalLikelihood, CountLikelihood, HeteroscedasticGaussianLikelihood, LogisticLikelihood
 from .models import DEKL, DEKLLayer, ExactLogEvidence, fit_fourier, log_evidence, merge, parameter_groups
 from .training import History, fit
 from .variational import DEKLVariationalStrategy, LowRankVariationalDistribution
@@ -32,12 +32,15 @@ __all__ = [
     "FourierFeatures",
     "HeteroscedasticGaussianLikelihood",
     "History",
+    "LogisticLikelihood",
     "LowRankVariationalDistribution",
     "MLPEnsemble",
     "MixedFeatures",
     "NoveltyScorer",
     "PeriodicFeatures",
+    "Scores",
     "cross_fit",
+    "evaluate",
     "fit",
     "fit_fourier",
     "fit_prior",

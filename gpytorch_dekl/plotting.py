@@ -8,6 +8,7 @@ from gpytorch.distributions import MultivariateNormal
 from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Distribution, Normal
 
+from .inference import coverage_by_level
 from .training import History
 
 try:
@@ -83,7 +84,7 @@ def plot_calibration(
         raise ValueError(f"num_bins must be at least 1, got {num_bins}.")
     y = y if isinstance(y, Tensor) else torch.tensor(np.asarray(y))
     if isinstance(prediction, MultivariateNormal | Normal) or hasattr(prediction, "ppf"):
-        claimed, observed = _coverage(*_probabilities_below(prediction, y), num_bins)
+        claimed, observed = coverage_by_level(*_probabilities_below(prediction, y), num_bins)
         names = "Claimed coverage", "Observed coverage"
     elif isinstance(prediction, Bernoulli | Categorical):
         claimed, observed = _reliability(prediction, y, num_bins)
@@ -149,15 +150,6 @@ def _probabilities_below(prediction: Any, y: Tensor) -> tuple[Tensor, Tensor]:
     y = _as_targets(y, prediction.mean.shape).to(prediction.mean.device)
     below = torch.special.ndtr((y - prediction.mean) / prediction.variance.sqrt())
     return below, below
-
-
-def _coverage(below: Tensor, up_to: Tensor, num_bins: int) -> tuple[Tensor, Tensor]:
-    """A target with a mass of its own is covered in part, as far as that mass lies inside the interval."""
-    below, up_to = below.flatten(), up_to.flatten()
-    levels = (torch.arange(num_bins, device=below.device) + 0.5) / num_bins
-    low, high = (0.5 - levels / 2).unsqueeze(-1), (0.5 + levels / 2).unsqueeze(-1)
-    overlap = (up_to.minimum(high) - below.maximum(low)).clamp_min(0) / (up_to - below)
-    return levels, torch.where(up_to > below, overlap, (low <= below) & (below <= high)).float().mean(-1)
 
 
 def _reliability(prediction: Bernoulli | Categorical, y: Tensor, num_bins: int) -> tuple[Tensor, Tensor]:

@@ -58,18 +58,19 @@ def finite_root(covariance: LinearOperator) -> Tensor | None:
         return root * scale.sqrt() if root is not None and (scale >= 0).all() else None
     if isinstance(covariance, SumLinearOperator):
         roots = [root for term in covariance.linear_ops if (root := finite_root(term)) is not None]
-        return _join(*roots) if len(roots) == len(covariance.linear_ops) else None
+        return join_roots(*roots) if len(roots) == len(covariance.linear_ops) else None
     return None
 
 
 def add_covariances(*terms: LinearOperator) -> LinearOperator:
     """Add covariances. Roots are joined in the order of the terms, and no matrix is formed."""
     if all(isinstance(term, RootLinearOperator) and not isinstance(term, DiagLinearOperator) for term in terms):
-        return FeatureCovariance(_join(*(term.root.to_dense() for term in terms)))
+        return FeatureCovariance(join_roots(*(term.root.to_dense() for term in terms)))
     return SumLinearOperator(*terms)
 
 
-def _join(*roots: Tensor) -> Tensor:
+def join_roots(*roots: Tensor) -> Tensor:
+    """Return a root of the sum of their covariances."""
     rows_shape = torch.broadcast_shapes(*(root.shape[:-1] for root in roots))
     return torch.cat([root.expand(*rows_shape, -1) for root in roots], dim=-1)
 

@@ -1,6 +1,6 @@
 """The trainable parameters of a kernel or a likelihood, as one vector that a search can move."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -39,6 +39,12 @@ class FreeParameters:
                 value = (floor.transform(value) - floor.lower_bound).clamp_min(torch.finfo(like.dtype).tiny).log()
             parts.append(value.flatten())
         return torch.cat(parts)
+
+    def mask(self, chosen: Collection[Tensor], like: Tensor) -> Tensor:
+        """Return a vector that is 1 at these parameters, and 0 elsewhere."""
+        chosen = set(chosen)
+        parts = [like.new_full((parameter.numel(),), parameter in chosen) for _, parameter, _ in self.entries]
+        return torch.cat([like.new_empty(0), *parts])
 
     @torch.no_grad()
     def write(self, vector: Tensor) -> None:

@@ -59,8 +59,8 @@ class Gaussian(ABC):
         """Return the mean ``(..., N)`` and a covariance root ``(..., N, K)`` of Φa, in the dtype of Φ."""
         rows = features.to(self.mean.dtype)
         with without_autocast(features.device):
-            mean, root = (rows @ self.mean.unsqueeze(-1)).squeeze(-1), self._project(rows)
-        return mean.to(features.dtype), root.to(features.dtype)
+            mean, root = (rows @ self.mean.unsqueeze(-1)).squeeze(-1), self._project(rows).to(features.dtype)
+        return mean.to(features.dtype), root if root.shape[:-1] == mean.shape else root.expand(*mean.shape, -1)
 
     def marginals(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Return the means and variances ``(..., T, N)`` of T outputs, whose weights ``(..., T, F)`` share features."""
@@ -121,7 +121,10 @@ class Gaussian(ABC):
 
 @dataclass(eq=False)
 class FullRank(Gaussian):
-    """Σ = LLᵀ, for a lower triangular L ``(..., F, F)`` whose diagonal may have any sign."""
+    """Σ = LLᵀ, for a lower triangular L ``(..., F, F)`` whose diagonal may have any sign.
+
+    Outputs that share their Σ have one L between them, ``(1, F, F)``.
+    """
 
     scale_tril: Tensor
 
@@ -136,7 +139,7 @@ class FullRank(Gaussian):
         return self
 
     def _root(self) -> Tensor:
-        return self.scale_tril
+        return self.scale_tril.expand(*self.mean.shape, -1)
 
     def _variances(self, columns: Tensor) -> Tensor:
         return triangular_squared_norms(self.scale_tril, columns)
@@ -182,6 +185,10 @@ class PlusLowRank(Gaussian):
     """Σ = LLᵀ + UUᵀ, for a sparse L and a ``factor`` U ``(..., F, r)``."""
 
     factor: Tensor
+
+    def full_rank(self) -> FullRank:
+        """The same distribution with a triangular root. Without a factor, that is L."""
+        return super().full_rank() if self.factor.size(-1) else FullRank(self.mean, self._root())
 
     def sample(self, num_samples: int, generator: torch.Generator | None = None) -> Tensor:
         """Draw weights without an F-by-F matrix."""

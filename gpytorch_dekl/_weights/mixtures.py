@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .gaussians import Gaussian, LowRankPlusDiagonal, PlusLowRank, squared_norms, triangular_squared_norms
+from .gaussians import FullRank, Gaussian, LowRankPlusDiagonal, PlusLowRank, squared_norms, triangular_squared_norms
+from .ridge import lower_root
 
 
 class BlocksPlusLowRank(PlusLowRank):
@@ -107,6 +108,17 @@ def mix(members: Sequence[Gaussian], shares: Tensor) -> BlocksPlusLowRank:
     scaled = [BlocksPlusLowRank.of(member.times(share.sqrt())) for share, member in zip(shares, members, strict=True)]
     factor = torch.cat([_block_diagonal([member.factor for member in scaled]), scatter], dim=-1)
     return BlocksPlusLowRank(mean, factor, *_stacked(root for member in scaled for root in member.roots))
+
+
+def with_shared_covariance(weights: Gaussian) -> FullRank:
+    """Give T outputs, whose mean is ``(T, F)``, one covariance between them: the average of their own."""
+    if isinstance(weights, FullRank) and weights.scale_tril.shape[:-2].numel() == 1:
+        return FullRank(weights.mean, weights.scale_tril.view(1, *weights.scale_tril.shape[-2:]))
+    own = BlocksPlusLowRank.of(weights)
+    # The outputs' roots side by side are a root of the sum.
+    factor, *roots = (part.movedim(0, -2).flatten(-2)[None] / len(part) ** 0.5 for part in (own.factor, *own.roots))
+    shared = BlocksPlusLowRank(own.mean[:1], factor, *map(lower_root, roots))
+    return FullRank(own.mean, shared.full_rank().scale_tril)
 
 
 def _stacked(roots: Iterable[Tensor]) -> list[Tensor]:

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map
 from .._data.folds import Folds, strata_of
 from .._data.groups import check_groups, groups_of_table
 from .._data.reading import Data, open_source
+from .._data.source import Source
 from .._files import StoredNetwork
 from .._utils.inputs import Inputs, Placement, leaves, rows_shape, select_rows
 from .._utils.layouts import RowsFirst
@@ -21,7 +22,6 @@ from ..learners import Concatenated, Remoteness, Scale
 from ..likelihoods import (
     Response,
     adopt_base_rates,
-    remote_weight,
 )
 from ..models import DEKL, KernelFeatures, constant_mean, from_weights, merge
 from ._members import Problem, Schedule
@@ -76,11 +76,12 @@ def cross_fit(
     generator = torch.Generator().manual_seed(0) if generator is None else generator
     placement = Placement.of(models[0])
     likelihood = copy.deepcopy(_check_likelihood(likelihood))
-    response = response_to_fit(likelihood, placement.device)
-    x, y, groups = _all_rows(models, likelihood, response, data, groups)
+    source = open_source(data, placement)
+    response = response_to_fit(likelihood, _check_rows(models, likelihood, source), placement.device)
+    x, y, groups = _all_rows(source, response, groups)
     networks = [network_of(model, x) for model in models]
     num_members = sum(network.num_members for network in networks)
-    folds = _folds(x, y, groups, response.has_temperature, num_members, generator)
+    folds = _folds(x, y, groups, response.is_categorical, num_members, generator)
     schedule = Schedule.for_rows(len(y), num_steps, lr, progress)
     problem = Problem(networks, x, columns_of(x, models[0]), folds, schedule, generator)
 
@@ -89,18 +90,17 @@ def cross_fit(
     with without_autocast(placement.device):
         found = fit_latent(problem, response, y, num_outputs or math.prod(class_batch(likelihood)))
     if response.has_temperature and problem.columns is not None:
-        found = _with_remoteness(found, problem, y)
+        found = _with_remoteness(found, problem, response.remote_weight(y))
     model = _model(found, problem, num_outputs, is_single=num_outputs is None and not class_batch(likelihood))
     likelihood.zero_grad()
     return model.eval(), likelihood.to(problem.dtype).eval()
 
 
-def _with_remoteness(found: LatentFit, problem: Problem, labels: Tensor) -> LatentFit:
-    """Add the feature that takes a classifier back to its base rates outside the data's range."""
+def _with_remoteness(found: LatentFit, problem: Problem, mean: Tensor) -> LatentFit:
+    """Add the feature that takes a classifier back to its base rates outside the data's range, with this weight."""
     assert problem.columns is not None
-    kernel = next(part.kernel for part in found.network.modules() if isinstance(part, KernelFeatures))
+    kernel: Any = next(part.kernel for part in found.network.modules() if isinstance(part, KernelFeatures))
     remoteness = nn.Sequential(problem.columns, Remoteness.of(problem.columns(problem.x), kernel.lengthscale[0]))
-    mean = remote_weight(labels, len(found.unit))
     weights = found.weights.followed_by(mean, torch.ones_like(mean))
     return found._replace(network=Concatenated([found.network, remoteness]), weights=weights)
 
@@ -142,18 +142,20 @@ def _check_likelihood(likelihood: Likelihood) -> Likelihood:
     return likelihood
 
 
-def _all_rows(
-    models: list[DEKL], likelihood: Likelihood, response: Response, data: Data, groups: Any
-) -> tuple[Inputs, Tensor, Tensor | None]:
-    """Return the rows that have a target: their inputs, their packed targets, and any groups."""
-    source, merged, classes = open_source(data, Placement.of(models[0])), merge(models), class_batch(likelihood)
+def _check_rows(models: list[DEKL], likelihood: Likelihood, source: Source) -> Response:
+    merged, classes = merge(models), class_batch(likelihood)
 
     def by_class(x: Inputs) -> Tensor:
         """A Dirichlet's classes are a batch, which the members do not have. Only the shape counts here."""
         return merged(x).mean.reshape(-1, rows_shape(x)[0])[:1].expand(*classes, -1)
 
-    check_data(source, None, by_class if classes else merged, likelihood)
+    response, _ = check_data(source, None, by_class if classes else merged, likelihood)
     check_precision(source)
+    return response
+
+
+def _all_rows(source: Source, response: Response, groups: Any) -> tuple[Inputs, Tensor, Tensor | None]:
+    """Return the rows that have a target: their inputs, their packed targets, and any groups."""
     groups = None if groups is None else check_groups(groups, source.num_places)
     pieces = [(rows.x, response.pack(rows)) for rows in (source.once(None) if groups is None else source.by_place())]
     if len({tuple(part.shape[1:] for part in leaves(x)) for x, _ in pieces}) > 1:

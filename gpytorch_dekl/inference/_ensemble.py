@@ -83,7 +83,7 @@ def fit_latent_members(
     members = train_members(problem, Members(problem, 1, len(center), is_real=False), y, log_density, loss)
     mean, weights = members.held_out(folds)[0, :, 0], [own.unbind(0)[0] for own in members.weights()]
     # The softmax ignores a shift of all logits, so members that differ by one do not disagree.
-    if response.has_temperature and len(center) > 1:
+    if response.is_categorical and len(center) > 1:
         mean = mean - mean.mean(-1, keepdim=True)
         for own in weights:
             own.mean = own.mean - own.mean.mean(0)

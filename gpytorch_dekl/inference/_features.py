@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
 from .._data.standardization import Standardized
@@ -16,6 +17,8 @@ from .._utils.layouts import Joined, RowsFirst
 from .._utils.random import fill_normal
 from ..learners import projection_for
 from ._functions import Trained
+from ._given_kernels import block_kernel, check_columns
+from ._kernel_block import GivenKernel
 from ._layers import choose_tangent
 from ._network import RefinedFeatures
 
@@ -36,10 +39,14 @@ def may_have_learned(trained: Trained, x: Inputs) -> bool:
     return _is_table(x) and has_parameters and not has_convolutions
 
 
-def choose_features(trained: Trained, sample: list[Inputs], generator: torch.Generator) -> RefinedFeatures:
-    """Take pieces of a sample of rows. The kernel block is still to be fitted."""
+def choose_features(
+    trained: Trained, sample: list[Inputs], kernel: Kernel | None, generator: torch.Generator
+) -> tuple[RefinedFeatures, GivenKernel | None]:
+    """Take pieces of a sample of rows. The kernel block is still to be fitted, with any kernel that is returned."""
     first, is_head = sample[0], trained.features is not None
-    features = RefinedFeatures(trained, {RowsFirst: "rows", Joined: "joined"}.get(type(first), "columns"))
+    if kernel is not None:
+        check_columns(kernel.to(leaves(first)[0].device), first)
+    features = RefinedFeatures(trained, {RowsFirst: "rows", Joined: "joined"}.get(type(first), "columns"), kernel)
     if not is_head:
         features.tangent, features.chunk_rows = choose_tangent(trained, sample, generator)
     linear = check_computed(torch.cat([features.tangent_or_head(x)[0] for x in sample]))
@@ -50,9 +57,15 @@ def choose_features(trained: Trained, sample: list[Inputs], generator: torch.Gen
     has_columns = is_head and features.projection is None
     features.linear_units = Standardized.of_columns(linear) if has_columns else Standardized.with_one_scale(linear)
     # Learned features can miss what is new in a row, so distances are taken in x wherever it has columns.
-    if may_have_learned(trained, first) and _is_table(first):
+    if may_have_learned(trained, first) and _is_table(first) and kernel is None:
         features.input_units = Standardized.of_columns(torch.cat(sample).to(linear.dtype), clamps=True)  # type: ignore[arg-type]
-    return features
+    terms = features.adopt_own_terms(first)
+    if kernel is None and not terms:
+        return features, None
+    width = features.blocks(first)[1].size(-1) - sum(term.columns.size(-1) for term in terms)
+    # Unless the user asks for it, rows become landmarks only if the trained function holds them anyway.
+    keeps_rows = kernel is not None or getattr(trained.function, "rows", None) is not None
+    return features, GivenKernel(block_kernel(kernel, width, terms, trained.free), keeps_rows)
 
 
 def raw_columns(sample: list[Inputs], like: Tensor, generator: torch.Generator) -> Callable[[Inputs], Tensor]:

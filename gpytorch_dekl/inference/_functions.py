@@ -1,34 +1,38 @@
-"""Each kind of model as a frozen function from x to latent means ``(..., T, N)``, which holds no data."""
+"""Each kind of model as a frozen function from x to latent means ``(..., T, N)``."""
 
 import copy
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import compress
+from typing import Any, NamedTuple, cast
 
 import torch
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
+from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, Likelihood
-from gpytorch.means import ConstantMean, MultitaskMean, ZeroMean
+from gpytorch.means import ConstantMean, Mean, MultitaskMean, ZeroMean
 from gpytorch.mlls import MarginalLogLikelihood
-from gpytorch.models import GP, ExactGP
+from gpytorch.models import GP, ApproximateGP, ExactGP
 from gpytorch.models.deep_gps import DeepGP
-from linear_operator.operators import BlockLinearOperator, KroneckerProductLinearOperator
 from torch import Tensor, nn
 
-from .._gpytorch.operators import evaluate, finite_root
+from .._gpytorch.kernels import Term, additive_terms, gram
+from .._gpytorch.operators import finite_root, join_roots
 from .._utils.inputs import Inputs, Placement, at_least_float32, leaves
 from .._utils.layouts import RowsFirst, whole_batch
 from .._weights import FullRank, WhitenedRows
 from ..kernels import DEKLKernel
 from ..learners import is_linear
-from ..likelihoods import constant_noise
-from ..models import FunctionMean, basis_of, is_stock, parameter_groups, prior_mean, weights_by_output
+from ..likelihoods import CategoricalLikelihood, constant_noise, without_gaps
+from ..models import DEKL, FunctionMean, basis_of, is_stock, parameter_groups, prior_mean, weights_by_output
 from ..training import FitRecord
 from ..variational import DEKLVariationalStrategy
 
 # The weights of the features: in a frozen function, and in GPyTorch's families.
 _LAST_WEIGHTS = ("last_weights", "variational_mean", "natural_vec")
+# Of an ExactGP's trained function. Their sizes follow its rows.
+ROW_BUFFERS = ["rows", "coefficients"]
 
 
 class Trained(NamedTuple):
@@ -42,6 +46,8 @@ class Trained(NamedTuple):
         features: A head's fixed features, which stand in for the gradient in those.
         has_learned: Whether the offset was trained on the rows, whose errors then understate its own.
         known: The mean function, if it is neither a constant nor a network that has learned. It is kept whole.
+        free: The parameters that the user had not frozen.
+        has_extractor: Whether its kernel reads the outputs of a network that has learned.
     """
 
     function: nn.Module
@@ -51,6 +57,8 @@ class Trained(NamedTuple):
     features: nn.Module | None
     has_learned: bool
     known: nn.Module | None
+    free: Collection[nn.Parameter] = frozenset()
+    has_extractor: bool = False
 
 
 def is_network(model: nn.Module) -> bool:
@@ -105,11 +113,14 @@ def freeze(
         prior, features = _PriorMean(model).requires_grad_(False), _Features(model.covar_module).requires_grad_(False)
         return Trained(prior, [], False, [], features, has_learned=False, known=prior if has_known else None)
 
+    free = {parameter for parameter in model.parameters() if parameter.requires_grad}
+    parts = [part for part in model.modules() if isinstance(part, Kernel | Mean)]
+    has_extractor = bool(learned.difference(*(part.parameters() for part in parts)))
     function: _TrainedMean
     if isinstance(model, ExactGP):
         function = _ExactMean(model, mixing, likelihood)
     else:
-        kind = _NetworkMean if is_network(model) else _StockMean if is_stock(model) else _CalledMean
+        kind = NetworkMean if is_network(model) else _StockMean if is_stock(model) else _CalledMean
         function = kind(model, mixing)
     if named is None:  # The gradient in a kernel's last weights is its features, whatever layers make them.
         named = [each for each in function.modules() if is_linear(each) and learned.intersection(each.parameters())]
@@ -118,7 +129,7 @@ def freeze(
     old_names = [name for name, parameter in function.named_parameters() if parameter in folded]
     known = _KnownMean(function) if has_known else None
     function.requires_grad_(False).eval()
-    return Trained(function, named, layers is not None, old_names, None, has_learned=True, known=known)
+    return Trained(function, named, layers is not None, old_names, None, True, known, free, has_extractor)
 
 
 def _named_layers(model: nn.Module, names: Sequence[str]) -> list[nn.Module]:
@@ -178,6 +189,32 @@ class _TrainedMean(_AlwaysEvaluating):
     def _outputs(self, x: Any, prior: bool) -> Tensor:
         raise NotImplementedError
 
+    def prior_terms(self, x: Any) -> list[Term]:
+        """Return the terms of the model's prior covariance at some rows, if it shows them."""
+        return []
+
+
+def own_terms(function: nn.Module, x: Inputs) -> list[Term]:
+    """Return the terms of a model's kernel that hold no weights of a network, such as a trend or a season."""
+    terms = function.prior_terms(x) if isinstance(function, _TrainedMean) and isinstance(x, Tensor) else []
+    return [term for term in terms if term.kernel is not None and not _has_network(term.kernel)]
+
+
+def _has_network(kernel: Kernel) -> bool:
+    return any(list(part.feature_network.parameters()) for part in kernel.modules() if isinstance(part, DEKLKernel))
+
+
+class OwnColumns(nn.Module):
+    """Maps x to what its model's :func:`own_terms` read, side by side and as ``(..., W, N)``."""
+
+    def __init__(self, function: nn.Module) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, x: Tensor) -> Tensor:
+        columns = torch.cat([term.columns for term in own_terms(self.function, x.flatten(0, -2))], dim=-1)
+        return columns.unflatten(0, x.shape[:-1]).mT
+
 
 class _KnownMean(nn.Module):
     def __init__(self, function: _TrainedMean) -> None:
@@ -200,7 +237,7 @@ class _StockMean(_TrainedMean):
         return values.squeeze(-2) if self.last_weights.dim() > 2 else values  # A Dirichlet's classes are a batch.
 
 
-class _NetworkMean(_TrainedMean):
+class NetworkMean(_TrainedMean):
     """A module whose outputs are ``(N,)`` or ``(N, T)``, a distribution of those, or something that has ``logits``."""
 
     def _outputs(self, x: Any, prior: bool) -> Tensor:
@@ -221,6 +258,14 @@ class _NetworkMean(_TrainedMean):
             outputs = outputs.reshape((1, -1) if is_one_row else (-1, 1))
         outputs = outputs.mT
         return outputs[:, wanted].to(at_least_float32(outputs.dtype))
+
+    def for_likelihood(self, likelihood: Likelihood, x: Inputs) -> Callable[[Any], Tensor]:
+        """Return the function whose values the likelihood takes. One logit is that of the second of two classes."""
+        if not isinstance(likelihood, CategoricalLikelihood):
+            return partial(self._outputs, prior=False)
+        if len(outputs := self(x)) == 1 and likelihood.num_classes == 2:
+            self.mixing = outputs.new_tensor([[0], [1]])
+        return self
 
     def _call(self, x: Any) -> Any:
         """Give the parts of x to the arguments that they name, or in turn, if the network has that many."""
@@ -248,51 +293,110 @@ class _CalledMean(_TrainedMean):
         vars(at_prior)["variational_strategy"] = partial(_call_at_prior, self.model.variational_strategy)
         return _by_output(at_prior(x))
 
+    def prior_terms(self, x: Any) -> list[Term]:
+        if type(self.model).__call__ not in (ApproximateGP.__call__, DEKL.__call__):  # It may give forward another x.
+            return []
+        return additive_terms(self.model.forward(x).lazy_covariance_matrix)
+
 
 def _call_at_prior(strategy: Any, x: Inputs, **options: Any) -> Any:
     return strategy(x, **options | {"prior": True})
 
 
 class _ExactMean(_TrainedMean):
-    """An ``ExactGP``'s prior, with the weights that its rows give, between any transforms of BoTorch's."""
+    """An ``ExactGP``'s prior, with the weights that its rows give, between any transforms of BoTorch's.
+
+    A term of its kernel that has no finite features adds k(x, rows)·coefficients to the mean.
+
+    Attributes:
+        rows: What those terms read of the training rows, side by side: ``(N, W)``.
+        coefficients: ``(T, N)``.
+    """
+
+    rows: Tensor | None
+    coefficients: Tensor | None
 
     def __init__(self, model: ExactGP, mixing: Tensor | None, likelihood: Likelihood) -> None:
         super().__init__(model, mixing)
-        offset, root = self._prior(*model.train_inputs)
+        self._is_finite = list(map(_is_finite, self._prior_and_terms(model.train_inputs[0][..., :2, :])[1]))
+        offset, root, others = self._prior(*model.train_inputs)
         if isinstance(likelihood, FixedNoiseGaussianLikelihood):
             targets, noise = model.train_targets, likelihood.noise
         else:
             targets = model.train_targets.reshape(offset.size(-1), -1).mT
             noise = constant_noise(likelihood, len(offset)).mT
-        targets = targets.expand_as(offset)
-        prior = FullRank.standard(root.size(-1), like=root)
-        posterior, _ = WhitenedRows.whiten(prior, root, targets, offset=offset, noise=noise).solve()
-        self.last_weights = nn.Parameter(posterior.mean.to(root.dtype))
+        targets, rows, coefficients = targets.expand_as(offset), None, None
+        if others:
+            rows = torch.cat([term.columns for term in others], dim=-1)
+            covariance = root.double() @ root.double().mT + _cross_covariance(others, rows)
+            residuals, noise = without_gaps((targets - offset).double(), noise.double().expand_as(offset))
+            coefficients = torch.linalg.solve(covariance + noise.diag_embed(), residuals[..., None]).mT
+            weights, coefficients = (coefficients @ root.double()).squeeze(-2), coefficients.squeeze(-2).to(root.dtype)
+        else:
+            prior = FullRank.standard(root.size(-1), like=root)
+            weights = WhitenedRows.whiten(prior, root, targets, offset=offset, noise=noise).solve()[0].mean
+        self.last_weights = nn.Parameter(weights.to(root.dtype))
+        self.register_buffer("rows", rows)
+        self.register_buffer("coefficients", coefficients)
         model.train_inputs = model.train_targets = model.prediction_strategy = model._original_train_inputs = None
 
+    def prior_terms(self, x: Any) -> list[Term]:
+        return self._prior_and_terms(self._transformed(x))[1]
+
     def _outputs(self, x: Tensor, prior: bool) -> Tensor:
-        rows = x.flatten(0, -2)
-        rows = self.model.transform_inputs(rows) if hasattr(self.model, "transform_inputs") else rows
-        offset, root = self._prior(rows)
-        mean = offset if prior else offset + (root @ self.last_weights.unsqueeze(-1)).squeeze(-1)
+        rows = self._transformed(x.flatten(0, -2))
+        mean, root, others = self._prior(rows)
+        if not prior:
+            mean = mean + (root @ self.last_weights.unsqueeze(-1)).squeeze(-1)
+            if self.rows is not None and self.coefficients is not None:
+                mean = mean + (_cross_covariance(others, self.rows) @ self.coefficients.unsqueeze(-1)).squeeze(-1)
         if hasattr(self.model, "outcome_transform"):
             mean = self.model.outcome_transform.untransform(mean.mT, X=rows)[0].mT
         return mean.unflatten(-1, x.shape[:-1]).movedim(0, -2)
 
-    def _prior(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the mean ``(T, N)``, and a root ``([T], N, F)`` of each output's covariance."""
+    def _transformed(self, x: Tensor) -> Tensor:
+        return self.model.transform_inputs(x) if hasattr(self.model, "transform_inputs") else x
+
+    def _prior_and_terms(self, x: Tensor) -> tuple[Tensor, list[Term]]:
         prior = self.model.forward(x)
-        covariance = evaluate(prior.lazy_covariance_matrix)
-        if isinstance(covariance, BlockLinearOperator):
-            covariance = covariance.base_linear_op
-        elif isinstance(covariance, KroneckerProductLinearOperator):
-            covariance = covariance.linear_ops[0]
-        if (root := finite_root(covariance)) is None:
-            raise TypeError(
-                f"refine needs a kernel with finite features, but this one gave {type(covariance).__name__}. Use "
-                "DEKLKernel, alone, scaled, or summed with LinearKernel or RFFKernel."
-            )
-        return _by_output(prior), root
+        return _by_output(prior), additive_terms(prior.lazy_covariance_matrix)
+
+    def _prior(self, x: Tensor) -> tuple[Tensor, Tensor, list[Term]]:
+        """Return the mean ``(T, N)``, a root ``([T], N, F)`` of each output's finite terms, and the other terms."""
+        mean, terms = self._prior_and_terms(x)
+        finite = compress(terms, self._is_finite)
+        roots = [cast(Tensor, finite_root(term.covariance)) * term.scale**0.5 for term in finite]
+        others = [term for term, is_finite in zip(terms, self._is_finite, strict=True) if not is_finite]
+        return mean, join_roots(*roots), others
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """The model that loads a state may have been built on other rows."""
+        for name in ROW_BUFFERS:
+            if getattr(self, name) is not None and prefix + name in state_dict:
+                setattr(self, name, self.last_weights.new_empty(state_dict[prefix + name].shape))
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def _is_finite(term: Term) -> bool:
+    """Whether a term has finite features. Any other must be a kernel of one output that holds no network."""
+    if finite_root(term.covariance) is not None:
+        return True
+    kernel = term.kernel
+    is_plain = kernel is not None and term.covariance.size(-1) == len(term.columns)
+    if not is_plain or any(isinstance(part, DEKLKernel) for part in cast(Kernel, kernel).modules()):
+        raise TypeError(
+            f"refine takes a DEKLKernel, alone or scaled, plus any other kernels, but this model has a "
+            f"{type(kernel or term.covariance).__name__}. Give the model the DEKLKernel alone, and pass the other "
+            "kernel to refine as kernel=."
+        )
+    return False
+
+
+def _cross_covariance(terms: list[Term], rows: Tensor) -> Tensor:
+    """Return the terms' sum ``([T], N, M)`` between their own rows and these."""
+    parts = rows.split([term.columns.size(-1) for term in terms], dim=-1)
+    values = [term.scale * gram(term.kernel, term.columns, own) for term, own in zip(terms, parts, strict=True)]
+    return sum(values[1:], values[0])
 
 
 def _by_output(distribution: Any) -> Tensor:

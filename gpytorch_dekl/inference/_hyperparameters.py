@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from .._utils.minimize import minimize
+from ..models import Design, Posterior, Prior
 from ..training import HeldOut, calibrate
-from ._design import Design
-from ._posterior import Posterior, Prior
 
 # More rows would hardly move a prior.
 _SAMPLE_SIZE = 2048
@@ -55,7 +54,7 @@ def fit_posterior(
         start: A guess at the mode.
     """
     rows, prior, mode = design.take(sample.rows), first, start
-    has_many_classes = first.likelihood.response.has_temperature and len(first.likelihood.unit) > 2
+    has_many_classes = first.likelihood.response.is_categorical and len(first.likelihood.unit) > 2
     for _ in range(_NUM_ROUNDS // 2 if has_many_classes else _NUM_ROUNDS):
         posterior = Posterior(rows, prior, mode, is_rough=True)
         mode, variances = posterior.mode, _most_probable_variances(posterior, first).clamp_min(least)

@@ -1,26 +1,49 @@
 """The kernel block of a data set, and the posterior on that block alone.
 
-The kernel k is a Matérn with a length scale for each column. With landmarks Z, its Nyström features are
+By default k is a Matérn with a length scale for each column. With landmarks Z, its Nyström features are
 φ(x) = K(Z, Z)^(-1/2)·k(Z, x), and they miss the variance k(x, x) - |φ(x)|².
 """
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._files import as_described
+from .._gpytorch.kernels import KernelSum
 from .._utils.memory import CHUNK_ROWS
 from .._utils.scales import moments
 from ..likelihoods import LikelihoodParameters, Response
-from ..models import MIN_GAIN, USUAL_NOISE, KernelFeatures, KernelFit, Matern, fit_kernel
-from ._design import Design, store
+from ..models import (
+    MAX_OWN_COVARIANCES,
+    MIN_GAIN,
+    USUAL_NOISE,
+    Design,
+    KernelFeatures,
+    KernelFit,
+    Matern,
+    Posterior,
+    Prior,
+    fit_kernel,
+    store,
+)
+from ._given_kernels import check_covariance, normalize, start_kernel
 from ._hyperparameters import Sample, fit_posterior
-from ._posterior import MAX_OWN_COVARIANCES, Posterior, Prior
 
 # A column's effect is first judged by the targets' means in this many of its quantile ranges.
 _NUM_BINS = 8
 # Labels and counts are noisy by nature, and do not show their latent function's variance. These are the first guesses.
 _NOISE_BEHIND_A_LINK, _VARIANCE_BEHIND_A_LINK = 0.5, 2.0
+# On this many rows a kernel of the user's is checked.
+_CHECKED_ROWS = 100
+
+
+class GivenKernel(NamedTuple):
+    """A kernel that is still to be fitted, and whether rows' inputs may be its landmarks."""
+
+    kernel: KernelSum
+    keeps_rows: bool
 
 
 def fit_kernel_block(
@@ -32,8 +55,9 @@ def fit_kernel_block(
     *,
     min_gain: float = MIN_GAIN,
     origins: Sequence[int] | None = None,
+    given: GivenKernel | None = None,
 ) -> tuple[KernelFeatures, Posterior]:
-    """Fit a Matérn kernel, turn it into features, and infer their weights.
+    """Fit a kernel, turn it into features, and infer their weights.
 
     Args:
         design: The rows, with standardised columns in place of features.
@@ -43,10 +67,18 @@ def fit_kernel_block(
         generator: The source of all draws.
         min_gain: See :meth:`KernelFeatures.around`.
         origins: For each column, the number of the variable that it encodes. Each variable has one length scale.
+        given: What takes the place of the Matérn. The columns are then in its own units.
     """
     response = likelihood.response
-    kernel, (signal, noise) = _fit_matern(design.take(fitted), response, origins, generator)
-    block = KernelFeatures.around(kernel, design.take(sample.rows).features, noise.min() / signal, generator, min_gain)
+    rows, sampled = _Targets.of(design.take(fitted), response), design.take(sample.rows).features
+    if given is None:
+        kernel, (signal, noise) = _fit_matern(rows, origins, generator)
+        block = KernelFeatures.around(kernel, sampled, noise.min() / signal, generator, min_gain)
+    else:
+        signal, noise = _fit_given(given.kernel, rows, generator)
+        block = KernelFeatures.of_any(
+            given.kernel, sampled, noise.min() / signal, generator, keeps_rows=given.keeps_rows
+        )
 
     by_chunk = (block.nystrom(rows.features) for rows in design.chunks())
     features, missed = store([part.to(design.features.dtype) for part in parts] for parts in by_chunk)
@@ -58,24 +90,48 @@ def fit_kernel_block(
     return block, posterior
 
 
-def _fit_matern(
-    rows: Design, response: Response, origins: Sequence[int] | None, generator: torch.Generator
-) -> tuple[Matern, KernelFit]:
-    """Fit an exact GP to what stands for the targets."""
-    x, numbers = rows.features, response.as_numbers(rows.y, rows.offset)
-    precision = rows.weight * response.curvature(rows.y, rows.offset) if response.is_gaussian else rows.weight
-    center, scale = moments(numbers)
-    if precision.size(-1) < numbers.size(-1):  # A rare class must not count as much as a common one.
-        scale = scale.square().mean().sqrt()
-    precision = (precision * (precision > 0).sum(0) / precision.sum(0)).nan_to_num()
-    if precision.size(-1) > MAX_OWN_COVARIANCES:
-        precision = precision.mean(-1, keepdim=True)
-    targets, kernel = ((numbers - center) / scale).nan_to_num(), Matern(x.size(-1)).to(x)
-    variable = torch.tensor(origins or range(x.size(-1)), device=x.device)
-    relevance = _relevance(x[:CHUNK_ROWS], targets[:CHUNK_ROWS], variable)
+class _Targets(NamedTuple):
+    """What an exact GP is fitted to: columns, standardised numbers that stand for the targets, and their precisions."""
+
+    x: Tensor
+    y: Tensor
+    precision: Tensor
+    usual_noise: float
+
+    @classmethod
+    def of(cls, rows: Design, response: Response) -> "_Targets":
+        numbers, precision = response.as_numbers(rows.y, rows.offset), rows.weight
+        if response.is_gaussian:
+            precision = precision * response.curvature(rows.y, rows.offset)
+        elif response.is_elementwise:
+            precision = precision * ~numbers.isnan()
+        center, scale = moments(numbers)
+        if precision.size(-1) < numbers.size(-1):  # A rare class must not count as much as a common one.
+            scale = scale.square().mean().sqrt()
+        precision = (precision * (precision > 0).sum(0) / precision.sum(0)).nan_to_num()
+        if precision.size(-1) > MAX_OWN_COVARIANCES:
+            precision = precision.mean(-1, keepdim=True)
+        usual_noise = USUAL_NOISE if response.is_real else _NOISE_BEHIND_A_LINK
+        return cls(rows.features, ((numbers - center) / scale).nan_to_num(), precision, usual_noise)
+
+
+def _fit_matern(rows: _Targets, origins: Sequence[int] | None, generator: torch.Generator) -> tuple[Matern, KernelFit]:
+    x, y, precision, usual_noise = rows
+    kernel, variable = Matern(x.size(-1)).to(x), torch.tensor(origins or range(x.size(-1)), device=x.device)
+    relevance = _relevance(x[:CHUNK_ROWS], y[:CHUNK_ROWS], variable)
     kernel.lengthscale = len(relevance) ** 0.5 / relevance[variable]
-    usual_noise = USUAL_NOISE if response.is_real else _NOISE_BEHIND_A_LINK
-    return kernel, fit_kernel(kernel, x, targets, precision, generator, usual_noise=usual_noise, tied=origins)
+    return kernel, fit_kernel(kernel, x, y, precision, generator, usual_noise=usual_noise, tied=origins)
+
+
+def _fit_given(kernel: KernelSum, rows: _Targets, generator: torch.Generator) -> KernelFit:
+    """Fit it in place, and leave it with a mean variance of 1, and in a form that a state can describe."""
+    x, y, precision, usual_noise = rows
+    lengthscales = start_kernel(kernel.to(x.device), x, y)
+    check_covariance(kernel, x[:_CHECKED_ROWS])
+    signal, noise = fit_kernel(kernel, x, y, precision, generator, usual_noise=usual_noise, lengthscales=lengthscales)
+    first: Any = kernel.kernels[0]
+    first.kernels[0] = as_described(first.kernels[0]).to(x.device)
+    return KernelFit(signal * normalize(kernel, x), noise)
 
 
 def _relevance(x: Tensor, targets: Tensor, variable: Tensor) -> Tensor:

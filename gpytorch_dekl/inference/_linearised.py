@@ -16,12 +16,10 @@ from .._utils.memory import CHUNK_SIZE
 from .._utils.random import permutation, seeded
 from .._weights import Gaussian
 from ..likelihoods import LikelihoodParameters, Response
-from ..models import KernelFeatures
+from ..models import Design, KernelFeatures, Posterior, Prior, store
 from ..training import HeldOut, calibrate
-from ._design import Design, store
 from ._hyperparameters import Sample, fit_posterior
-from ._kernel_block import fit_kernel_block
-from ._posterior import Posterior, Prior
+from ._kernel_block import GivenKernel, fit_kernel_block
 
 # Enough draws of targets that their own chance does not move a calibration. They hold the reference's doubt already,
 # so together they count as a few hundred rows.
@@ -68,6 +66,7 @@ def infer(
     response: Response,
     generator: torch.Generator,
     *,
+    kernel: GivenKernel | None,
     has_network: bool,
     saw_held_out: bool,
     keep_mean: bool,
@@ -80,6 +79,7 @@ def infer(
         groups: Each row's, if rows are not independent. The held-out ones are then left out all together.
         response: Of a float64 likelihood.
         generator: The source of all draws.
+        kernel: That of the columns, in place of the Matérn.
         has_network: Whether there are trained outputs, and not only features.
         saw_held_out: Whether the network may have learned from the held-out rows too.
         keep_mean: Whether the mean stays the network's.
@@ -96,10 +96,11 @@ def infer(
     center, unit = response.units(y, known, ones)
     likelihood = LikelihoodParameters(response, unit)
 
-    def on_kernel_block(columns: Tensor) -> tuple[KernelFeatures, Posterior]:
-        return fit_kernel_block(Design(columns, ones, known + center, y, ones), likelihood, sample, fitted, generator)
+    def on_kernel_block(columns: Tensor, given: GivenKernel | None = None) -> tuple[KernelFeatures, Posterior]:
+        design = Design(columns, ones, known + center, y, ones)
+        return fit_kernel_block(design, likelihood, sample, fitted, generator, given=given)
 
-    block, alone = on_kernel_block(tables.columns)
+    block, alone = on_kernel_block(tables.columns, kernel)
     reference = on_kernel_block(tables.raw)[1] if tables.raw.size(-1) else alone  # It owes nothing to the network.
     linear_share = _UNCHECKED_SHARE if saw_held_out and has_network else 1
     both = _with_linear_block(

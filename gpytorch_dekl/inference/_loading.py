@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import Likelihood
 from torch import Tensor, nn
 
@@ -21,12 +22,14 @@ from ._network import FEATURES, RefinedFeatures, assemble
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def load_refined(model: nn.Module, state: Mapping[str, Tensor]) -> DEKL:
+def load_refined(model: nn.Module, state: Mapping[str, Tensor], *, kernel: Kernel | None = None) -> DEKL:
     """Return the refined model that has this state dict.
 
     Args:
         model: Of the architecture that :func:`refine` was given, with any weights. It stays as it is.
         state: The refined model's ``state_dict()``. The likelihood has its own.
+        kernel: If :func:`refine` was given a kernel that holds a class of your own, one that is built like it. The
+            state describes GPyTorch's usual kernels itself.
 
     Example:
         >>> x = torch.randn(50, 3)
@@ -51,7 +54,7 @@ def load_refined(model: nn.Module, state: Mapping[str, Tensor]) -> DEKL:
     likelihood: Likelihood | None = getattr(model, "likelihood", None)  # An ExactGP's, for the shape of its weights.
     kind: dict[str, Any] = {"is_head": f"{FEATURES}tangent.blend" not in saved, "has_known": description["has_known"]}
     trained = freeze(model, likelihood, mixing=None if mixing is None else mixing.to(like).clone(), **kind)
-    features = RefinedFeatures(trained, description["layout"])
+    features = RefinedFeatures(trained, description["layout"], kernel and independent_copy(kernel))
     features.rotation, features.description = like, as_bytes(description)
     features.load_state_dict(take(dict(state), FEATURES))
 

@@ -7,11 +7,13 @@ for their role, and give their own sizes. A ``description`` in JSON holds the re
 from typing import Any, cast
 
 import torch
+from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
 from .._data.standardization import Standardized
 from .._files import as_bytes, from_bytes, parts, take
-from .._utils.inputs import Inputs, flatten_rows, map_inputs, rows_shape, split_rows
+from .._gpytorch.kernels import Term
+from .._utils.inputs import Inputs, Placement, flatten_rows, map_inputs, rows_shape, split_rows
 from .._utils.layouts import as_called, whole_batch
 from .._utils.memory import CHUNK_ROWS
 from .._weights import Gaussian
@@ -19,7 +21,8 @@ from ..learners import FoldedTangent, LayerBases, Remoteness, RowTraced, Tangent
 from ..models import DEKL, FunctionMean, from_weights
 from ..variational import adopt_saved_family, family_of
 from . import _old_states
-from ._functions import Trained
+from ._functions import ROW_BUFFERS, OwnColumns, Trained, own_terms
+from ._given_kernels import GivenBlock
 
 _FORMAT = "refined 4"
 FEATURES = "covar_module.feature_network."
@@ -38,6 +41,8 @@ class RefinedFeatures(nn.Module):
         projection: A matrix that shortens the linear block, if that is long.
         linear_units: Standardises the linear block.
         input_units: Standardises x for the kernel block. Without them, that block reads the linear one.
+        reads_x: Whether that block reads x as it is, for a kernel of the user's.
+        own_columns: What the terms of the model's own kernel read, if the block has any. These follow the others.
         kernel_block: The features of a kernel.
         rotation: A factor for each feature, or a matrix that also turns them so that the weights are independent.
         remoteness: For a classifier, one last feature of the kernel block's columns. No row has a say in its weight.
@@ -49,10 +54,11 @@ class RefinedFeatures(nn.Module):
     linear_units: Standardized
     kernel_block: nn.Module
 
-    def __init__(self, trained: Trained, layout: str) -> None:
+    def __init__(self, trained: Trained, layout: str, kernel: Kernel | None) -> None:
         super().__init__()
         self.trained, self.input_layout, self.chunk_rows = trained.features or trained.function, layout, CHUNK_ROWS
-        self._old_names = trained.old_names
+        self._old_names, self._given, self.reads_x = trained.old_names, [kernel], kernel is not None
+        self.own_columns: TrainedMean | None = None
         self.tangent: Tangent | FoldedTangent | None = None
         self.input_units: Standardized | None = None
         self.remoteness: Remoteness | None = None
@@ -74,10 +80,15 @@ class RefinedFeatures(nn.Module):
         return features, outputs
 
     def blocks(self, x: Inputs) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Return the linear block with a constant, the standardised columns that the kernel reads, and any outputs."""
+        """Return the linear block with a constant, the columns that the kernel reads, and any outputs."""
         linear, outputs = self.tangent_or_head(x)
         linear = self.linear_units(linear if self.projection is None else linear @ self.projection)
-        columns = linear if self.input_units is None else self.input_units(cast(Tensor, x).to(linear.dtype))
+        if self.reads_x:
+            columns = cast(Tensor, x).to(linear.dtype)
+        else:
+            columns = linear if self.input_units is None else self.input_units(cast(Tensor, x).to(linear.dtype))
+        if self.own_columns is not None:
+            columns = torch.cat([columns, self.own_columns(x).mT.to(linear.dtype)], dim=-1)
         return nn.functional.pad(linear / linear.size(-1) ** 0.5, (0, 1), value=1), columns, outputs
 
     def tangent_or_head(self, x: Inputs) -> tuple[Tensor, Tensor | None]:
@@ -98,10 +109,16 @@ class RefinedFeatures(nn.Module):
         num_outputs = self.tangent.blend.size(-1)
         return values[..., num_outputs:], values[..., :num_outputs].mT
 
+    def adopt_own_terms(self, x: Inputs | None) -> list[Term]:
+        """Return the terms of the model's kernel that the block keeps, at some rows, and give it their columns."""
+        terms = [] if x is None else own_terms(self.trained, Placement.of(self.trained).inputs(x))
+        self.own_columns = TrainedMean(OwnColumns(self.trained), x) if terms else None
+        return terms
+
     def describe(self, **of_the_model: Any) -> None:
         """Write down what the tensors do not say."""
         tangent: Any = self.tangent
-        blank = getattr(tangent, "blank", None)
+        blank, block = getattr(tangent, "blank", None), self.kernel_block
         description = {
             "format": _FORMAT,
             "layout": self.input_layout,
@@ -109,7 +126,8 @@ class RefinedFeatures(nn.Module):
             "layers": [[each.name, each.row_dim] for each in getattr(tangent, "layers", ())],
             "folded": getattr(tangent, "names", None),
             "row": None if blank is None else map_inputs(_describe_tensor, getattr(blank, "inputs", blank)),
-            "kernel_block": parts.pack(self.kernel_block, with_state=False),
+            "reads_x": self.reads_x,
+            "kernel_block": block.describe() if isinstance(block, GivenBlock) else parts.pack(block, with_state=False),
             **of_the_model,
         }
         self.description = as_bytes(description).to(self.rotation.device)
@@ -137,6 +155,7 @@ class RefinedFeatures(nn.Module):
                 "The state and this model must both be heads, or both have a trainable network. Use load_refined."
             )
         own = {name: value.shape for name, value in self.trained.state_dict(prefix="trained.").items()}
+        own = {name: shape for name, shape in own.items() if name.removeprefix("trained.") not in ROW_BUFFERS}
         if differing := [name for name in own if name in saved and saved[name].shape != own[name]] or [
             name for name, _ in description["layers"] if name not in dict(self.trained.named_modules())
         ]:
@@ -154,7 +173,12 @@ class RefinedFeatures(nn.Module):
             self.tangent = self._tangent(description, blank)
         self.rotation, self.projection = blank("rotation"), blank("projection")
         self.linear_units, self.input_units = units("linear_units"), units("input_units")
-        self.kernel_block = parts.unpack(description["kernel_block"], with_state=False).to(like)
+        self.reads_x, block = description.get("reads_x", False), description["kernel_block"]
+        if "kernel" in block:
+            terms = self.adopt_own_terms(getattr(self.tangent, "blank", None))
+            self.kernel_block = GivenBlock.described(block, self._given[0], terms).to(like)
+        else:
+            self.own_columns, self.kernel_block = None, parts.unpack(block, with_state=False).to(like)
         self.remoteness = Remoteness(len(saved["remoteness.rate"])).to(like) if "remoteness.rate" in saved else None
         self.description = as_bytes(description).to(like.device)
 

@@ -15,11 +15,10 @@ from .._utils.random import fill_normal, permutation
 from .._weights import Gaussian
 from ..learners import Affine
 from ..likelihoods import LikelihoodParameters
-from ._design import Design
+from ..models import Design, Posterior, Prior
 from ._hyperparameters import Sample, fit_posterior
 from ._kernel_block import fit_kernel_block
 from ._members import Problem
-from ._posterior import Posterior, Prior
 
 # More columns than this are blended at random, as the weights' covariance grows with their square.
 _MAX_LINEAR_FEATURES = 128

@@ -1,10 +1,10 @@
 """From a trained model to its refinement."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any, cast
 
 import torch
+from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import GaussianLikelihood, Likelihood, SoftmaxLikelihood
 from gpytorch.variational import CholeskyVariationalDistribution
 from torch import Tensor, nn
@@ -13,8 +13,8 @@ from tqdm import tqdm
 from .._data.distinct import DistinctRows
 from .._data.groups import are_windows
 from .._data.reading import Data, open_source, sample_rows
-from .._data.source import Source
 from .._data.summaries import Summary
+from .._gpytorch.kernels import KernelSum
 from .._utils import collectives
 from .._utils.checks import check_computed
 from .._utils.checksums import fingerprint
@@ -26,13 +26,13 @@ from .._utils.modes import independent_copy, without_autocast
 from .._utils.progress import progress_bar
 from .._weights import BlocksPlusLowRank
 from ..learners import Remoteness
-from ..likelihoods import CategoricalLikelihood, Response, adopt_base_rates, remote_weight, response_of
-from ..models import DEKL, is_stock, parameter_groups
+from ..likelihoods import CategoricalLikelihood, Response, adopt_base_rates, response_of
+from ..models import DEKL, is_stock, parameter_groups, store
 from ..training import FitRecord
 from ..variational import family_of
-from ._design import store
 from ._features import choose_features, may_have_learned, raw_columns
 from ._functions import Trained, check_model, freeze, is_network
+from ._given_kernels import GivenBlock, check_kernel
 from ._linearised import Refinement, Tables, infer
 from ._network import RefinedFeatures, assemble
 from ._refined_rows import choose_held_out, distinct_rows
@@ -50,6 +50,7 @@ def refine(
     data: Data,
     *,
     validation: Data | None = None,
+    kernel: Kernel | None = None,
     groups: Any = None,
     keep_mean: bool = False,
     layers: Sequence[str] | None = None,
@@ -68,15 +69,20 @@ def refine(
     Args:
         model: A trained ``nn.Module`` whose outputs ``(N,)`` or ``(N, T)`` are the means, logits or log rates, or that
             ends in a :class:`DEKL`. Or a :class:`DEKL`, an ``ApproximateGP`` with a :class:`DEKLVariationalStrategy`,
-            or an ``ExactGP`` with a :class:`DEKLKernel`. Batch mode is refused.
-        likelihood: Any that needs no task indices. Its free parameters are fitted again, in a copy. For a network with
-            one logit, pass ``CategoricalLikelihood(2)``: GPyTorch's ``BernoulliLikelihood`` reads a probit.
+            or an ``ExactGP`` with a :class:`DEKLKernel`. Terms that its kernel adds to the network's, such as a trend
+            or a season, are kept. Batch mode is refused.
+        likelihood: Any that needs no task indices. Its free parameters are fitted again, in a copy. A one-dimensional
+            one applies to each of T outputs. For logits of yes/no labels, pass :class:`LogisticLikelihood`: GPyTorch's
+            ``BernoulliLikelihood`` reads probits.
         data: The rows that it trained on, as for :func:`fit`. A network's x may be whatever it takes. NaN is a missing
             target. The rows are read up to four times, and copies count once. Their features pass through a temporary
             file.
         validation: Rows that it did not train on. They set the width of the error bars, and then join the posterior.
             Rows of ``data`` that :func:`fit` held out do the same. With neither, the error bars are as wide as those
             of a model that has no network.
+        kernel: Any GPyTorch kernel, in place of the Matérn. It reads x ``(N, D)`` as you give it. Its free parameters
+            are fitted, in a copy, and so is one factor on all of it. **Up to 1,024 rows of x become its landmarks, and
+            are then in the model's state.**
         groups: The subject of each row of ``data``, ``(N,)``, as for :func:`fit`. The error bars are then those for new
             subjects. The default is those that it was given, or else runs of overlapping windows.
         keep_mean: Leave the latent mean exactly as the model gives it, and only add the error bars.
@@ -102,6 +108,9 @@ def refine(
     """
     check_model(model)
     check_likelihood(likelihood)
+    if kernel is not None:
+        check_kernel(kernel)
+        kernel = independent_copy(kernel)
     collectives.check_group(group)
     if group is not None:
         options = {"validation": validation is not None, "groups": groups is not None}
@@ -117,15 +126,16 @@ def refine(
     is_head = False if keep_mean or class_batch(likelihood) else None
 
     with without_autocast(placement.device), progress_bar(None, progress, desc="refine", unit="row") as bar:
-        source, trained = open_source(data, placement), None
+        source, trained, checked_by = open_source(data, placement), None, model
         if is_network(model):
             trained = freeze(model, likelihood, mixing=mixing, layers=layers, is_head=is_head)
             source.placement = placement_for(trained.function, source.head()[0], placement)
-        checked_by = model if trained is None else _latents(trained, likelihood, source)
-        held_out = check_data(source, validation, checked_by, likelihood)
+            checked_by = cast(Any, trained.function).for_likelihood(likelihood, source.example())
+        response, held_out = check_data(source, validation, checked_by, likelihood)
         rows, known_keys = distinct_rows(source, held_out, groups, record, group)
         if trained is None:
-            if validation is None and rows.count < _HANDFUL and _has_learned_elsewhere(model, record, rows.count):
+            has_no_more = validation is None and kernel is None and rows.count < _HANDFUL
+            if has_no_more and _has_learned_elsewhere(model, record, rows.count):
                 return cast(DEKL, independent_copy(model)), likelihood
             trained = freeze(model, likelihood, mixing=mixing, layers=layers, is_head=is_head)
         if not trained.has_learned:
@@ -134,14 +144,14 @@ def refine(
             likelihood = CategoricalLikelihood(likelihood.num_classes)
         elif hasattr(model, "outcome_transform") and type(likelihood) is GaussianLikelihood:
             likelihood = GaussianLikelihood()  # BoTorch's, with its prior, is of the transformed targets.
-        response = response_to_fit(likelihood, placement.device)
+        response = response_to_fit(likelihood, response, placement.device)
         bar.reset(total=rows.count)
 
         # The sample must be well over the directions that are kept of it.
         sample = [piece.x for piece in sample_rows(rows, rows.count, source.example(), generator, CHUNK_ROWS)]
-        features, has_learned = choose_features(trained, sample, generator), may_have_learned(trained, sample[0])
-        raw = None
-        if has_learned and validation is None and features.input_units is None:
+        features, given = choose_features(trained, sample, kernel, generator)
+        has_learned, raw = may_have_learned(trained, sample[0]), None
+        if has_learned and validation is None and _kernel_reads_network(features, trained):
             raw = raw_columns(sample, features.linear_units.scale, generator)
 
         notes: list[tuple[Summary, Tensor, Tensor]] = []
@@ -150,7 +160,7 @@ def refine(
             raise ValueError(f"Every value of target {int(is_absent.nonzero()[0])} is NaN. Leave that output out.")
         has_windows = any(collectives.gather(are_windows(source.by_place()), group))
         is_held_out, dependent, is_unseen = choose_held_out(
-            notes, known_keys, has_windows, response.has_temperature, generator
+            notes, known_keys, has_windows, response.is_categorical, generator
         )
         saw_held_out = has_learned and not is_unseen
         tables = tables if saw_held_out else tables._replace(raw=tables.raw[:, :0])
@@ -159,20 +169,14 @@ def refine(
         adopt_base_rates(response.likelihood, tables.y[:, 0].to(placement.device))
         how = {"has_network": trained.has_learned, "saw_held_out": saw_held_out, "keep_mean": keep_mean}
         dependent = None if dependent is None else dependent.to(placement.device)
-        found = infer(tables, is_held_out.to(placement.device), dependent, response, generator, **how)
+        found = infer(tables, is_held_out.to(placement.device), dependent, response, generator, kernel=given, **how)
         refined = _model(features, trained, found, tables, response, bool(class_batch(likelihood)), keep_mean)
     return refined, likelihood.to(refined.covar_module.dtype).eval()
 
 
-def _latents(trained: Trained, likelihood: Likelihood, source: Source) -> Callable[[Any], Tensor]:
-    """Return the function whose values the likelihood takes. One logit is that of the second of two classes."""
-    function: Any = trained.function
-    if not isinstance(likelihood, CategoricalLikelihood):
-        return partial(function._outputs, prior=False)
-    outputs = function(source.example())
-    if len(outputs) == 1 and likelihood.num_classes == 2:
-        function.mixing = outputs.new_tensor([[0], [1]])
-    return function
+def _kernel_reads_network(features: RefinedFeatures, trained: Trained) -> bool:
+    reads_linear_block = features.input_units is None and not features.reads_x
+    return reads_linear_block or (features.own_columns is not None and trained.has_extractor)
 
 
 def _has_learned_elsewhere(model: Any, record: FitRecord, num_rows: int) -> bool:
@@ -218,9 +222,11 @@ def _model(
 ) -> DEKL:
     like, weights, num_outputs = features.linear_units.scale, found.weights, response.num_outputs
     features.kernel_block, features.rotation = found.kernel_block, found.rotation.to(like)
-    if response.has_temperature:
+    if isinstance(found.kernel_block.kernel, KernelSum):  # What it says of far rows holds, for labels too.
+        features.kernel_block = GivenBlock(found.kernel_block)
+    elif response.has_temperature:
         features.remoteness = Remoteness.of(tables.columns, found.kernel_block.kernel.lengthscale[0]).to(like)
-        mean = remote_weight(tables.y.to(weights.mean), len(weights.mean))
+        mean = response.remote_weight(tables.y.to(weights.mean))
         weights = BlocksPlusLowRank.of(weights).followed_by(0 * mean if keep_mean else mean, torch.ones_like(mean))
     if num_outputs is None and not is_batch:
         if len(weights.mean) == 1:

@@ -31,28 +31,34 @@ def class_batch(likelihood: Likelihood) -> tuple[int, ...]:
     return (likelihood.num_classes,) if isinstance(likelihood, DirichletClassificationLikelihood) else ()
 
 
-def response_to_fit(likelihood: Likelihood, device: torch.device) -> Response:
+def response_to_fit(likelihood: Likelihood, checked: Response, device: torch.device) -> Response:
     """Move a likelihood to the device and to float64, and return the response under which its model is inferred."""
     likelihood.to(device, torch.float64)
-    return (
-        DirichletLabels(CategoricalLikelihood(*shape))
-        if (shape := class_batch(likelihood))
-        else response_of(likelihood)
-    )
+    if shape := class_batch(likelihood):
+        return DirichletLabels(CategoricalLikelihood(*shape))
+    return checked if checked.likelihood is likelihood else response_of(likelihood)
 
 
 def check_data(
-    source: Source, validation: Data | None, model: GP | Callable[[Inputs], Tensor], likelihood: Likelihood
-) -> Source | None:
-    """Check a source against one model, or a function to its outputs ``(T, N)``. Return that of any validation data."""
+    source: Source,
+    validation: Data | None,
+    model: GP | Callable[[Inputs], Tensor],
+    likelihood: Likelihood,
+    *,
+    has_own_noise: bool = True,
+) -> tuple[Response, Source | None]:
+    """Check a source against one model, or a function to its outputs ``(T, N)``.
+
+    Return the likelihood's response to those outputs, and the source of any validation data.
+    """
     latents = partial(latents_of, model) if isinstance(model, GP) else partial(_as_latents, model, likelihood)
-    rules, held_out = open_rows(source, validation, latents, likelihood, allow_nan=True)
+    rules, held_out = open_rows(source, validation, latents, likelihood, allow_nan=True, has_own_noise=has_own_noise)
     if rules.batch_shape != class_batch(likelihood):
         raise ValueError(
             f"One model and one data set are needed, but the output has batch shape {tuple(rules.batch_shape)}. "
             "Join a batch of models with merge first."
         )
-    return held_out
+    return rules.response, held_out
 
 
 def check_precision(source: Source) -> None:

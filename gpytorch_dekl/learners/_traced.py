@@ -1,5 +1,6 @@
 """Export of computations that ``torch.export`` cannot follow, such as gradients and GPyTorch's lazy kernels."""
 
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -15,9 +16,13 @@ class RowTraced(nn.Module):
     Args:
         function: A frozen module from N rows to ``(T, N)``. It is not a submodule: its owner saves and converts it.
         example: Rows of inputs, of which only the shapes and dtypes are kept. Without any, export is refused.
+
+    Attributes:
+        may_compare: Whether the function calls ``torch.equal`` only to take a short cut, as GPyTorch's kernels do.
     """
 
     function: nn.Module
+    may_compare = False
 
     def __init__(self, function: nn.Module, example: Inputs | None) -> None:
         super().__init__()
@@ -46,7 +51,7 @@ class RowTraced(nn.Module):
         )
         with _compiling_state_context():  # Libraries then take no short cut that depends on a value, as of a mask.
             traced = record(parts)
-        if _branches_on_inputs(traced.graph):
+        if _branches_on_inputs(traced, may_compare=self.may_compare):
             self._refusal = "its network branches on the values of its input. Use torch.where in place of that"
             return
         traced.graph.eliminate_dead_code()
@@ -72,14 +77,22 @@ def as_one_row(row: Any) -> Inputs:
     return tree_map(lambda part: part.unsqueeze(0), row)
 
 
-def _branches_on_inputs(graph: torch.fx.Graph) -> bool:
+def _branches_on_inputs(traced: torch.fx.GraphModule, *, may_compare: bool) -> bool:
     """Whether Python read a value that came from the inputs. The graph holds only what one answer led to."""
     aten, from_inputs = torch.ops.aten, set[torch.fx.Node]()
-    for node in graph.nodes:
+    for node in traced.graph.nodes:
         if node.op == "placeholder" or from_inputs.intersection(node.all_input_nodes):
             from_inputs.add(node)
-    reads = (aten._local_scalar_dense.default, aten.equal.default, aten.is_nonzero.default, aten.allclose.default)
-    are_foregone = {
-        node for node in from_inputs if node.target is aten.equal.default and len(node.all_input_nodes) == 1
-    }
-    return any(node.target in reads for node in from_inputs - are_foregone)
+
+    def is_foregone(comparison: torch.fx.Node) -> bool:
+        """A tensor always equals itself, and never one of another shape."""
+        operands = comparison.all_input_nodes
+        values = [
+            attrgetter(str(each.target))(traced) if each.op == "get_attr" else each.meta["val"] for each in operands
+        ]
+        return may_compare or len({value.shape for value in values}) == len(values)
+
+    reads = (aten._local_scalar_dense.default, aten.is_nonzero.default, aten.allclose.default)
+    return any(
+        node.target in reads or (node.target is aten.equal.default and not is_foregone(node)) for node in from_inputs
+    )

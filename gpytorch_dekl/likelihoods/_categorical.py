@@ -13,7 +13,7 @@ from torch.distributions import Categorical
 from .._utils.checks import check_count, check_positive
 
 # A probit with this squared slope is closest to the logistic function (MacKay, 1992).
-_PROBIT_SLOPE = math.pi / 8
+PROBIT_SLOPE = math.pi / 8
 
 
 class CategoricalLikelihood(Likelihood):
@@ -114,7 +114,7 @@ def moderated_logits(mean: Tensor, variance: Tensor, log_base: Tensor | None = N
     likely = mean.softmax(-1)
     reference = (likely * mean).sum(-1, keepdim=True)
     reference_variance = (likely * variance).sum(-1, keepdim=True) / (mean.size(-1) - 1)
-    return (mean - reference) * (1 + _PROBIT_SLOPE * (variance + reference_variance)).rsqrt()
+    return (mean - reference) * (1 + PROBIT_SLOPE * (variance + reference_variance)).rsqrt()
 
 
 def adopt_base_rates(likelihood: Likelihood, labels: Tensor, weight: Tensor | None = None) -> None:
@@ -123,13 +123,3 @@ def adopt_base_rates(likelihood: Likelihood, labels: Tensor, weight: Tensor | No
         weight = torch.ones_like(labels, dtype=torch.float64) if weight is None else weight / weight.mean()
         counts = weight.new_full((likelihood.num_classes,), 0.5).index_add(0, labels.long(), weight)
         likelihood.log_base = (counts / counts.sum()).log()
-
-
-def remote_weight(labels: Tensor, num_latents: int) -> Tensor:
-    """Return the mean ``(L, 1)`` of a weight of deviation 1 that leads to the base rates once its feature is large.
-
-    A categorical likelihood holds those itself. A probit gives Φ(mean / deviation).
-    """
-    if num_latents > 1:
-        return labels.new_zeros(num_latents, 1)
-    return torch.special.ndtri((labels.sum() + 0.5) / (len(labels) + 1)).view(1, 1)

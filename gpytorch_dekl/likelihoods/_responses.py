@@ -14,16 +14,17 @@ import torch
 from gpytorch import likelihoods
 from torch import Tensor
 from torch.distributions import Distribution
-from torch.nn.functional import one_hot, pad
+from torch.nn.functional import logsigmoid, one_hot, pad
 
 from .._data.rows import Rows
 from .._gpytorch.parameters import FreeParameters
 from .._utils.minimize import minimize
 from .._utils.random import seeded
 from .._utils.scales import moments, normal_scores
-from ._categorical import CategoricalLikelihood, expected_log_softmax, moderated_logits
+from ._categorical import PROBIT_SLOPE, CategoricalLikelihood, expected_log_softmax, moderated_logits
 from ._count import CountLikelihood, count_derivatives, expected_log_count, log_count_density
 from ._heteroscedastic import HeteroscedasticGaussianLikelihood
+from ._logistic import LogisticLikelihood, moderated_logit
 from ._noise import constant_noise
 from ._numerics import finite_exp
 
@@ -43,6 +44,9 @@ class Response:
         is_discrete: Whether they are labels or counts.
         is_gaussian: Whether they are the latent values plus Gaussian noise that does not depend on those.
         has_temperature: Whether they are labels, whose latent values it makes sense to scale.
+        is_categorical: Whether they are one label a row.
+        is_elementwise: Whether each latent function has a target of its own, which may be missing.
+        has_exact_marginal: Whether the likelihood's ``marginal`` is a closed form of the distribution of y.
         has_stock_units: Whether logits or log rates are the latent values, which are of one size in any data.
         first_parameters: Where a fit of the likelihood's parameters starts, if their own values could trap it.
         parameter_unit: The change in one of them that is about as large as a factor of e in a variance.
@@ -51,6 +55,7 @@ class Response:
     """
 
     is_real = is_discrete = is_gaussian = has_temperature = has_stock_units = False
+    is_categorical = is_elementwise = has_exact_marginal = False
     first_parameters: float | None = None
     parameter_unit = 1.0
     bias_stddev: tuple[float, ...] = (0.0,)
@@ -78,7 +83,7 @@ class Response:
         parts = [rows.y] if rows.noise is None else [rows.y, rows.noise.to(rows.y).expand_as(rows.y)]
         y = torch.cat([part.movedim(rows.row_dim, 0).reshape(rows.num_rows, -1) for part in parts], dim=-1)
         is_missing = self.targets(y).isnan()
-        if not self.is_gaussian and (is_missing.any(-1) != is_missing.all(-1)).any():
+        if not self.is_elementwise and (is_missing.any(-1) != is_missing.all(-1)).any():
             raise ValueError(
                 f"{type(self.likelihood).__name__} gives one density for all of a row's targets, but some rows have "
                 "NaN for only some of them. Drop those rows."
@@ -193,6 +198,10 @@ class Response:
         step = (at_mode / expected).log() * direction / direction.square().sum().clamp_min(1)
         return step.detach().nan_to_num(0, 0, 0)
 
+    def remote_weight(self, labels: Tensor) -> Tensor:
+        """Return the mean ``(L, 1)`` of a weight of deviation 1 that leads to the base rates if its feature is big."""
+        raise NotImplementedError
+
     def _given(self, y: Tensor, f: Tensor) -> Distribution:
         known = {"noise": y[:, -1].expand(f.shape[:-1])} if self.has_known_noise else {}
         return self.likelihood.forward(f.squeeze(-1), **known)
@@ -205,15 +214,15 @@ class Response:
 
 def _equally_probable(mean: Tensor, variance: Tensor) -> Tensor:
     """Return values of independent Gaussian latent functions, in a new first dimension."""
-    nodes = _normal_nodes(mean.size(-1)).to(mean).view(_NUM_NODES, *[1] * (mean.dim() - 1), -1)
+    nodes = normal_nodes(_NUM_NODES, mean.size(-1)).to(mean).view(_NUM_NODES, *[1] * (mean.dim() - 1), -1)
     return mean + variance.sqrt() * nodes
 
 
 @cache
-def _normal_nodes(num_latents: int) -> Tensor:
+def normal_nodes(count: int, num_latents: int) -> Tensor:
     """Return evenly spaced quantiles of N(0, 1), in another order for each latent function."""
-    draws = torch.rand(_NUM_NODES, num_latents, generator=torch.Generator().manual_seed(0), device="cpu")
-    return torch.special.ndtri((draws.argsort(0).double() + 0.5) / _NUM_NODES)
+    draws = torch.rand(count, num_latents, generator=torch.Generator().manual_seed(0), device="cpu")
+    return torch.special.ndtri((draws.argsort(0).double() + 0.5) / count)
 
 
 class _Real(Response):
@@ -246,7 +255,7 @@ class _NoiseByTask(_Real):
 class GaussianResponse(_Real):
     """Independent Gaussian noise, which is constant or known for each row. A missing target has no density."""
 
-    is_gaussian = True
+    is_gaussian = is_elementwise = has_exact_marginal = True
     bare_class: type | None = likelihoods.GaussianLikelihood
 
     @property
@@ -335,7 +344,7 @@ class _SoftplusCounts(_Counts):
 
 
 class _LogLinkCounts(_Counts):
-    has_stock_units = True
+    has_stock_units = has_exact_marginal = True
     bare_class = CountLikelihood
     first_parameters = 0.0  # A dispersion that has reached 0 would stay there.
     parameter_unit = 0.1  # Its logarithm is ten times the parameter.
@@ -351,7 +360,7 @@ class _LogLinkCounts(_Counts):
 
 
 class _Labels(Response):
-    is_discrete = has_stock_units = has_temperature = True
+    is_discrete = is_categorical = has_stock_units = has_temperature = has_exact_marginal = True
     bias_stddev = (0.2,)
 
 
@@ -369,6 +378,28 @@ class _Probit(_Labels):
 
     def curvature(self, y: Tensor, f: Tensor) -> Tensor:
         return (-f.square() - torch.special.log_ndtr(f) - torch.special.log_ndtr(-f)).exp() / (2 * math.pi)
+
+    def remote_weight(self, labels: Tensor) -> Tensor:
+        return torch.special.ndtri(_base_rates(labels))
+
+
+class _Logistic(_Probit):
+    def log_density(self, y: Tensor, f: Tensor) -> Tensor:
+        return logsigmoid((2 * y - 1) * f)
+
+    def log_marginal(self, y: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+        return self.log_density(y, moderated_logit(mean, variance))
+
+    def curvature(self, y: Tensor, f: Tensor) -> Tensor:
+        return f.sigmoid() * (-f).sigmoid()
+
+    def remote_weight(self, labels: Tensor) -> Tensor:
+        return PROBIT_SLOPE**0.5 * _base_rates(labels).logit()
+
+
+def _base_rates(labels: Tensor) -> Tensor:
+    """Return the frequency ``(T, 1)`` of yes among labels ``(N, T)``, with half a row more of each answer."""
+    return ((labels.nansum(0) + 0.5) / ((~labels.isnan()).sum(0) + 1))[:, None]
 
 
 class _Softmax(_Labels):
@@ -402,6 +433,10 @@ class _Softmax(_Labels):
         probabilities, num_classes = f.softmax(-1), f.size(-1)
         return probabilities * (1 - probabilities) * num_classes / (num_classes - 1)
 
+    def remote_weight(self, labels: Tensor) -> Tensor:
+        """The likelihood holds the base rates itself."""
+        return labels.new_zeros(self.likelihood.num_classes, 1)
+
 
 class DirichletLabels(_Softmax):
     """The labels behind a Dirichlet likelihood's targets, for a :class:`CategoricalLikelihood`.
@@ -425,6 +460,7 @@ _RESPONSES: dict[type[likelihoods.Likelihood], type[Response]] = {
     CategoricalLikelihood: _Softmax,
     likelihoods.SoftmaxLikelihood: _Softmax,
     likelihoods.BernoulliLikelihood: _Probit,
+    LogisticLikelihood: _Logistic,
     CountLikelihood: _LogLinkCounts,
     likelihoods.PoissonLikelihood: _SoftplusCounts,
     likelihoods.NegativeBinomialLikelihood: _SoftplusCounts,

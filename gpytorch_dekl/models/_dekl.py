@@ -6,6 +6,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 from gpytorch.distributions import MultivariateNormal
+from gpytorch.likelihoods import Likelihood
 from gpytorch.means import ConstantMean, Mean, ZeroMean
 from gpytorch.models import ApproximateGP
 from gpytorch.variational import CholeskyVariationalDistribution, MeanFieldVariationalDistribution
@@ -25,6 +26,7 @@ from .._utils.modes import evaluating, frozen_copy, independent_copy
 from .._weights import Gaussian
 from ..kernels import DEKLKernel
 from ..learners import Concatenated, RowTraced
+from ..likelihoods import constant_noise, response_of
 from ..variational import (
     DEKLVariationalStrategy,
     MultiOutputStrategy,
@@ -38,6 +40,7 @@ from ..variational import (
     with_weights,
 )
 from ._chunked import predict_in_chunks
+from ._conditioning import MAX_COVARIANCE, laplace_update, stream_under
 from ._prediction import (
     FunctionMean,
     Predictor,
@@ -48,9 +51,6 @@ from ._prediction import (
     mean_function,
     prior_mean,
 )
-
-# A gigabyte in float32. Adam and the gradient would make it four.
-_MAX_DEFAULT_COVARIANCE = 2**28
 
 
 class DEKL(ApproximateGP):
@@ -107,7 +107,7 @@ class DEKL(ApproximateGP):
         num_features = _count_features(feature_network, num_features)
         if num_outputs is not None:
             check_count("num_outputs", num_outputs)
-        is_too_large = kernel.batch_shape.numel() * (num_outputs or 1) * num_features**2 > _MAX_DEFAULT_COVARIANCE
+        is_too_large = kernel.batch_shape.numel() * (num_outputs or 1) * num_features**2 > MAX_COVARIANCE
         takes_any_family = variational_family is None and is_too_large
         if variational_family is None:
             variational_family = MeanFieldVariationalDistribution if is_too_large else CholeskyVariationalDistribution
@@ -172,12 +172,16 @@ class DEKL(ApproximateGP):
         x: Inputs | np.ndarray | DataLoader,
         y: Tensor | np.ndarray | None = None,
         *,
-        noise: Tensor | float,
+        noise: Tensor | float | None = None,
+        likelihood: Likelihood | None = None,
         from_prior: bool = False,
         chunk_size: int | None = CHUNK_SIZE,
         group: Group = None,
     ) -> "DEKL":
-        """Return a new model whose weights have seen these rows, in closed form (section 2.1).
+        """Return a new model whose weights have seen these rows. Nothing is trained.
+
+        Under Gaussian noise the result is exact (section 2.1). Under any other likelihood it is a Laplace
+        approximation, with the present q as its prior.
 
         The result keeps no data. It is in eval mode, with its own copy of the network and the mean. Its q is full-rank
         and in float64, which keeps long chains of updates exact.
@@ -188,6 +192,9 @@ class DEKL(ApproximateGP):
             noise: The noise variance, which broadcasts to the targets. It is ``likelihood.noise`` for a
                 ``GaussianLikelihood``, and ``(likelihood.noise + likelihood.task_noises).unsqueeze(-2)`` for a
                 ``MultitaskGaussianLikelihood``.
+            likelihood: In place of ``noise``, for labels, counts or heavy tails. Its parameters stay as they are. If it
+                is not Gaussian, NaN is a missing target, batch mode is refused, and the rows' features pass through a
+                temporary file. Classes get one covariance between them, which starts as the average of their own.
             from_prior: Start from the prior, which gives the exact posterior for these rows. By default the present q
                 is updated, which is right for rows that it has not seen.
             chunk_size: The most rows that the network sees at once. The default is 4,096.
@@ -199,13 +206,18 @@ class DEKL(ApproximateGP):
             >>> round(model(torch.tensor([[10.0]])).mean.item(), 3)
             30.0
         """
-        weights = prior_weights(self) if from_prior else posterior_weights(self).full_rank()
+        noise = self._noise_for_conditioning(noise, likelihood)
+        weights = prior_weights(self) if from_prior else posterior_weights(self)
         data: Any = x if y is None and isinstance(x, DataLoader) else (x, y)
         if group is None and isinstance(x, Tensor | np.ndarray) and 0 in x.shape[:1] and 0 in getattr(y, "shape", ()):
-            return independent_copy(with_weights(self, weights.map(Tensor.double))).eval()
+            return independent_copy(with_weights(self, weights.full_rank().map(Tensor.double))).eval()
         with evaluating(self):
-            weights = Stream(self, data, noise, chunk_size, group).posterior(weights)
-        return independent_copy(with_weights(self, weights)).eval()
+            if noise is None:
+                weights = laplace_update(weights, *stream_under(likelihood, self, data, chunk_size, group))
+            else:
+                weights = Stream(self, data, noise, chunk_size, group).posterior(weights.full_rank())
+        result = with_weights(self, weights)
+        return independent_copy(result, shared=result.variational_parameters()).eval()
 
     @torch.no_grad()
     def sample_functions(self, num_samples: int, *, generator: torch.Generator | None = None) -> nn.Module:
@@ -247,7 +259,7 @@ class DEKL(ApproximateGP):
         network: Any = getattr(self.covar_module, "feature_network", None)
         if hasattr(network, "prepare_to_load"):  # It takes the shape of the saved one.
             network.prepare_to_load(self, state, prefix)
-        elif self._takes_any_family:
+        elif self._takes_any_family or _differs_in_sharing(self, state, prefix):
             adopt_saved_family(self, state, prefix)
         elif isinstance(network, Concatenated) and _has_as_many_weights(self, state, prefix):
             adopt_saved_family(self, state, prefix)  # A merged q has its members' structure, or is dense.
@@ -258,6 +270,21 @@ class DEKL(ApproximateGP):
         if wide and all(name.startswith(f"{prefix}variational_strategy.") for name in wide):
             self.variational_strategy.double()  # A conditioned q, which float32 would spoil.
         super()._load_from_state_dict(state, prefix, *args, **kwargs)
+
+    def _noise_for_conditioning(self, noise: Tensor | float | None, likelihood: Any) -> Tensor | float | None:
+        """Return the Gaussian noise that either argument gives, or ``None`` under another likelihood."""
+        if (noise is None) == (likelihood is None):
+            raise TypeError("condition takes either noise= or likelihood=. Pass exactly one of the two.")
+        if likelihood is None:
+            return noise
+        if not isinstance(likelihood, Likelihood):
+            raise TypeError(f"likelihood must be one of GPyTorch's, got {type(likelihood).__name__}.")
+        if (response := response_of(likelihood)).has_known_noise:
+            raise TypeError(f"{type(likelihood).__name__} lacks the noise of new rows. Pass that as noise=.")
+        if response.is_gaussian:
+            noise = constant_noise(likelihood, self.num_outputs or 1)
+            return noise.squeeze(-1) if self.num_outputs is None else noise
+        return None
 
     def _reads_rows(self, x: Any) -> bool:
         return is_stock(self) and self.covar_module._reads_rows(x)
@@ -279,6 +306,16 @@ def _has_as_many_weights(model: DEKL, state: dict[str, Any], prefix: str) -> boo
     # A member with units has more weights, for its centre.
     has_units = any(name.startswith(prefix) and ".kernel.units." in name for name in names)
     return saved is not None and (has_units or saved.shape == family_of(model).shape())
+
+
+def _differs_in_sharing(model: DEKL, state: dict[str, Any], prefix: str) -> bool:
+    """Whether the model's classes share one Σ, as after ``condition``, and the saved ones do not, or the reverse."""
+    own, prefix = family_of(model).state_dict(), f"{prefix}variational_strategy._variational_distribution."
+    mean, root = (
+        [getattr(part, "shape", None) for part in (own.get(name), state.get(prefix + name))]
+        for name in ("variational_mean", "chol_variational_covar")
+    )
+    return mean[0] == mean[1] and None not in root and root[0] != root[1]
 
 
 def constant_mean(values: Tensor) -> ConstantMean:

@@ -5,7 +5,7 @@ log p(y) under weak log-normal priors (Rasmussen and Williams, 2006).
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -14,9 +14,11 @@ from gpytorch.kernels import Kernel
 from linear_operator import to_dense
 from torch import Tensor
 
+from .._gpytorch.kernels import KernelSum
 from .._gpytorch.parameters import FreeParameters
+from .._gpytorch.priors import log_priors
 from .._utils.minimize import minimize
-from .._utils.random import permutation
+from .._utils.random import fill_normal, permutation
 
 # Of the signal's variance. It keeps the Cholesky factor of a smooth kernel in reach.
 LEAST_NOISE = 1e-6
@@ -25,6 +27,12 @@ USUAL_NOISE = 0.02
 # The prior deviation of the logarithms of the two variances, and of a factor that all length scales share. Each also
 # has a factor of its own, with a deviation of 1, so a few columns can stand out from any number of others.
 _STDDEV = 1.5
+# That of any other parameter of a user's kernel, whose first value may be a mere guess.
+_WIDE_STDDEV = 3.0
+# Each step of a fit costs the cube of its rows.
+_MAX_ROWS = 1000
+# They give each parameter's unit to within a factor of two.
+_NUM_DRAWS = 4
 # The common factor in prior deviations, and the noise's part of the variance. The fit goes on from the best pair: from
 # a fixed one, wiggles would pass for noise or noise for wiggles.
 _STARTS = tuple(product((0, -1, -2), (0.08, 0.6)))
@@ -38,7 +46,7 @@ class KernelFit(NamedTuple):
 
 
 def fit_kernel(
-    kernel: Kernel,
+    kernel: Kernel | KernelSum,
     x: Tensor,
     y: Tensor,
     precision: Tensor,
@@ -47,11 +55,12 @@ def fit_kernel(
     usual_noise: float = USUAL_NOISE,
     tasks: Tensor | None = None,
     tied: Sequence[int] | None = None,
+    lengthscales: Collection[Tensor] | None = None,
 ) -> KernelFit:
-    """Fit a float64 kernel of variance 1 in place. Its present parameters are the median of their prior.
+    """Fit a float64 kernel with a variance of about 1 in place. Its present parameters are the median of their prior.
 
     Args:
-        kernel: k.
+        kernel: k. Any priors of its own count too.
         x: Its inputs, ``(N, D)``.
         y: Standardised targets ``(N, T)``, which share the kernel.
         precision: w, with 0 for a missing target: ``(N, T)``, or ``(N, 1)`` if the targets share their noise too.
@@ -59,30 +68,38 @@ def fit_kernel(
         usual_noise: The median of the prior of σ². It decides where few rows cannot tell noise from wiggles.
         tasks: Rows of different tasks ``(N,)`` are of independent functions.
         tied: A number from 0 for each parameter. Those with the same number move together.
+        lengthscales: For a kernel of the user's, those of its parameters that are length scales and start at the
+            columns' spread. By default all parameters are.
     """
-    # The cubic cost of the sample stays a small part of the linear cost of training.
-    size = min(250 + len(x) // 30, 1000)
+    # The cubic cost of the sample stays a small part of the linear cost of training. A user's kernel has more to learn.
+    size = min(250 + len(x) // 30, _MAX_ROWS) if lengthscales is None else _MAX_ROWS
     tasks = x.new_zeros(len(x)) if tasks is None else tasks
     x, y, precision, tasks = sample_for_kernel(x, y, precision, tasks[:, None], size=size, generator=generator)
     are_related, parameters = tasks == tasks.mT, FreeParameters(kernel)
     median = parameters.read(like=x)
+    is_lengthscale = torch.ones_like(median) if lengthscales is None else parameters.mask(lengthscales, like=x)
+    own_stddev = torch.where(is_lengthscale > 0, 1, _WIDE_STDDEV)
     tied = list(range(len(median)) if tied is None else tied)
-    sizes = [1, max(tied) + 1, 1, precision.size(-1)]
+    sizes = [1, len(set(tied)), 1, precision.size(-1)]
 
     def unpack(raw: Tensor) -> tuple[Tensor, KernelFit]:
         common, own, signal, noise = raw.split(sizes)
         signal = (_STDDEV * signal[0]).exp()
         noise = usual_noise * (_STDDEV * noise).exp() + LEAST_NOISE * signal
-        return median + _STDDEV * common + own[tied], KernelFit(signal, noise)
+        return median + _STDDEV * common * is_lengthscale + own_stddev * own[tied], KernelFit(signal, noise)
 
-    def loss(raw: Tensor) -> Tensor:
+    def prior(raw: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the covariance of f, the noise variances, and the log density of the parameters."""
         values, (signal, noise) = unpack(raw)
         with parameters.replaced_by(values):
             covariance = signal * are_related * to_dense(kernel.forward(x, x))
-        row_noise = (noise / precision.clamp_min(LEAST_NOISE)).where(precision > 0, 1 / LEAST_NOISE)
+            log_prior = sum(log_priors(part, 1) for part in getattr(kernel, "kernels", ())) - 0.5 * raw.square().sum()
+        return covariance, (noise / precision.clamp_min(LEAST_NOISE)).where(precision > 0, 1 / LEAST_NOISE), log_prior
+
+    def loss(raw: Tensor) -> Tensor:
+        covariance, row_noise, log_prior = prior(raw)
         # Targets that share their noise, as classes do, count as one. Their length scales would overfit otherwise.
-        evidence = gp_evidence(covariance, y, row_noise).sum() * precision.size(-1) / y.size(-1)
-        return 0.5 * raw.square().sum() - evidence
+        return -gp_evidence(covariance, y, row_noise).sum() * precision.size(-1) / y.size(-1) - log_prior
 
     def start(common: float, noise: float) -> Tensor:
         """Signal and noise share a variance of 1. Otherwise a start could lose for their sum alone."""
@@ -90,10 +107,34 @@ def fit_kernel(
         return torch.cat([x.new_full((size,), value) for size, value in zip(sizes, raw, strict=True)])
 
     starts = torch.stack([start(*pair) for pair in _STARTS])
-    best = torch.stack([loss(raw) for raw in starts]).argmin()
-    values, found = unpack(minimize(loss, starts[best], max_steps=50))
+    best = starts[torch.stack([loss(raw) for raw in starts]).argmin()]
+    if lengthscales is None:
+        best = minimize(loss, best, max_steps=50)
+    else:  # The rows may determine a period a thousand times as well as a variance, so each gets its own unit.
+        unit = (1 + _fisher_information(prior, best, generator)).rsqrt()
+        best = best + unit * minimize(lambda step: loss(best + unit * step), torch.zeros_like(best), max_steps=50)
+    values, found = unpack(best)
     parameters.write(values)
     return found
+
+
+@torch.enable_grad()
+def _fisher_information(
+    prior: Callable[[Tensor], tuple[Tensor, ...]], raw: Tensor, generator: torch.Generator | None
+) -> Tensor:
+    """Return each parameter's, as the mean square of the evidence's gradient over targets that the prior draws."""
+    raw = raw.detach().requires_grad_()
+    covariance, noise, _ = prior(raw)
+    noisy = covariance + noise[:, 0].diag_embed()
+    with torch.no_grad():
+        root = torch.linalg.cholesky_ex(noisy).L
+        inverse = torch.cholesky_solve(torch.eye(len(root)).to(root), root)
+        draws = fill_normal(root.new_empty(len(root), _NUM_DRAWS), generator)
+        solved = torch.linalg.solve_triangular(root.mT, draws, upper=True)  # K⁻¹y, for y = root·draw.
+    slopes = [
+        torch.autograd.grad(noisy, raw, (each.outer(each) - inverse) / 2, retain_graph=True)[0] for each in solved.mT
+    ]
+    return torch.stack(slopes).square().mean(0).nan_to_num()
 
 
 def gp_evidence(covariance: Tensor, y: Tensor, noise: Tensor) -> Tensor:

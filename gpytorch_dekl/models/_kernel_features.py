@@ -14,8 +14,11 @@ from gpytorch.kernels import Kernel, MaternKernel
 from linear_operator import to_dense
 from torch import Tensor, nn
 
+from .._data.copies import first_copies
+from .._gpytorch.kernels import KernelSum
 from .._utils.privacy import GRID_STEP, MIN_CELL
-from .._utils.random import fill_normal, permutation
+from .._utils.random import fill_normal, fill_uniform, permutation
+from .._utils.scales import moments
 from ..learners import FourierFeatures, cluster_means
 
 # Added to the diagonal of k(Z, Z). Saved features depend on it, so it never changes.
@@ -24,6 +27,9 @@ _JITTER = 1e-6
 _MAX_LANDMARKS = 384
 # The second half of the landmarks must cut the unexplained variance by this factor.
 MIN_GAIN = 1.05
+# A kernel of the user's may be as rough as Tanimoto's, which needs a landmark for every row. They are added in rounds
+# that start with this many and double, up to that many.
+_FIRST_ROWS, _MAX_ROWS = 64, 1024
 # That many landmarks cannot follow a kernel that is finer than this part of a column's deviation.
 _LEAST_LENGTHSCALE = 0.02
 
@@ -62,15 +68,15 @@ class KernelFeatures(nn.Module):
         spread: Features with a variance of 1, over which the missed variance is spread.
 
     Attributes:
-        exponent: The power to which the missed variance is taken. For a kernel of variance 1, one above 1 makes it
-            smaller near the landmarks, and leaves it whole far from them.
+        exponent: The power to which the missed variance is taken where it is below 1. For a kernel of variance 1, that
+            makes it smaller near the landmarks, and leaves it whole far from them.
     """
 
     landmarks: Tensor
     exponent: Tensor
     whitening: Tensor
 
-    def __init__(self, kernel: Kernel, landmarks: Tensor, spread: FourierFeatures) -> None:
+    def __init__(self, kernel: Kernel | KernelSum, landmarks: Tensor, spread: FourierFeatures) -> None:
         super().__init__()
         self.kernel, self.spread = kernel.double(), spread.double()
         for owner in kernel.modules():  # As buffers they stay fixed, whatever trains the model round them.
@@ -115,24 +121,42 @@ class KernelFeatures(nn.Module):
         with_fewer, with_more = (noise + each.nystrom(x)[1].mean() for each in (fewer, more))
         return more if with_fewer > min_gain * with_more else fewer
 
+    @classmethod
+    def of_any(
+        cls, kernel: KernelSum, x: Tensor, noise: Tensor | float, generator: torch.Generator, *, keeps_rows: bool
+    ) -> "KernelFeatures":
+        """Return the features of a kernel with a mean variance of 1, whose length scales are not known.
+
+        With ``keeps_rows``, the landmarks are rows of the sample x, as not every kernel makes sense between rows.
+        """
+        scale = moments(x)[1]
+        if keeps_rows:
+            landmarks = _pivots(kernel, x, noise, generator)
+        else:
+            landmarks = scale * _landmarks(x / scale, _MAX_LANDMARKS, generator)
+        # What the landmarks miss varies over the distance between them, in the columns that the kernel reads.
+        rate = _is_read(kernel, x) / scale
+        points = (rate * landmarks).nan_to_num()
+        gaps = torch.cdist(points, points).fill_diagonal_(torch.inf).amin(-1)
+        spread = FourierFeatures(x.size(-1), 2 * (_MAX_LANDMARKS // 3), generator=generator).to(x)
+        spread.frequency *= rate / gaps[gaps > 0].median().nan_to_num(1, posinf=1)
+        return cls(kernel, landmarks, spread)
+
     def forward(self, x: Tensor) -> Tensor:
         """Compute the features, in the dtype of x."""
         rows = x.double()
         features, missed = self.nystrom(rows)
-        return torch.cat([features, missed ** (self.exponent / 2) * self.spread(rows)], dim=-1).to(x.dtype)
+        stddev = missed.sqrt() * missed.clamp_max(1) ** ((self.exponent - 1) / 2)
+        # A column that the kernel does not read may hold NaN.
+        return torch.cat([features, stddev * self.spread(rows.nan_to_num())], dim=-1).to(x.dtype)
 
     def nystrom(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return φ(x) ``(..., N, M)`` and the variance that it misses ``(..., N, 1)``, for float64 rows."""
-        features = to_dense(self.kernel.forward(x, self.landmarks)) @ self.whitening
-        missed = self.kernel.forward(x, x, diag=True) - (features * features).sum(-1)
-        return features, missed.unsqueeze(-1).clamp_min(_JITTER**2)
+        return _nystrom(self.kernel, self.landmarks, self.whitening, x)
 
     def _factorize(self, *_: object) -> None:
         """L⁻ᵀ would be most of a state, so it is computed again from that."""
-        identity = torch.eye(self.num_landmarks).to(self.landmarks)
-        root = torch.linalg.cholesky(to_dense(self.kernel.forward(self.landmarks, self.landmarks)) + _JITTER * identity)
-        whitening = torch.linalg.solve_triangular(root.mT, identity, upper=True)
-        self.register_buffer("whitening", whitening, persistent=False)
+        self.register_buffer("whitening", _whitening(self.kernel, self.landmarks), persistent=False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow a move to another device, but not to another dtype."""
@@ -144,6 +168,43 @@ def fourier_features(kernel: Kernel, num_features: int, generator: torch.Generat
     lengthscale = kernel.lengthscale.detach()[0]
     options: dict[str, Any] = {"device": lengthscale.device, "dtype": lengthscale.dtype, "generator": generator}
     return FourierFeatures(len(lengthscale), num_features, lengthscale=lengthscale, **options)
+
+
+def _whitening(kernel: Kernel | KernelSum, landmarks: Tensor) -> Tensor:
+    """Return L⁻ᵀ. A block that is about to load its state may have no valid one."""
+    identity = torch.eye(len(landmarks)).to(landmarks)
+    root = torch.linalg.cholesky_ex(to_dense(kernel.forward(landmarks, landmarks)) + _JITTER * identity).L
+    return torch.linalg.solve_triangular(root.mT, identity, upper=True)
+
+
+def _nystrom(kernel: Kernel | KernelSum, landmarks: Tensor, whitening: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    features = to_dense(kernel.forward(x, landmarks)) @ whitening
+    missed = kernel.forward(x, x, diag=True) - (features * features).sum(-1)
+    return features, missed.unsqueeze(-1).clamp_min(_JITTER**2)
+
+
+def _pivots(kernel: KernelSum, x: Tensor, noise: Tensor | float, generator: torch.Generator) -> Tensor:
+    """Draw rows by the variance that the earlier ones miss, until that is small beside the noise.
+
+    This is randomly pivoted Cholesky, in blocks (Chen, Epperly, Tropp and Webber, 2022).
+    """
+    x = x[first_copies(x.nan_to_num().unique(dim=0, return_inverse=True)[1])]
+    is_chosen, missed = torch.zeros_like(x[:, 0], dtype=torch.bool), kernel(x, x, diag=True)
+    count = min(_FIRST_ROWS, len(x))
+    while True:
+        priority = (missed / fill_uniform(torch.empty_like(missed), 0, 1, generator)).masked_fill(is_chosen, torch.inf)
+        is_chosen = is_chosen.index_fill(0, priority.topk(count).indices, True)
+        missed = _nystrom(kernel, x[is_chosen], _whitening(kernel, x[is_chosen]), x)[1][:, 0]
+        if count == min(_MAX_ROWS, len(x)) or noise + missed.mean() < MIN_GAIN * noise:
+            return x[is_chosen]
+        count = min(2 * count, _MAX_ROWS, len(x))
+
+
+def _is_read(kernel: KernelSum, x: Tensor) -> Tensor:
+    """Return for each column whether the kernel changes when some rows swap their values of it."""
+    x, is_column = x[:_FIRST_ROWS], torch.eye(x.size(-1), dtype=torch.bool, device=x.device)
+    before = kernel(x, x, diag=True)
+    return torch.stack([(kernel(x, x.roll(1, 0).where(own, x), diag=True) != before).any() for own in is_column])
 
 
 def _landmarks(x: Tensor, count: int, generator: torch.Generator) -> Tensor:

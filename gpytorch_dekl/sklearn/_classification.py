@@ -7,14 +7,14 @@ towards the log base rates.
 """
 
 import copy
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, one_hot
+from torch.distributions import Categorical
+from torch.nn.functional import one_hot
 
-from .._data.folds import NUM_FOLDS, Folds
-from ..inference import HeldOut, calibrate
+from .._data.folds import NUM_FOLDS, Folds, resample
+from ..inference import HeldOut, Scores, calibrate
 from ..learners import Concatenated
 from ..likelihoods import CategoricalLikelihood, LikelihoodParameters, response_of
 from ._columns.table import Table
@@ -46,7 +46,7 @@ def fit_classifier(
     link = BaseRateSoftmax(num_classes).to(labels.device)
     link.log_weight, link.log_base = class_weight.log(), log_base
     model = TableNetwork.model_of(network, encoding.calendar.in_features, weights, found.offset)
-    report = FitReport(extrapolation.importances, _held_out_scores(link, found.held_out))
+    report = FitReport.of(extrapolation.importances, [_held_out_scores(link, found.held_out)])
     return FittedFunction(model, link, fit_novelty(table, encoding, generator)), report
 
 
@@ -62,14 +62,11 @@ def recalibrated_link(link: Softmax, logits: Tensor, labels: Tensor) -> Softmax:
     return calibrated
 
 
-def _held_out_scores(link: Softmax, held_out: HeldOut) -> dict[str, Sequence[float]]:
+def _held_out_scores(link: Softmax, held_out: HeldOut) -> Scores:
     """Return the scores before the classes' weights."""
-    logits, labels = link.moderate(held_out.means[0], held_out.variance), held_out.y[:, 0].long()
-    weight = held_out.weight[:, 0] / held_out.weight.sum()
-    return {
-        "log loss": [(weight @ cross_entropy(logits, labels, reduction="none")).item()],
-        "accuracy": [(weight @ (logits.argmax(-1) == labels).double()).item()],
-    }
+    weight = held_out.weight[:, 0]
+    rows = resample(torch.arange(len(weight), device=weight.device), weight, len(weight))
+    return Scores.of(Categorical(logits=link.moderate(held_out.means[0], held_out.variance)[rows]), held_out.y[rows, 0])
 
 
 def _as_numbers(labels: Tensor, num_classes: int) -> Tensor:

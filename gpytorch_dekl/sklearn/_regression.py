@@ -7,7 +7,6 @@ The trend and the extrapolation term are zero inside the data. The warp is chose
 regression, and the residuals' shape after it, from the held-out rows. See :class:`Outcome`.
 """
 
-from collections.abc import Sequence
 from typing import cast
 
 import torch
@@ -19,7 +18,7 @@ from .._files import StoredNetwork
 from .._utils.memory import CHUNK_SIZE
 from .._utils.scales import normal_scores
 from .._weights import KNOWN
-from ..inference import RealFit, fit_real
+from ..inference import RealFit, Scores, Tally, fit_real
 from ..learners import Affine, Concatenated
 from ..likelihoods import PowerNoise
 from ..models import DEKL, weights_by_output
@@ -78,7 +77,7 @@ def fit_regressor(table: Table, y: Tensor, settings: Settings) -> tuple[FittedFu
     first_mass = found.weights.mean.size(-1) + y.size(-1)
     observation.masses = joined_masses(masses, first_mass, model.num_features, found.scale.max())
     observation.correlation_root = correlation_root(scores, found.folds) if y.size(-1) > 1 else None
-    report = FitReport(extrapolation.importances, _held_out_scores(targets, found, bulk))
+    report = FitReport.of(extrapolation.importances, _held_out_scores(targets, found, bulk))
     if is_far.any():
         report.scores["far values, which the other scores leave out"] = is_far.sum(0).tolist()
     return FittedFunction(model, observation, fit_novelty(table, encoding, generator)), report
@@ -117,18 +116,17 @@ def _fit_residuals(targets: list[LatentTarget], found: RealFit, y: Tensor, gener
     return torch.stack(scores, dim=-1)
 
 
-def _held_out_scores(targets: list[LatentTarget], found: RealFit, y: Tensor) -> dict[str, Sequence[float]]:
+def _held_out_scores(targets: list[LatentTarget], found: RealFit, y: Tensor) -> list[Scores]:
     """Return each target's scores, from the held-out rows' targets ``(M, T)``."""
-    errors, coverages = [], []
-    ends = torch.special.ndtri(y.new_tensor([[[0.025], [0.975]]]))
+    scores = []
     for target, values, mean, stddev in zip(targets, y.mT, found.mean.mT, found.stddev.mT, strict=True):
-        known = (~values.isnan()).nonzero()[:, 0]
+        known, outcome, tally = (~values.isnan()).nonzero()[:, 0], target.outcome, Tally()
         rows = resample(known, found.folds.weight, min(len(known), CHUNK_SIZE))
-        values, latent = values[rows], (mean[None, rows], stddev[None, rows])
-        lower, upper = target.outcome(*latent, ends)[0]
-        errors.append((target.outcome.moments(*latent)[0] - values).square().mean().sqrt().item())
-        coverages.append(((lower <= values) & (values <= upper)).double().mean().item())
-    return {"RMSE": errors, "coverage of the 95% interval": coverages}
+        values, latent = values[None, rows], (mean[None, rows], stddev[None, rows])
+        errors, ranks = values - outcome.moments(*latent)[0], map(torch.special.ndtr, outcome.interval(*latent, values))
+        tally.add_numbers(outcome.log_prob(*latent, values)[0], errors[0], *ranks)
+        scores.append(tally.scores())
+    return scores
 
 
 def _limit_by_bounds(extrapolation: ExtrapolationFeatures, targets: list[LatentTarget], found: RealFit) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from ..inference import Scores
 from ._columns.column import Column
 
 # A column may have thousands of unknown levels. The printed table names this many.
@@ -15,6 +16,12 @@ class FitReport(NamedTuple):
     importances: Sequence[float]
     scores: dict[str, Sequence[float]]
 
+    @classmethod
+    def of(cls, importances: Sequence[float], by_target: Sequence[Scores]) -> "FitReport":
+        """Keep the scores that apply."""
+        scores = zip(Scores._fields, zip(*by_target, strict=True), strict=True)
+        return cls(importances, {name: list(values) for name, values in scores if values[0] is not None})
+
 
 class Summary(NamedTuple):
     """What a fit did.
@@ -22,9 +29,9 @@ class Summary(NamedTuple):
     Attributes:
         columns: A dictionary for each column, with its name, how it was read and its importance. For categories it also
             has the number of levels, the number that were too rare and were pooled, and the names of any unknown ones.
-        scores: Each held-out score, with a value for each target. The held-out rows also chose when to stop training
-            and calibrated the model, so on a few dozen rows the scores are somewhat hopeful. Files before format 4 have
-            no scores, importances or numbers of pooled levels.
+        scores: The held-out :class:`~gpytorch_dekl.Scores` by name, with a value for each target. The held-out rows
+            also chose when to stop training and calibrated the model, so on a few dozen rows the scores are somewhat
+            hopeful. Files before format 4 have no scores, importances or numbers of pooled levels.
     """
 
     columns: list[dict[str, Any]]

@@ -90,7 +90,7 @@ def calibrate(
         keep_mean: Leave out the sharpness and the bias.
     """
     response, (num_models, _, num_latents) = likelihood.response, held_out.means.shape
-    num_factors = 1 if response.has_temperature else num_latents  # Only the differences of logits count.
+    num_factors = 1 if response.has_temperature else num_latents  # Labels say too little for one each.
     sizes = [num_factors, num_models * num_factors, 1, num_models, num_latents, len(start)]
     sharpness_stddev = _SHARPNESS_STDDEV if response.has_temperature and not keep_mean else 0
     bias_stddev = start.new_tensor(0 if keep_mean else response.bias_stddev)
@@ -110,6 +110,7 @@ def calibrate(
         calibration = unpack(raw)
         with likelihood.replaced_by(calibration.parameters):
             by_row = response.log_marginal(held_out.y, *calibration.moments(held_out))
+            by_row = by_row.sum(-1, keepdim=True) if response.has_temperature else by_row
             return by_row, (held_out.weight * by_row).sum(0) + likelihood.log_prior() / by_row.size(-1)
 
     def penalty(factor: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from .._utils import collectives
 from .._utils.collectives import Group
 from .._utils.memory import CHUNK_ROWS, CHUNK_SIZE
 from .._utils.minimize import minimize
-from ..likelihoods import NOISE_PARAMETERS, LikelihoodParameters, response_of
+from ..likelihoods import NOISE_PARAMETERS, EachOutput, LikelihoodParameters, Response, response_of
 from ..variational import can_widen, widen
 from ._calibration import HeldOut, calibrate
 from ._holdout import Validation
@@ -49,7 +49,10 @@ def set_error_bars(objective: Objective, validation: Validation, row_group: Grou
         means, variances, targets = (part[is_own].flatten(0, -2) for part in (mean, variance, y))
         weight = torch.full_like(targets[:, :1], 1 / int(is_own.sum()))
         held_out = HeldOut(means[None], variances, 0 * means, targets, weight, num_groups=validation.num_groups)
-        factors[is_own] = _calibrate(own, held_out, may_widen)
+        response = response_of(own)
+        if isinstance(objective.response, EachOutput):
+            response = EachOutput(response, y.size(-1))
+        factors[is_own] = _calibrate(response, held_out, may_widen)
         for parameter, value in zip(likelihood.parameters(), own.parameters(), strict=True):
             parameter.view(shape.numel(), -1)[number] = value
     if may_widen:
@@ -78,9 +81,9 @@ def _one_of(likelihood: Likelihood, shape: torch.Size, number: int) -> Likelihoo
     return own
 
 
-def _calibrate(likelihood: Likelihood, held_out: HeldOut, may_widen: bool) -> Tensor:
+def _calibrate(response: Response, held_out: HeldOut, may_widen: bool) -> Tensor:
     """Leave θ in the likelihood, and return the factor ``(L,)`` on the latent variance."""
-    response, mean, variance, y = response_of(likelihood), held_out.means[0], held_out.variance, held_out.y
+    mean, variance, y = held_out.means[0], held_out.variance, held_out.y
     parameters = LikelihoodParameters(response, variance.mean(0).sqrt())
     trained, num_factors = parameters.read(like=y), 1 if response.has_temperature else mean.size(-1)
 

@@ -22,6 +22,7 @@ from .._utils.collectives import Group
 from .._utils.inputs import Placement
 from .._utils.memory import keep_freed_memory
 from .._utils.random import default_generators
+from ..likelihoods import EachOutput
 from ._checkpoints import Checkpoint, read_checkpoint
 from ._epochs import objective_loop
 from ._error_bars import set_error_bars
@@ -159,7 +160,7 @@ def fit(
 
     training, held_out = source, None if given is None else Validation(given)
     if holds_out:
-        resumed = None if saver is None else saver.held_out(source, are_labels=objective.response.has_temperature)
+        resumed = None if saver is None else saver.held_out(source, are_labels=objective.response.is_categorical)
         training, held_out = hold_out_rows(objective, source, groups, group, resumed)
     if not objective.is_evidence:
         objective.check_num_data(training.plan_steps(None if objective.is_exact else batch_size, generator, group) or 0)
@@ -217,7 +218,9 @@ def _open(
     if may_promote and any(collectives.gather(source.rounded_part() is not None, group)):
         source.placement = Placement.of(mll.double().model)
     latents = partial(latents_of, model)
-    _, held_out = open_rows(source, validation, latents, mll.likelihood, allow_nan=skips_missing_targets(mll))
+    rules, held_out = open_rows(source, validation, latents, mll.likelihood, allow_nan=skips_missing_targets(mll))
+    if isinstance(rules.response, EachOutput):
+        objective.apply_to_each_output(rules.response)
     if objective.is_exact:
         _check_own_data(model, source.whole, group)
     return source, held_out

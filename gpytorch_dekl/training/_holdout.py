@@ -114,7 +114,7 @@ def hold_out_rows(
         raise ValueError(f"fit cannot hold out rows of a DataLoader {kind}. Pass validation=, or epochs= for none.")
     objective.check_num_data(sum(collectives.gather(source.num_places, row_group)))
     given = None if groups is None else check_groups(groups, source.num_places)
-    summary, are_labels = Summary.of(source.by_place(), source.num_places), objective.response.has_temperature
+    summary, are_labels = Summary.of(source.by_place(), source.num_places), objective.response.is_categorical
     if (groups := given) is None:
         copies, runs = find_groups(summary, are_windows=are_windows(source.by_place()), are_labels=are_labels)
         groups = copies if runs is None else runs

@@ -15,7 +15,7 @@ from torch import Tensor
 from .._data.rows import Rows
 from .._utils.inputs import Inputs, Placement
 from ..baselines import DeepEnsemble
-from ..likelihoods import Response, response_of
+from ..likelihoods import EachOutput, Response, SummedOverOutputs, response_of
 from ..models import ExactLogEvidence
 from ._free_energy import free_energy, has_free_energy
 
@@ -33,6 +33,16 @@ class Objective:
         self.is_evidence = isinstance(mll, ExactLogEvidence)
         self.response, self.device = response_of(self.likelihood), Placement.of(self.model).device
         self.is_plain = has_free_energy(mll)
+        self._by_row = self.likelihood  # It gives one density for each row.
+
+    def apply_to_each_output(self, response: EachOutput) -> None:
+        """Let a one-dimensional likelihood serve each of the model's outputs."""
+        if isinstance(self.model, DeepEnsemble | ExactGP):
+            raise TypeError(
+                f"{type(self.likelihood).__name__} can serve several outputs only under a variational objective. Use "
+                f"VariationalELBO with DEKL(..., num_outputs={response.num_outputs})."
+            )
+        self.response, self.is_plain, self._by_row = response, False, SummedOverOutputs(self.likelihood)
 
     @property
     def can_calibrate(self) -> bool:
@@ -40,7 +50,7 @@ class Objective:
         likelihood = self.likelihood
         is_mixture = isinstance(self.model, DeepGP | DeepEnsemble)
         mixes_outputs = hasattr(likelihood, "num_features") or getattr(likelihood, "rank", 0) > 0
-        is_unknown = type(self.response) is Response or isinstance(likelihood, _STAND_INS)
+        is_unknown = type(response_of(likelihood)) is Response or isinstance(likelihood, _STAND_INS)
         return not (is_mixture or mixes_outputs or is_unknown)
 
     def loss(self, rows: Rows) -> Tensor:
@@ -49,7 +59,7 @@ class Objective:
             return free_energy(self.mll, rows.x, rows.y)
         rows = self._not_square(rows)
         output = self.model(rows.x)
-        with self._noise_of(rows):
+        with self._noise_of(rows), self._densities_by_row():
             return -self.mll(output, rows.y, *self._likelihood_inputs(rows))
 
     def score(self, rows: Rows) -> Tensor:
@@ -87,10 +97,10 @@ class Objective:
         # The model runs first, because an ExactGP needs its training rows' noise.
         arguments = (rows.y, self.model(rows.x), *self._likelihood_inputs(rows))
         with self._noise_of(rows):
-            density = self.likelihood.log_marginal(*arguments)
+            density = self._by_row.log_marginal(*arguments)
             if density.isneginf().any():
                 # GPyTorch's quadrature underflows on outliers. The expected log density is a finite lower bound.
-                density = torch.where(density.isneginf(), self.likelihood.expected_log_prob(*arguments), density)
+                density = torch.where(density.isneginf(), self._by_row.expected_log_prob(*arguments), density)
         if not isinstance(self.model, DeepGP):
             return density
         # A deep sigma point process has weights for its samples.
@@ -105,6 +115,15 @@ class Objective:
         if isinstance(self.likelihood, likelihoods.SoftmaxLikelihood) and rows.num_rows == self.likelihood.num_features:
             return rows.take(torch.arange(rows.num_rows, device=rows.y.device).repeat(2))
         return rows
+
+    @contextmanager
+    def _densities_by_row(self) -> Iterator[None]:
+        owner = getattr(self.mll, "base_mll", self.mll)
+        own, owner.likelihood = owner.likelihood, self._by_row
+        try:
+            yield
+        finally:
+            owner.likelihood = own
 
     @contextmanager
     def _noise_of(self, rows: Rows) -> Iterator[None]:

@@ -21,16 +21,25 @@ from .._utils.checks import check_mean
 from .._utils.inputs import Inputs, leaves, select_rows
 from .._utils.modes import evaluating
 from ..baselines import DeepEnsemble
-from ..likelihoods import HeteroscedasticGaussianLikelihood, Response, response_of
+from ..likelihoods import EachOutput, HeteroscedasticGaussianLikelihood, response_of, response_to
 
 # A model's latent values at some rows, ``(..., N)`` or ``(..., N, T)``, and T or ``None``.
 Latents = Callable[[Inputs], tuple[Tensor, int | None]]
 
 
 def open_rows(
-    source: Source, validation: Data | None, latents: Latents, likelihood: Likelihood, *, allow_nan: bool
+    source: Source,
+    validation: Data | None,
+    latents: Latents,
+    likelihood: Likelihood,
+    *,
+    allow_nan: bool,
+    has_own_noise: bool = True,
 ) -> tuple["TargetRules", Source | None]:
-    """Check a source against a model and its likelihood. Return the rules, and the source of any validation data."""
+    """Check a source against a model and its likelihood. Return the rules, and the source of any validation data.
+
+    With ``has_own_noise``, any known noise that the likelihood holds is that of the source's rows.
+    """
     try:
         rules = TargetRules(likelihood, latents, source, allow_nan)
     except RuntimeError:
@@ -38,7 +47,9 @@ def open_rows(
             raise
         source.placement = source.placement._replace(keeps_lengths=True)
         rules = TargetRules(likelihood, latents, source, allow_nan)
-    source.check_with(partial(rules.check, collated=source.is_collated, has_own_noise=not source.is_collated))
+    source.check_with(
+        partial(rules.check, collated=source.is_collated, has_own_noise=has_own_noise and not source.is_collated)
+    )
     if validation is None:
         return rules, None
     try:
@@ -65,19 +76,21 @@ class TargetRules:
     """The rules for a model's data, found by a trial call on two rows of a source.
 
     Attributes:
+        response: The likelihood's, to this model's outputs.
         batch_shape: The batch shape of the model's output.
         num_targets: T if the targets are ``(..., N, T)``, and ``None`` if they are ``(..., N)``.
         needs_noise: Whether each row comes with its noise variance.
     """
 
     def __init__(self, likelihood: Likelihood, latents: Latents, source: Source, allow_nan: bool) -> None:
-        self._likelihood, self._response = likelihood, response_of(likelihood)
-        self._latents, self._placement, self._allow_nan = latents, source.placement, allow_nan
+        self._likelihood, self._latents, self._placement = likelihood, latents, source.placement
         x = source.example()
         values, num_outputs = latents(select_rows(x, Tensor.index_select, leaves(x)[0].new_zeros(2, dtype=torch.long)))
         check_mean(values if num_outputs is None else values.mT, 2, allow_column=False)
-        self.batch_shape, self.num_targets = _layout(self._response, values.nan_to_num(), num_outputs)
-        self.needs_noise = self._response.has_known_noise
+        self.batch_shape = values.shape[: -1 if num_outputs is None else -2]
+        self.response, self.num_targets = response_to(response_of(likelihood), values.nan_to_num(), num_outputs)
+        self._allow_nan = allow_nan or isinstance(self.response, EachOutput)
+        self.needs_noise = self.response.has_known_noise
         if isinstance(likelihood, likelihoods.GaussianLikelihood):
             self._check_batch("The likelihood", likelihood.noise.shape[:-1])
 
@@ -101,7 +114,7 @@ class TargetRules:
             check_inputs(x, handles_nan=self._handles_nan), y, num_targets=self.num_targets, allow_nan=self._allow_nan
         )
         self._check_batch(f"y of shape {tuple(y.shape)}", rows.y.shape[: rows.row_dim])
-        self._response.check(rows.y)
+        self.response.check(rows.y)
         name = type(self._likelihood).__name__
         if noise is None:
             if self.needs_noise:
@@ -138,20 +151,3 @@ def latents_of(model: Any, x: Any) -> tuple[Tensor, int | None]:
         return output[0], model.num_outputs
     num_outputs = output.num_tasks if isinstance(output, MultitaskMultivariateNormal) else None
     return output.mean[0] if isinstance(model, DeepGP) else output.mean + gaps, num_outputs
-
-
-def _layout(response: Response, latents: Tensor, num_outputs: int | None) -> tuple[torch.Size, int | None]:
-    batch_shape = latents.shape[: -1 if num_outputs is None else -2]
-    likelihood, wanted = response.likelihood, response.num_outputs
-    num_targets = wanted if response.is_gaussian else None
-    if wanted is None and num_outputs is not None and not response.is_gaussian:
-        # Any other likelihood takes several latents if it makes one density of each row of them.
-        conditional = likelihood(latents[..., :1, :])
-        if len(conditional.batch_shape) == latents.dim() - 1:
-            wanted, num_targets = num_outputs, next(iter(conditional.event_shape), None)
-    if num_outputs != wanted:
-        raise ValueError(
-            f"{type(likelihood).__name__} takes num_outputs={wanted}, but the model has num_outputs={num_outputs}. "
-            "Several real targets need MultitaskGaussianLikelihood."
-        )
-    return batch_shape, num_targets

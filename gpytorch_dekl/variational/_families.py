@@ -133,7 +133,9 @@ def as_family(weights: Gaussian) -> _VariationalDistribution:
     elif isinstance(weights, LowRankPlusDiagonal):
         state = {"_variational_stddev": weights.stddev}
     else:
-        state = {"chol_variational_covar": weights.full_rank().scale_tril}
+        root = weights.full_rank().scale_tril
+        is_shared = root.dim() == 3 == weights.mean.dim() + 1 and len(root) == 1
+        state = {"chol_variational_covar": root if is_shared else root.expand(*weights.mean.shape, -1)}
     state["variational_mean"] = weights.mean
     family = family_for(state)
     with torch.no_grad():
@@ -153,7 +155,12 @@ def family_for(state: Mapping[str, Tensor]) -> _VariationalDistribution:
         family = LowRankVariationalDistribution(num_features, batch_shape, rank=state["covar_factor"].size(-1))
     elif "_variational_stddev" in state:
         family = MeanFieldVariationalDistribution(num_features, batch_shape=batch_shape)
-    else:
-        family = CholeskyVariationalDistribution(num_features, batch_shape=batch_shape)
+    else:  # Outputs may share their root, where the constructor would make one for each.
+        family = CholeskyVariationalDistribution(num_features)
+        family.batch_shape, family.variational_mean = batch_shape, nn.Parameter(torch.zeros_like(mean))
+        shape = (
+            state["chol_variational_covar"].shape if "chol_variational_covar" in state else (*mean.shape, num_features)
+        )
+        family.chol_variational_covar = nn.Parameter(mean.new_zeros(shape))
     family.to(mean).is_given = True
     return family

@@ -105,6 +105,7 @@ def widen(model: ApproximateGP, factor: Tensor) -> None:
     factor = factor.sum_to_size(shape) / (factor.numel() // shape.numel())  # One q may serve a batch of data sets.
     for name, parameter in family.named_parameters():
         own = factor.view(shape + (1,) * (parameter.dim() - len(shape))).to(parameter)
+        own = own if parameter.shape[: len(shape)] == shape else own.mean()  # Classes may share their Σ.
         if name == "log_stddev":
             parameter.add_(own.log() / 2)
         else:

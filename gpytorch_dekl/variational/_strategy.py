@@ -136,7 +136,8 @@ class DEKLVariationalStrategy(VariationalStrategy):
             raise TypeError(
                 f"DEKLVariationalStrategy needs a finite covariance root, but the model's kernels ({names}) gave "
                 f"{type(output.lazy_covariance_matrix).__name__}. Use DEKLKernel, alone, scaled, or summed with "
-                "LinearKernel or RFFKernel. Other kernels and products need inducing points."
+                "LinearKernel or RFFKernel. For any other kernel, train the model without it, and then call "
+                "refine(model, likelihood, data, kernel=that_kernel)."
             )
         if root.size(-1) != family.num_inducing_points:
             raise ValueError(

@@ -1,6 +1,7 @@
 """Exact inference, one chunk of rows at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from gpytorch import settings
@@ -26,15 +27,30 @@ from ._interface import layout_of, offset_and_features
 class Stream:
     """A model's data, which may be larger than memory, and may be this rank's part of a ``group``'s.
 
+    Args:
+        model: Its inputs are checked against this.
+        data: The rows.
+        noise: Their variances.
+        chunk_size: The most rows at a time.
+        group: The ranks that each hold some of them.
+        check_targets: Makes rows of checked inputs and their targets. By default each output has a real target.
+
     Attributes:
         num_rows: How many rows the latest pass saw on this rank.
     """
 
     def __init__(
-        self, model: ApproximateGP, data: Data, noise: Tensor | float, chunk_size: int | None, group: Group
+        self,
+        model: ApproximateGP,
+        data: Data,
+        noise: Tensor | float,
+        chunk_size: int | None,
+        group: Group,
+        check_targets: Callable[[Inputs, Tensor], Rows] | None = None,
     ) -> None:
         self.model, self.group, self.num_rows = model, group, 0
-        self._allow_nan = settings.observation_nan_policy.value() != "ignore"
+        allow_nan = settings.observation_nan_policy.value() != "ignore"
+        self._check_targets = check_targets or partial(check_rows, num_targets=layout_of(model)[1], allow_nan=allow_nan)
         if group is not None:
             self._check_group()
         source = open_source(data, Placement.of(model))
@@ -91,11 +107,8 @@ class Stream:
     def _check(self, x: Inputs, y: Tensor, *others: Tensor) -> Rows:
         if others:
             raise TypeError("Data must be a pair (x, y) here, but got 3 items. Pass the variances as noise=.")
-        batch_shape, num_outputs = layout_of(self.model)
-        rows = check_rows(
-            check_inputs(x, handles_nan=self._handles_nan), y, num_targets=num_outputs, allow_nan=self._allow_nan
-        )
-        broadcast_batch_shapes(y=rows.y.shape[: rows.row_dim], model=batch_shape)
+        rows = self._check_targets(check_inputs(x, handles_nan=self._handles_nan), y)
+        broadcast_batch_shapes(y=rows.y.shape[: rows.row_dim], model=layout_of(self.model)[0])
         return rows
 
     @torch.no_grad()

@@ -10,13 +10,13 @@ from torch.testing import assert_close
 
 from gpytorch_dekl import CategoricalLikelihood, CountLikelihood, FourierFeatures
 from gpytorch_dekl._utils.minimize import minimize
-from gpytorch_dekl.inference import HeldOut, _design, calibrate
-from gpytorch_dekl.inference._design import Design
+from gpytorch_dekl.inference import HeldOut, calibrate
 from gpytorch_dekl.inference._hyperparameters import Sample, fit_posterior
 from gpytorch_dekl.inference._kernel_block import fit_kernel_block
-from gpytorch_dekl.inference._posterior import Posterior, Prior
 from gpytorch_dekl.likelihoods import LikelihoodParameters, response_of
-from gpytorch_dekl.models import KernelFeatures, Matern, gp_evidence
+from gpytorch_dekl.models import KernelFeatures, Matern, _design, gp_evidence
+from gpytorch_dekl.models._design import Design
+from gpytorch_dekl.models._posterior import Posterior, Prior
 
 
 def normal(*shape):

@@ -12,7 +12,8 @@ from torch.testing import assert_close
 from gpytorch_dekl._data.folds import Folds
 from gpytorch_dekl._utils import memory
 from gpytorch_dekl._weights import FullRank
-from gpytorch_dekl.inference import _pooling, _posterior
+from gpytorch_dekl.inference import _pooling
+from gpytorch_dekl.models import _posterior
 from gpytorch_dekl.sklearn import _base
 from gpytorch_dekl.sklearn._features import novelty
 

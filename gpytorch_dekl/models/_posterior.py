@@ -53,7 +53,7 @@ class Prior(NamedTuple):
         """Take the packed targets, the number of features in each block, and a v that broadcasts."""
         unit = likelihood.unit
         most = _MAX_OWN_WITH_GAPS if y.isnan().any() else MAX_OWN_COVARIANCES
-        is_shared = likelihood.response.has_temperature or len(unit) > most
+        is_shared = likelihood.response.is_categorical or len(unit) > most
         blocks = torch.block_diag(*(unit.new_ones(1, size) for size in sizes))
         return cls(
             likelihood,
@@ -76,6 +76,7 @@ class Posterior:
         prior: See :class:`Prior`.
         start: The weights at which the curvature is measured, and from which the mode is sought.
         is_rough: Give all classes the same covariance, which is much quicker to find.
+        max_steps: The most passes over the rows in the search. A few do from a good start.
 
     Attributes:
         mode: ``(B, M, F)``.
@@ -83,7 +84,9 @@ class Posterior:
         precision: That of u, ``(B, M, F)``.
     """
 
-    def __init__(self, design: Design, prior: Prior, start: Tensor | None = None, *, is_rough: bool = False) -> None:
+    def __init__(
+        self, design: Design, prior: Prior, start: Tensor | None = None, *, is_rough: bool = False, max_steps: int = 15
+    ) -> None:
         self.design, self.prior, self.response, self.unit = (
             design,
             prior,
@@ -98,7 +101,7 @@ class Posterior:
         gram, self._powers, self._curvature = self._expand(start)
         # In units of the prior's deviations, the precision is the identity plus this.
         gram = self.stddev.mT * gram * self.stddev
-        if self.shape[1] == 1 or (is_rough and self.response.has_temperature):
+        if self.shape[1] == 1 or (is_rough and self.response.is_categorical):
             basis, self.precision = _inverse_root(gram), torch.ones_like(start)
         else:
             eigenvalues, basis = torch.linalg.eigh(gram)
@@ -111,7 +114,7 @@ class Posterior:
             return start + (step * self.precision.rsqrt()) @ self.basis.mT
 
         step = minimize(
-            lambda step: self._loss(weights_at(step)), torch.zeros_like(start), max_steps=15, reach=torch.inf
+            lambda step: self._loss(weights_at(step)), torch.zeros_like(start), max_steps=max_steps, reach=torch.inf
         )
         self.mode = weights_at(step)
 
@@ -168,18 +171,21 @@ class Posterior:
             information = self.response.curvature(rows.y, rows.offset + self._mean(rows, weights))
             # To a row, e is further noise. For a Gaussian, that is the same as taking its density to a power below 1.
             blur = information * self.prior.missed(rows)
-            blur = blur if self.response.is_gaussian else blur.mean(-1, keepdim=True)
+            blur = blur if self.response.is_elementwise else blur.mean(-1, keepdim=True)
             powers.append(rows.weight / (1 + rows.weight * blur))
             curvatures.append(powers[-1] * information * self.unit.square())
             by_basis = curvatures[-1].mT.unflatten(0, self.shape).mean(-2)  # (B, n)
-            gram = gram + torch.stack([(rows.features.mT * own) @ rows.features for own in by_basis])
+            features = rows.features.movedim(0, -2).expand(len(by_basis), -1, -1)
+            gram = gram + torch.stack([(own.mT * each) @ own for own, each in zip(features, by_basis, strict=True)])
         return gram, powers, torch.cat(curvatures)
 
     def _mean(self, rows: Design, weights: Tensor) -> Tensor:
+        if rows.features.dim() == 3:
+            return self.unit * (weights @ rows.features.permute(1, 2, 0)).squeeze(1).mT
         return self.unit * (rows.features @ weights.flatten(0, 1).mT)
 
     def _variance(self, rows: Design) -> Tensor:
-        variance = self.precision.reciprocal() @ (rows.features @ self.basis).square().mT
+        variance = self.precision.reciprocal() @ (rows.features.movedim(0, -2) @ self.basis).square().mT
         return self.unit.square() * variance.flatten(0, 1).mT
 
     def _loss(self, weights: Tensor) -> Tensor:

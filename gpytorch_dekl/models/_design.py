@@ -15,7 +15,8 @@ class Design(NamedTuple):
     """N rows of f = offset + Φa + e, where e is independent from row to row.
 
     Attributes:
-        features: Φ, ``(N, F)``. They alone may be in float32, or in a mapped file.
+        features: Φ, ``(N, F)``, or ``(N, L, F)`` if each latent function has its own. They alone may be in float32, or
+            in a mapped file.
         missed: The part of the last block's variance that its features miss, ``(N, 1)``. It sets that of e.
         offset: ``(N, L)``.
         y: The packed targets, ``(N, P)``.
