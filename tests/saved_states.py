@@ -13,7 +13,8 @@ from unittest.mock import patch
 
 import gpytorch
 import torch
-from gpytorch import likelihoods
+from gpytorch import kernels, likelihoods
+from helpers import Exact
 from saved_models import compress
 from saved_parts import LABELS, X, Y, mlp
 from torch import nn
@@ -70,6 +71,22 @@ def head(**options):
     return dekl.DEKL(nn.Identity(), num_features=2, **options)
 
 
+def with_kernel():
+    kernel = kernels.ScaleKernel(kernels.MaternKernel(0.5, active_dims=[0]) * kernels.PeriodicKernel())
+    return dekl.refine(head().double(), likelihoods.GaussianLikelihood(), (X, Y[:, 0]), kernel=kernel)
+
+
+def with_own_terms():
+    kernel = dekl.DEKLKernel(mlp()) + kernels.LinearKernel() + kernels.RBFKernel()
+    model = Exact(X, Y[:, 0], likelihoods.GaussianLikelihood(), kernel)
+    return refined(model, model.likelihood, Y[:, 0])
+
+
+def with_more_labels():
+    model, likelihood = BUILDERS["refine, a head"]()
+    return model.condition(X[:3] + 0.5, LABELS[:3], likelihood=likelihood), likelihood
+
+
 # Each gives a model and its likelihood, which a state of that name is loaded into.
 BUILDERS = {
     "cross_fit": lambda: cross_fitted(members(), likelihoods.GaussianLikelihood(), Y[:, 0]),
@@ -107,6 +124,14 @@ BUILDERS = {
     ),
     "fit": automatic,
 }
+# Those that format 3 did not have.
+SINCE_FORMAT_4 = {
+    "refine, a kernel": with_kernel,
+    "refine, own terms": with_own_terms,
+    "refine, tags": lambda: refined(nn.Linear(2, 2), dekl.LogisticLikelihood(), (Y > 0.5).double()),
+    "refine, more labels": with_more_labels,
+}
+BUILDERS |= SINCE_FORMAT_4
 
 
 @torch.no_grad()

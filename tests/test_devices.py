@@ -2,13 +2,14 @@
 
 import copy
 
+import gpytorch
 import numpy as np
 import pytest
 import torch
 from estimators import classifier, regressor, table
 from gpytorch.likelihoods import GaussianLikelihood, MultitaskGaussianLikelihood
 from gpytorch.mlls import VariationalELBO
-from helpers import network, regression_data
+from helpers import Exact, network, regression_data, scramble
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, StackDataset, TensorDataset
 
@@ -113,6 +114,28 @@ def with_lengths(device, x, y):
     return dekl.refine(mll.model.feature_network, likelihood, loader)[0](inputs).mean
 
 
+def with_a_kernel(device, x, y):
+    season = gpytorch.kernels.PeriodicKernel(active_dims=[0])
+    model = Exact(x, y, GaussianLikelihood(), dekl.DEKLKernel(network()) + season).double().to(device)
+    kernel = gpytorch.kernels.ScaleKernel(gpytorch.kernels.RBFKernel(ard_num_dims=2, active_dims=[1, 2]))
+    refined, _ = dekl.refine(model, model.likelihood, (x, y), kernel=kernel)
+    return dekl.load_refined(model, refined.state_dict())(x).mean
+
+
+def with_more_labels(likelihood, targets):
+    def work(device, x, y):
+        model = scramble(DEKL(network(num_learners=8), num_outputs=2)).to(device)
+        for rows in (slice(5), slice(5, None)):
+            model = model.condition(x[rows], targets(y)[rows], likelihood=likelihood)
+        return dekl.evaluate(model, likelihood, (x, targets(y))).nll * model(x).variance
+
+    return work
+
+
+def tags(y):
+    return torch.stack([y > 0, y.abs() > 0.5], dim=-1).double()
+
+
 def indexed(device, x, y):
     return dekl.DEKLKernel(network(batch_shape=[2])).to(device)(x)[torch.tensor([1, 0]).to(device)].to_dense()
 
@@ -134,6 +157,10 @@ WORK = {
     "surrogate": surrogate,
     "base rates": with_loaded_base_rates,
     "lengths": with_lengths,
+    "kernel": with_a_kernel,
+    "more classes": with_more_labels(dekl.CategoricalLikelihood(2), lambda y: (y > 0).long()),
+    "more tags": with_more_labels(dekl.LogisticLikelihood(), tags),
+    "refined tags": refined(dekl.LogisticLikelihood(), tags, num_outputs=2),
     "refined": refined(GaussianLikelihood(), lambda y: y),
     "refined classes": refined(dekl.CategoricalLikelihood(3), lambda y: y.sign().long() + 1, num_outputs=3),
 }

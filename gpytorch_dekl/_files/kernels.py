@@ -56,6 +56,6 @@ def _parts(kernel: kernels.Kernel) -> list[kernels.Kernel]:
 
 def _copy_values(source: kernels.Kernel, target: kernels.Kernel) -> None:
     for name, parameter in target.named_parameters(recurse=False):
-        parameter.data = getattr(source, name.removeprefix("raw_")).detach().clone()
+        parameter.data = getattr(source, name.removeprefix("raw_")).detach().to("cpu", copy=True)
     for pair in zip(_parts(source), _parts(target), strict=True):
         _copy_values(*pair)

@@ -158,9 +158,7 @@ def family_for(state: Mapping[str, Tensor]) -> _VariationalDistribution:
     else:  # Outputs may share their root, where the constructor would make one for each.
         family = CholeskyVariationalDistribution(num_features)
         family.batch_shape, family.variational_mean = batch_shape, nn.Parameter(torch.zeros_like(mean))
-        shape = (
-            state["chol_variational_covar"].shape if "chol_variational_covar" in state else (*mean.shape, num_features)
-        )
-        family.chol_variational_covar = nn.Parameter(mean.new_zeros(shape))
+        root = state.get("chol_variational_covar", mean.unsqueeze(-1))
+        family.chol_variational_covar = nn.Parameter(mean.new_zeros(*root.shape[:-1], num_features))
     family.to(mean).is_given = True
     return family

@@ -209,7 +209,7 @@ def test_states_of_each_kind_of_result_load_and_save_again(name):
     fresh = torch.nn.ModuleList(saved_states.BUILDERS[name]())
     entries = [entry for version in VERSIONS[2:] for entry in saved_states.read(version).items()]
     entries = [saved for key, saved in entries if key.split(";")[0] == name]
-    assert len(entries) >= len(VERSIONS[2:])
+    assert len(entries) >= len(VERSIONS[3 if name in saved_states.SINCE_FORMAT_4 else 2 :])
     for saved in entries:
         pair, other = copy.deepcopy(fresh), copy.deepcopy(fresh)
         pair.load_state_dict(saved["state"])

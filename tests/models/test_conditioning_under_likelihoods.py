@@ -54,7 +54,7 @@ def test_the_result_is_the_dense_laplace_approximation(kind, num_rows):
     for data in ((x, y), (DataLoader(TensorDataset(x, y), 3),)):
         found = model.condition(*data, likelihood=likelihood).variational_strategy.variational_distribution
         assert_close(found.mean.flatten(), mode, rtol=0, atol=5e-3)
-        assert_close(found.covariance_matrix.reshape(covariance.shape), covariance, rtol=0.02, atol=3e-3)
+        assert_close(found.covariance_matrix.expand_as(covariance), covariance, rtol=0.02, atol=3e-3)
     assert_close(state(model), before)
 
 

@@ -47,17 +47,17 @@ def test_the_summary_says_how_each_column_was_read(fitted):
 def test_held_out_scores_are_those_of_new_rows(fitted):
     (frame, y), scores = runs(3000, 1), fitted.summary().scores
     lower, upper = fitted.predict_interval(frame)
-    assert scores["RMSE"] == pytest.approx([np.sqrt(np.mean((fitted.predict(frame) - y) ** 2))], rel=0.15)
-    assert scores["coverage of the 95% interval"] == pytest.approx([np.mean((lower < y) & (y < upper))], abs=0.03)
+    assert scores["rmse"] == pytest.approx([np.sqrt(np.mean((fitted.predict(frame) - y) ** 2))], rel=0.15)
+    assert scores["coverage"] == pytest.approx([np.mean((lower < y) & (y < upper))], abs=0.03)
 
 
 def test_each_target_has_its_own_scores():
     frame, y = runs(200, 0)
     targets = np.stack([y, np.where(np.arange(200) % 3, np.exp(y / 500), np.nan)], axis=-1)
     scores = regressor().fit(frame, targets).summary().scores
-    assert 40 < scores["RMSE"][0] < 100
-    assert 0.05 < scores["RMSE"][1] < 0.25
-    assert min(scores["coverage of the 95% interval"]) > 0.9
+    assert 40 < scores["rmse"][0] < 100
+    assert 0.05 < scores["rmse"][1] < 0.25
+    assert min(scores["coverage"]) > 0.9
 
 
 def test_the_scores_say_how_many_far_values_they_leave_out():
@@ -71,7 +71,7 @@ def test_a_classifiers_scores_are_those_of_new_rows():
     (frame, y), (new_frame, new_y) = runs(600, 0), runs(3000, 1)
     model = classifier(num_steps=100).fit(frame, y > 0)
     scores = model.summary().scores
-    assert scores["log loss"] == pytest.approx([log_loss(new_y > 0, model.predict_proba(new_frame))], rel=0.3)
+    assert scores["nll"] == pytest.approx([log_loss(new_y > 0, model.predict_proba(new_frame))], rel=0.3)
     assert scores["accuracy"] == pytest.approx([model.score(new_frame, new_y > 0)], abs=0.04)
     assert model.feature_importances_.argsort()[[0, -1]].tolist() == [2, 0]
 
