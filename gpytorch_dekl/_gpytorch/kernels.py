@@ -34,8 +34,14 @@ def gram(kernel: Kernel, x1: Tensor, x2: Tensor, diag: bool = False) -> Tensor:
         parts = [gram(each, active_columns(each, x1), active_columns(each, x2), diag) for each in kernel.kernels]
         return sum(parts[1:], parts[0]) if type(kernel) is AdditiveKernel else math.prod(parts[1:], start=parts[0])
     values = to_dense(kernel.forward(x1, x2, diag=diag))
-    ignores_diag = diag and values.dim() == x1.dim() + len(kernel.batch_shape) and values.shape[-2:] == (len(x1),) * 2
-    return values.diagonal(dim1=-2, dim2=-1) if ignores_diag else values
+    is_matrix = values.dim() == 2 + len(kernel.batch_shape)  # GPyTorch lets a kernel ignore diag.
+    return values.diagonal(dim1=-2, dim2=-1) if diag and is_matrix else values
+
+
+def centred(covariance: Tensor) -> Tensor:
+    """Return the covariance ``(..., N, N)`` of a function's values less their mean."""
+    covariance = covariance - covariance.mean(-1, keepdim=True)
+    return covariance - covariance.mean(-2, keepdim=True)
 
 
 def kernels_within(kernel: Kernel, x: Tensor) -> Iterator[tuple[Kernel, Tensor]]:

@@ -32,11 +32,12 @@ def evaluate(model: nn.Module, likelihood: Likelihood, data: Data) -> Scores:
     """Return the scores of a model's predictions. Pass rows that it has not learned from.
 
     The model runs in eval mode, on 1,024 rows at a time, and stays as it is. Each target is scored by its own
-    predictive distribution. Where that has no closed form, it is an average over 512 latent values.
+    predictive distribution. Where that has no closed form, it is an average over 512 latent values. These reach three
+    deviations, so if the noise is far narrower than the latent function, the NLL of a target beyond that is overstated.
 
     Args:
-        model: Any of GPyTorch's models, with or without a DEKL kernel; a :class:`DeepEnsemble`; or a network as
-            :func:`refine` takes it, whose outputs then count as certain. Batch mode is refused.
+        model: A GPyTorch model of one argument x, with or without a DEKL kernel; a :class:`DeepEnsemble`; or a network
+            as :func:`refine` takes it, whose outputs then count as certain. Batch mode is refused.
         likelihood: Any that needs no task indices.
         data: ``(x, y)`` or a DataLoader, as for :func:`fit`. NaN is a missing target. Known noise comes as
             ``(x, y, noise)``. Under a Dirichlet likelihood, y holds the labels themselves.
@@ -53,7 +54,10 @@ def evaluate(model: nn.Module, likelihood: Likelihood, data: Data) -> Scores:
             f"evaluate takes a model and its likelihood, got {type(model).__name__} and {type(likelihood).__name__}."
         )
     if hasattr(model, "outcome_transform"):
-        raise TypeError("This model predicts transformed outcomes. Score its posterior with Scores.of, or refine it.")
+        raise TypeError(
+            "This model predicts transformed outcomes. For one outcome, call "
+            "Scores.of(model.posterior(x, observation_noise=True).distribution, y.flatten())."
+        )
     source, tally, classes = open_source(data, Placement.of(model)), Tally(), class_batch(likelihood)
     likelihood = CategoricalLikelihood(*classes) if classes else independent_copy(likelihood).eval()
     with evaluating(model), seeded(0, source.placement.device):

@@ -46,7 +46,8 @@ def choose_features(
     first, is_head = sample[0], trained.features is not None
     if kernel is not None:
         check_columns(kernel.to(leaves(first)[0].device), first)
-    features = RefinedFeatures(trained, {RowsFirst: "rows", Joined: "joined"}.get(type(first), "columns"), kernel)
+    features = RefinedFeatures(trained, {RowsFirst: "rows", Joined: "joined"}.get(type(first), "columns"))
+    features.reads_x = kernel is not None
     if not is_head:
         features.tangent, features.chunk_rows = choose_tangent(trained, sample, generator)
     linear = check_computed(torch.cat([features.tangent_or_head(x)[0] for x in sample]))

@@ -21,7 +21,9 @@ from .._gpytorch.kernels import Term, additive_terms, gram
 from .._gpytorch.operators import finite_root, join_roots
 from .._utils.inputs import Inputs, Placement, at_least_float32, leaves
 from .._utils.layouts import RowsFirst, whole_batch
-from .._weights import FullRank, WhitenedRows
+from .._utils.privacy import MIN_CELL
+from .._utils.random import permutation
+from .._weights import FullRank, Ridge, WhitenedRows
 from ..kernels import DEKLKernel
 from ..learners import is_linear
 from ..likelihoods import CategoricalLikelihood, constant_noise, without_gaps
@@ -33,6 +35,8 @@ from ..variational import DEKLVariationalStrategy
 _LAST_WEIGHTS = ("last_weights", "variational_mean", "natural_vec")
 # Of an ExactGP's trained function. Their sizes follow its rows.
 ROW_BUFFERS = ["rows", "coefficients"]
+# Of a kernel's largest value. It keeps coefficients small enough not to cancel in float32.
+_PENALTY = 1e-3
 
 
 class Trained(NamedTuple):
@@ -92,6 +96,7 @@ def freeze(
     layers: Sequence[str] | None = None,
     is_head: bool | None = None,
     has_known: bool | None = None,
+    keep_mean: bool = False,
 ) -> Trained:
     """Take over a copy of the user's model. A saved state says what it was, and otherwise the model shows it."""
     named = None if layers is None else _named_layers(model, layers)
@@ -118,7 +123,7 @@ def freeze(
     has_extractor = bool(learned.difference(*(part.parameters() for part in parts)))
     function: _TrainedMean
     if isinstance(model, ExactGP):
-        function = _ExactMean(model, mixing, likelihood)
+        function = _ExactMean(model, mixing, likelihood, keep_mean)
     else:
         kind = NetworkMean if is_network(model) else _StockMean if is_stock(model) else _CalledMean
         function = kind(model, mixing)
@@ -294,9 +299,21 @@ class _CalledMean(_TrainedMean):
         return _by_output(at_prior(x))
 
     def prior_terms(self, x: Any) -> list[Term]:
-        if type(self.model).__call__ not in (ApproximateGP.__call__, DEKL.__call__):  # It may give forward another x.
-            return []
+        if type(self.model).__call__ not in (ApproximateGP.__call__, DEKL.__call__):
+            x = self._reaching_the_strategy(x)
         return additive_terms(self.model.forward(x).lazy_covariance_matrix)
+
+    def _reaching_the_strategy(self, x: Tensor) -> Any:
+        """Return what the user's own ``__call__`` makes of x."""
+        given, watched = [], copy.copy(self.model)
+
+        def strategy(x: Any, **options: Any) -> Any:
+            given.append(x)
+            return self.model.variational_strategy(x, **options)
+
+        vars(watched)["variational_strategy"] = strategy
+        watched(x)
+        return given[0]
 
 
 def _call_at_prior(strategy: Any, x: Inputs, **options: Any) -> Any:
@@ -306,17 +323,18 @@ def _call_at_prior(strategy: Any, x: Inputs, **options: Any) -> Any:
 class _ExactMean(_TrainedMean):
     """An ``ExactGP``'s prior, with the weights that its rows give, between any transforms of BoTorch's.
 
-    A term of its kernel that has no finite features adds k(x, rows)·coefficients to the mean.
+    A term of its kernel that has no finite features adds k(x, rows)·coefficients to the mean. That is exact with all
+    the rows, whose coefficients would give their targets away. So unless the mean must be kept, a few stand for all.
 
     Attributes:
-        rows: What those terms read of the training rows, side by side: ``(N, W)``.
+        rows: What those terms read of some training rows, side by side: ``(N, W)``.
         coefficients: ``(T, N)``.
     """
 
     rows: Tensor | None
     coefficients: Tensor | None
 
-    def __init__(self, model: ExactGP, mixing: Tensor | None, likelihood: Likelihood) -> None:
+    def __init__(self, model: ExactGP, mixing: Tensor | None, likelihood: Likelihood, keep_mean: bool) -> None:
         super().__init__(model, mixing)
         self._is_finite = list(map(_is_finite, self._prior_and_terms(model.train_inputs[0][..., :2, :])[1]))
         offset, root, others = self._prior(*model.train_inputs)
@@ -331,7 +349,10 @@ class _ExactMean(_TrainedMean):
             covariance = root.double() @ root.double().mT + _cross_covariance(others, rows)
             residuals, noise = without_gaps((targets - offset).double(), noise.double().expand_as(offset))
             coefficients = torch.linalg.solve(covariance + noise.diag_embed(), residuals[..., None]).mT
-            weights, coefficients = (coefficients @ root.double()).squeeze(-2), coefficients.squeeze(-2).to(root.dtype)
+            weights = (coefficients @ root.double()).squeeze(-2)
+            if not keep_mean:
+                rows, coefficients = _on_fewer_rows(others, rows, coefficients)
+            coefficients = coefficients.squeeze(-2).to(root.dtype)
         else:
             prior = FullRank.standard(root.size(-1), like=root)
             weights = WhitenedRows.whiten(prior, root, targets, offset=offset, noise=noise).solve()[0].mean
@@ -390,6 +411,15 @@ def _is_finite(term: Term) -> bool:
             "kernel to refine as kernel=."
         )
     return False
+
+
+def _on_fewer_rows(terms: list[Term], rows: Tensor, coefficients: Tensor) -> tuple[Tensor, Tensor]:
+    """Return one row in five, with the coefficients ``(T, 1, M)`` that come closest to the same function at all."""
+    covariance = _cross_covariance(terms, rows).double()
+    chosen = permutation(len(rows), rows.device, torch.Generator().manual_seed(0))[::MIN_CELL]
+    unit = _PENALTY * covariance.abs().amax()
+    fewer, _ = Ridge(covariance[..., chosen] / unit).solve(covariance @ coefficients.mT)
+    return rows[chosen], fewer.mT / unit
 
 
 def _cross_covariance(terms: list[Term], rows: Tensor) -> Tensor:

@@ -6,7 +6,8 @@ k₀ is the user's kernel, or else a Matérn. Each kᵢ is a term of the model's
 or a season, and zᵢ is what the model gives that term to read.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,13 +23,16 @@ from gpytorch.kernels import (
 from torch import Tensor, nn
 
 from .._files import build_kernel, describe_kernel
-from .._gpytorch.kernels import KernelSum, Term, gram, kernels_within
+from .._gpytorch.kernels import KernelSum, Term, centred, gram, kernels_within
 from .._utils.inputs import Inputs
 from .._utils.modes import independent_copy
 from .._utils.random import seeded
 from .._utils.scales import are_close, extremes, moments
 from ..learners import FourierFeatures, RowTraced
 from ..models import KernelFeatures
+
+# On this many rows a kernel is checked and measured.
+_CHECKED_ROWS = 100
 
 
 def check_kernel(kernel: Any) -> None:
@@ -71,7 +75,7 @@ def block_kernel(given: Kernel | None, width: int, terms: Sequence[Term], free: 
 
 @torch.no_grad()
 def start_kernel(kernel: KernelSum, x: Tensor, y: Tensor) -> list[Tensor]:
-    """Give a first value from the rows to each parameter that has none, and give the kernel a mean variance of 1.
+    """Give a first value from the rows to each parameter that has none, and scale the kernel to a variance of 1.
 
     A raw value of zero is GPyTorch's start, which is in no units. Return the length scales among those.
     """
@@ -88,10 +92,9 @@ def start_kernel(kernel: KernelSum, x: Tensor, y: Tensor) -> list[Tensor]:
                 part.initialize_from_data(own, y[:, 0])
         for name in ("variance", "outputscale"):
             if _is_unset(part, name):
-                _set(part, name, getattr(part, name) / _mean_variance(gram(part, own, own, diag=True)))
-    variances = torch.stack(
-        [_mean_variance(gram(*each, each[1], diag=True)) for each in zip(kernel.kernels, columns, strict=True)]
-    )
+                _set(part, name, getattr(part, name) / _variation(partial(gram, part), own))
+    terms = zip(kernel.kernels, columns, strict=True)
+    variances = torch.stack([_variation(partial(gram, term), own) for term, own in terms])
     # The model's own terms keep their proportions, and together start level with k₀.
     variances = variances * kernel.scales
     kernel.scales[0] /= variances[0]
@@ -101,24 +104,26 @@ def start_kernel(kernel: KernelSum, x: Tensor, y: Tensor) -> list[Tensor]:
 
 
 def normalize(kernel: KernelSum, x: Tensor) -> Tensor:
-    """Divide the kernel by its mean variance at some rows, and return that."""
-    variance = _mean_variance(kernel(x, x, diag=True))
+    """Divide the kernel by the variance of its functions over some rows, and return that."""
+    variance = _variation(kernel, x)
     kernel.scales /= variance
     return variance
 
 
 def check_covariance(kernel: KernelSum, x: Tensor) -> None:
     """Refuse a kernel that does not give a covariance at these rows, before the passes that would use it."""
-    covariance = kernel(x, x)
+    covariance = kernel(x[:_CHECKED_ROWS], x[:_CHECKED_ROWS])
     if not covariance.isfinite().all():
         raise ValueError("The kernel gives NaN or infinity at these rows. Impute the columns that it reads.")
-    if torch.linalg.eigvalsh(covariance)[0] < -1e-6 * len(x):
+    if torch.linalg.eigvalsh(covariance)[0] < -1e-6 * covariance.trace():
         raise ValueError("The kernel is not positive semidefinite at these rows, so it is no covariance.")
 
 
-def _mean_variance(diagonal: Tensor) -> Tensor:
-    variance = diagonal.mean()
-    return variance.where(variance > 0, 1)
+def _variation(kernel: Callable[[Tensor, Tensor], Tensor], x: Tensor) -> Tensor:
+    """Return the variance of the kernel's functions over some rows, or 1 if they are constant."""
+    covariance = kernel(x[:_CHECKED_ROWS], x[:_CHECKED_ROWS])
+    variance = centred(covariance).diagonal(dim1=-2, dim2=-1).mean()
+    return variance.where(variance > _CHECKED_ROWS * torch.finfo(x.dtype).eps * covariance.amax(), 1)
 
 
 def _is_unset(kernel: Kernel, name: str) -> bool:
@@ -150,29 +155,37 @@ class GivenBlock(RowTraced):
             return self._replay(x.double()).to(x.dtype)
         return self.features(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
 
+    @property
+    def given(self) -> Kernel:
+        """k₀."""
+        kernel: Any = self.features.kernel
+        return kernel.kernels[0].kernels[0]
+
     def describe(self) -> dict[str, Any]:
         """Return plain JSON. Its ``kernel`` is ``None`` if k₀ is of the user's own class."""
         kernel: Any = self.features.kernel
         return {
-            "kernel": describe_kernel(kernel.kernels[0].kernels[0]),
+            "kernel": describe_kernel(self.given),
             "width": kernel.widths[0],
             "num_landmarks": self.features.num_landmarks,
             "num_spread": self.features.spread.out_features,
         }
 
     @classmethod
-    def described(cls, description: dict[str, Any], given: Kernel | None, terms: Sequence[Term]) -> "GivenBlock":
+    def described(cls, description: dict[str, Any], given: Any, terms: Sequence[Term]) -> "GivenBlock":
         """Return a block that can load the state of the one that gave this description."""
         if description["kernel"] is not None:
             given = build_kernel(description["kernel"])
-        elif given is None:
+        elif not isinstance(given, Kernel):
             raise ValueError(
                 "The state is that of a refinement with a kernel of your own class. Pass one like it to load_refined, "
                 "as kernel=."
             )
         kernel = block_kernel(given, description["width"], terms, set()).cpu()
         spread = FourierFeatures(sum(kernel.widths), description["num_spread"], generator=torch.Generator())
-        return cls(KernelFeatures(kernel, torch.ones(description["num_landmarks"], spread.in_features), spread))
+        features = KernelFeatures(kernel, torch.ones(description["num_landmarks"], spread.in_features), spread)
+        features.center = features.landmarks.new_zeros(features.num_landmarks)
+        return cls(features)
 
     def _of_row(self, row: Any) -> Tensor:
         return self.features(row[None])[0]

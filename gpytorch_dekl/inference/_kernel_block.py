@@ -35,8 +35,6 @@ from ._hyperparameters import Sample, fit_posterior
 _NUM_BINS = 8
 # Labels and counts are noisy by nature, and do not show their latent function's variance. These are the first guesses.
 _NOISE_BEHIND_A_LINK, _VARIANCE_BEHIND_A_LINK = 0.5, 2.0
-# On this many rows a kernel of the user's is checked.
-_CHECKED_ROWS = 100
 
 
 class GivenKernel(NamedTuple):
@@ -84,7 +82,7 @@ def fit_kernel_block(
     features, missed = store([part.to(design.features.dtype) for part in parts] for parts in by_chunk)
     design = design._replace(features=features, missed=missed.to(design.y))
     variance = signal if response.is_real else torch.full_like(signal, _VARIANCE_BEHIND_A_LINK)
-    first = Prior.of(likelihood, design.y, [block.num_landmarks], variance, likelihood.start(noise))
+    first = Prior.of(likelihood, design.y, [features.size(-1)], variance, likelihood.start(noise))
     posterior = fit_posterior(design, first, sample)
     block.exponent = posterior.prior.exponent
     return block, posterior
@@ -124,10 +122,10 @@ def _fit_matern(rows: _Targets, origins: Sequence[int] | None, generator: torch.
 
 
 def _fit_given(kernel: KernelSum, rows: _Targets, generator: torch.Generator) -> KernelFit:
-    """Fit it in place, and leave it with a mean variance of 1, and in a form that a state can describe."""
+    """Fit it in place, and leave it with a variance of 1, and in a form that a state can describe."""
     x, y, precision, usual_noise = rows
     lengthscales = start_kernel(kernel.to(x.device), x, y)
-    check_covariance(kernel, x[:_CHECKED_ROWS])
+    check_covariance(kernel, x)
     signal, noise = fit_kernel(kernel, x, y, precision, generator, usual_noise=usual_noise, lengthscales=lengthscales)
     first: Any = kernel.kernels[0]
     first.kernels[0] = as_described(first.kernels[0]).to(x.device)

@@ -54,8 +54,8 @@ def load_refined(model: nn.Module, state: Mapping[str, Tensor], *, kernel: Kerne
     likelihood: Likelihood | None = getattr(model, "likelihood", None)  # An ExactGP's, for the shape of its weights.
     kind: dict[str, Any] = {"is_head": f"{FEATURES}tangent.blend" not in saved, "has_known": description["has_known"]}
     trained = freeze(model, likelihood, mixing=None if mixing is None else mixing.to(like).clone(), **kind)
-    features = RefinedFeatures(trained, description["layout"], kernel and independent_copy(kernel))
-    features.rotation, features.description = like, as_bytes(description)
+    features = RefinedFeatures(trained, description["layout"])
+    features.rotation, features.description, features.kernel_block = like, as_bytes(description), kernel
     features.load_state_dict(take(dict(state), FEATURES))
 
     weights = LowRankPlusDiagonal.diagonal(*like.new_ones(2, *mean.shape))

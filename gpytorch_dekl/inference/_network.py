@@ -7,7 +7,6 @@ for their role, and give their own sizes. A ``description`` in JSON holds the re
 from typing import Any, cast
 
 import torch
-from gpytorch.kernels import Kernel
 from torch import Tensor, nn
 
 from .._data.standardization import Standardized
@@ -43,7 +42,7 @@ class RefinedFeatures(nn.Module):
         input_units: Standardises x for the kernel block. Without them, that block reads the linear one.
         reads_x: Whether that block reads x as it is, for a kernel of the user's.
         own_columns: What the terms of the model's own kernel read, if the block has any. These follow the others.
-        kernel_block: The features of a kernel.
+        kernel_block: The features of a kernel. Until a state is loaded, it may be the kernel that those will take.
         rotation: A factor for each feature, or a matrix that also turns them so that the weights are independent.
         remoteness: For a classifier, one last feature of the kernel block's columns. No row has a say in its weight.
     """
@@ -52,12 +51,12 @@ class RefinedFeatures(nn.Module):
     projection: Tensor | None
     rotation: Tensor
     linear_units: Standardized
-    kernel_block: nn.Module
+    kernel_block: Any
 
-    def __init__(self, trained: Trained, layout: str, kernel: Kernel | None) -> None:
+    def __init__(self, trained: Trained, layout: str) -> None:
         super().__init__()
         self.trained, self.input_layout, self.chunk_rows = trained.features or trained.function, layout, CHUNK_ROWS
-        self._old_names, self._given, self.reads_x = trained.old_names, [kernel], kernel is not None
+        self._old_names, self.reads_x = trained.old_names, False
         self.own_columns: TrainedMean | None = None
         self.tangent: Tangent | FoldedTangent | None = None
         self.input_units: Standardized | None = None
@@ -175,8 +174,9 @@ class RefinedFeatures(nn.Module):
         self.linear_units, self.input_units = units("linear_units"), units("input_units")
         self.reads_x, block = description.get("reads_x", False), description["kernel_block"]
         if "kernel" in block:
+            given = getattr(self.kernel_block, "given", self.kernel_block)
             terms = self.adopt_own_terms(getattr(self.tangent, "blank", None))
-            self.kernel_block = GivenBlock.described(block, self._given[0], terms).to(like)
+            self.kernel_block = GivenBlock.described(block, given, terms).to(like)
         else:
             self.own_columns, self.kernel_block = None, parts.unpack(block, with_state=False).to(like)
         self.remoteness = Remoteness(len(saved["remoteness.rate"])).to(like) if "remoteness.rate" in saved else None

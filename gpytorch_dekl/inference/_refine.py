@@ -70,7 +70,8 @@ def refine(
         model: A trained ``nn.Module`` whose outputs ``(N,)`` or ``(N, T)`` are the means, logits or log rates, or that
             ends in a :class:`DEKL`. Or a :class:`DEKL`, an ``ApproximateGP`` with a :class:`DEKLVariationalStrategy`,
             or an ``ExactGP`` with a :class:`DEKLKernel`. Terms that its kernel adds to the network's, such as a trend
-            or a season, are kept. Batch mode is refused.
+            or a season, are kept. One that has no finite features takes rows of x as landmarks, as ``kernel`` does.
+            Batch mode is refused.
         likelihood: Any that needs no task indices. Its free parameters are fitted again, in a copy. A one-dimensional
             one applies to each of T outputs. For logits of yes/no labels, pass :class:`LogisticLikelihood`: GPyTorch's
             ``BernoulliLikelihood`` reads probits.
@@ -128,7 +129,7 @@ def refine(
     with without_autocast(placement.device), progress_bar(None, progress, desc="refine", unit="row") as bar:
         source, trained, checked_by = open_source(data, placement), None, model
         if is_network(model):
-            trained = freeze(model, likelihood, mixing=mixing, layers=layers, is_head=is_head)
+            trained = freeze(model, likelihood, mixing=mixing, layers=layers, is_head=is_head, keep_mean=keep_mean)
             source.placement = placement_for(trained.function, source.head()[0], placement)
             checked_by = cast(Any, trained.function).for_likelihood(likelihood, source.example())
         response, held_out = check_data(source, validation, checked_by, likelihood)
@@ -137,7 +138,7 @@ def refine(
             has_no_more = validation is None and kernel is None and rows.count < _HANDFUL
             if has_no_more and _has_learned_elsewhere(model, record, rows.count):
                 return cast(DEKL, independent_copy(model)), likelihood
-            trained = freeze(model, likelihood, mixing=mixing, layers=layers, is_head=is_head)
+            trained = freeze(model, likelihood, mixing=mixing, layers=layers, is_head=is_head, keep_mean=keep_mean)
         if not trained.has_learned:
             check_precision(source)
         if is_softmax:  # The trained function gives logits.

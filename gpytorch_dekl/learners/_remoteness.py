@@ -27,9 +27,14 @@ class Remoteness(nn.Module):
     def of(cls, columns: Tensor, lengthscale: Tensor) -> "Remoteness":
         """Take the rows ``(N, D)``, and the length scales ``(D,)`` of a kernel that was fitted to them."""
         remoteness = cls(columns.size(-1))
-        remoteness.reach = columns.amax(0).maximum(-columns.amin(0)).ceil()  # Rounded, so that it gives no row's value.
+        remoteness.reach = columns.new_zeros(columns.size(-1))
+        remoteness.extend(columns)
         remoteness.rate = (2 / lengthscale).to(columns)  # The feature reaches 1 at half a length scale.
         return remoteness
+
+    def extend(self, columns: Tensor) -> None:
+        """Widen the range to hold these rows ``(N, D)``. It is rounded, so that it gives no row's value."""
+        self.reach = self.reach.maximum(columns.amax(0).maximum(-columns.amin(0)).ceil())
 
     def forward(self, x: Tensor) -> Tensor:
         """Compute the feature."""

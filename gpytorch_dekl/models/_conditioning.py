@@ -7,6 +7,7 @@ little to the cost.
 
 import math
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 
 import torch
@@ -22,6 +23,7 @@ from .._utils.collectives import Group
 from .._utils.inputs import Inputs, rows_shape
 from .._utils.modes import independent_copy
 from .._weights import FullRank, Gaussian, unwhiten, with_shared_covariance
+from ..learners import Remoteness
 from ..likelihoods import LikelihoodParameters, Response, response_of, response_to
 from ..variational import Stream, family_of, layout_of, offset_and_features
 from ._design import Design, store
@@ -61,7 +63,7 @@ def stream_under(
 
 
 def laplace_update(prior: Gaussian, stream: Stream, response: Response) -> FullRank:
-    """Return the weights after they have seen the rows. The likelihood's parameters stay as they are."""
+    """Return the weights after they have seen the rows. The stream's model must be a copy, as its range may grow."""
     prior, (*outputs, num_features) = prior.map(Tensor.double), prior.mean.shape
     is_shared = response.is_categorical and bool(outputs) and is_stock(stream.model)
     if (size := (1 if is_shared else math.prod(outputs)) * num_features**2) > MAX_COVARIANCE:
@@ -71,10 +73,11 @@ def laplace_update(prior: Gaussian, stream: Stream, response: Response) -> FullR
         )
     weights = with_shared_covariance(prior) if is_shared else prior.full_rank()
     tables = _tables(weights, stream, response, is_shared)
-    if stream.group is not None:
-        own = [[part.cpu() for part in chunk] for chunk in tables]
-        tables = chain(*collectives.gather(own, stream.group))
-    features, offset, y = store(tables)
+    with _extending_the_range(stream):
+        if stream.group is not None:
+            own = [[part.cpu() for part in chunk] for chunk in tables]
+            tables = chain(*collectives.gather(own, stream.group))
+        features, offset, y = store(tables)
     offset, y = offset.to(weights.mean.device), y.to(weights.mean.device)
     has_target = (~y.isnan()).any(-1, keepdim=True).to(y)
     if not has_target.any():
@@ -87,6 +90,20 @@ def laplace_update(prior: Gaussian, stream: Stream, response: Response) -> FullR
     posterior = _posterior(design, response, start)
     root = posterior.basis if outputs else posterior.basis[0]
     return unwhiten(weights, FullRank(posterior.mode.view_as(weights.mean), root))
+
+
+@contextmanager
+def _extending_the_range(stream: Stream) -> Iterator[None]:
+    """The rows that a classifier meanwhile sees are no longer remote, so they say nothing of other remote ones."""
+    layers = [layer for layer in stream.model.modules() if isinstance(layer, Remoteness)]
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(
+                layer.register_forward_pre_hook(lambda own, inputs: own.extend(inputs[0].flatten(0, -2)))
+            )
+        yield
+    for layer in layers:
+        layer.extend(torch.stack(collectives.gather(layer.reach.cpu(), stream.group)).to(layer.reach))
 
 
 def _tables(weights: FullRank, stream: Stream, response: Response, is_shared: bool) -> Iterator[list[Tensor]]:

@@ -22,7 +22,7 @@ from .._utils.collectives import Group
 from .._utils.inputs import Inputs, Placement, as_columns, first_float, layout_of_inputs, leaves
 from .._utils.layouts import as_called
 from .._utils.memory import CHUNK_SIZE
-from .._utils.modes import evaluating, frozen_copy, independent_copy
+from .._utils.modes import frozen_copy, independent_copy
 from .._weights import Gaussian
 from ..kernels import DEKLKernel
 from ..learners import Concatenated, RowTraced
@@ -209,15 +209,14 @@ class DEKL(ApproximateGP):
         noise = self._noise_for_conditioning(noise, likelihood)
         weights = prior_weights(self) if from_prior else posterior_weights(self)
         data: Any = x if y is None and isinstance(x, DataLoader) else (x, y)
+        model = independent_copy(self, shared=self.variational_parameters()).eval()
         if group is None and isinstance(x, Tensor | np.ndarray) and 0 in x.shape[:1] and 0 in getattr(y, "shape", ()):
-            return independent_copy(with_weights(self, weights.full_rank().map(Tensor.double))).eval()
-        with evaluating(self):
-            if noise is None:
-                weights = laplace_update(weights, *stream_under(likelihood, self, data, chunk_size, group))
-            else:
-                weights = Stream(self, data, noise, chunk_size, group).posterior(weights.full_rank())
-        result = with_weights(self, weights)
-        return independent_copy(result, shared=result.variational_parameters()).eval()
+            weights = weights.full_rank().map(Tensor.double)
+        elif noise is None:
+            weights = laplace_update(weights, *stream_under(likelihood, model, data, chunk_size, group))
+        else:
+            weights = Stream(model, data, noise, chunk_size, group).posterior(weights.full_rank())
+        return with_weights(model, weights)
 
     @torch.no_grad()
     def sample_functions(self, num_samples: int, *, generator: torch.Generator | None = None) -> nn.Module:

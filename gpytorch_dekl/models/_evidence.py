@@ -14,7 +14,7 @@ from gpytorch.kernels import Kernel
 from linear_operator import to_dense
 from torch import Tensor
 
-from .._gpytorch.kernels import KernelSum
+from .._gpytorch.kernels import KernelSum, centred
 from .._gpytorch.parameters import FreeParameters
 from .._gpytorch.priors import log_priors
 from .._utils.minimize import minimize
@@ -55,12 +55,13 @@ def fit_kernel(
     usual_noise: float = USUAL_NOISE,
     tasks: Tensor | None = None,
     tied: Sequence[int] | None = None,
-    lengthscales: Collection[Tensor] | None = None,
+    lengthscales: Collection[Tensor] = (),
 ) -> KernelFit:
     """Fit a float64 kernel with a variance of about 1 in place. Its present parameters are the median of their prior.
 
     Args:
-        kernel: k. Any priors of its own count too.
+        kernel: k. One of this library has only length scales. A user's comes in a :class:`KernelSum`. Its priors count
+            too, and its functions are centred, as their level is free.
         x: Its inputs, ``(N, D)``.
         y: Standardised targets ``(N, T)``, which share the kernel.
         precision: w, with 0 for a missing target: ``(N, T)``, or ``(N, 1)`` if the targets share their noise too.
@@ -68,16 +69,16 @@ def fit_kernel(
         usual_noise: The median of the prior of σ². It decides where few rows cannot tell noise from wiggles.
         tasks: Rows of different tasks ``(N,)`` are of independent functions.
         tied: A number from 0 for each parameter. Those with the same number move together.
-        lengthscales: For a kernel of the user's, those of its parameters that are length scales and start at the
-            columns' spread. By default all parameters are.
+        lengthscales: Those parameters of a user's kernel that are length scales, and start at the columns' spread.
     """
     # The cubic cost of the sample stays a small part of the linear cost of training. A user's kernel has more to learn.
-    size = min(250 + len(x) // 30, _MAX_ROWS) if lengthscales is None else _MAX_ROWS
+    is_built_in = not isinstance(kernel, KernelSum)
+    size = min(250 + len(x) // 30, _MAX_ROWS) if is_built_in else _MAX_ROWS
     tasks = x.new_zeros(len(x)) if tasks is None else tasks
     x, y, precision, tasks = sample_for_kernel(x, y, precision, tasks[:, None], size=size, generator=generator)
     are_related, parameters = tasks == tasks.mT, FreeParameters(kernel)
     median = parameters.read(like=x)
-    is_lengthscale = torch.ones_like(median) if lengthscales is None else parameters.mask(lengthscales, like=x)
+    is_lengthscale = torch.ones_like(median) if is_built_in else parameters.mask(lengthscales, like=x)
     own_stddev = torch.where(is_lengthscale > 0, 1, _WIDE_STDDEV)
     tied = list(range(len(median)) if tied is None else tied)
     sizes = [1, len(set(tied)), 1, precision.size(-1)]
@@ -92,7 +93,8 @@ def fit_kernel(
         """Return the covariance of f, the noise variances, and the log density of the parameters."""
         values, (signal, noise) = unpack(raw)
         with parameters.replaced_by(values):
-            covariance = signal * are_related * to_dense(kernel.forward(x, x))
+            covariance = to_dense(kernel.forward(x, x))
+            covariance = signal * are_related * covariance if is_built_in else signal * centred(covariance) + 1
             log_prior = sum(log_priors(part, 1) for part in getattr(kernel, "kernels", ())) - 0.5 * raw.square().sum()
         return covariance, (noise / precision.clamp_min(LEAST_NOISE)).where(precision > 0, 1 / LEAST_NOISE), log_prior
 
@@ -108,7 +110,7 @@ def fit_kernel(
 
     starts = torch.stack([start(*pair) for pair in _STARTS])
     best = starts[torch.stack([loss(raw) for raw in starts]).argmin()]
-    if lengthscales is None:
+    if is_built_in:
         best = minimize(loss, best, max_steps=50)
     else:  # The rows may determine a period a thousand times as well as a variance, so each gets its own unit.
         unit = (1 + _fisher_information(prior, best, generator)).rsqrt()

@@ -13,6 +13,7 @@ from gpytorch.constraints import GreaterThan
 from gpytorch.kernels import Kernel, MaternKernel
 from linear_operator import to_dense
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from .._data.copies import first_copies
 from .._gpytorch.kernels import KernelSum
@@ -70,10 +71,13 @@ class KernelFeatures(nn.Module):
     Attributes:
         exponent: The power to which the missed variance is taken where it is below 1. For a kernel of variance 1, that
             makes it smaller near the landmarks, and leaves it whole far from them.
+        center: The mean of φ, if that is taken off. One constant feature then follows φ and gives the level, so a
+            linear kernel need not pass through the origin of x.
     """
 
     landmarks: Tensor
     exponent: Tensor
+    center: Tensor | None
     whitening: Tensor
 
     def __init__(self, kernel: Kernel | KernelSum, landmarks: Tensor, spread: FourierFeatures) -> None:
@@ -84,11 +88,16 @@ class KernelFeatures(nn.Module):
                 delattr(owner, name)
                 owner.register_buffer(name, parameter.detach())
         self.in_features, self.num_landmarks = landmarks.size(-1), len(landmarks)
-        self.out_features = len(landmarks) + spread.out_features
         self.register_buffer("landmarks", landmarks.double())
         self.register_buffer("exponent", self.landmarks.new_ones(()))
+        self.register_buffer("center", None)
         self.register_load_state_dict_post_hook(KernelFeatures._factorize)
         self._factorize()
+
+    @property
+    def out_features(self) -> int:
+        """The number of all features."""
+        return self.num_landmarks + (self.center is not None) + self.spread.out_features
 
     @classmethod
     def of_size(
@@ -125,7 +134,7 @@ class KernelFeatures(nn.Module):
     def of_any(
         cls, kernel: KernelSum, x: Tensor, noise: Tensor | float, generator: torch.Generator, *, keeps_rows: bool
     ) -> "KernelFeatures":
-        """Return the features of a kernel with a mean variance of 1, whose length scales are not known.
+        """Return the features of a kernel whose functions vary by about 1, and whose length scales are not known.
 
         With ``keeps_rows``, the landmarks are rows of the sample x, as not every kernel makes sense between rows.
         """
@@ -140,7 +149,9 @@ class KernelFeatures(nn.Module):
         gaps = torch.cdist(points, points).fill_diagonal_(torch.inf).amin(-1)
         spread = FourierFeatures(x.size(-1), 2 * (_MAX_LANDMARKS // 3), generator=generator).to(x)
         spread.frequency *= rate / gaps[gaps > 0].median().nan_to_num(1, posinf=1)
-        return cls(kernel, landmarks, spread)
+        block = cls(kernel, landmarks, spread)
+        block.center = block.nystrom(x)[0].mean(0)
+        return block
 
     def forward(self, x: Tensor) -> Tensor:
         """Compute the features, in the dtype of x."""
@@ -152,7 +163,8 @@ class KernelFeatures(nn.Module):
 
     def nystrom(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return φ(x) ``(..., N, M)`` and the variance that it misses ``(..., N, 1)``, for float64 rows."""
-        return _nystrom(self.kernel, self.landmarks, self.whitening, x)
+        features, missed = _nystrom(self.kernel, self.landmarks, self.whitening, x)
+        return features if self.center is None else pad(features - self.center, (0, 1), value=1), missed
 
     def _factorize(self, *_: object) -> None:
         """L⁻ᵀ would be most of a state, so it is computed again from that."""
@@ -173,7 +185,9 @@ def fourier_features(kernel: Kernel, num_features: int, generator: torch.Generat
 def _whitening(kernel: Kernel | KernelSum, landmarks: Tensor) -> Tensor:
     """Return L⁻ᵀ. A block that is about to load its state may have no valid one."""
     identity = torch.eye(len(landmarks)).to(landmarks)
-    root = torch.linalg.cholesky_ex(to_dense(kernel.forward(landmarks, landmarks)) + _JITTER * identity).L
+    covariance = to_dense(kernel.forward(landmarks, landmarks))
+    rounding = len(landmarks) * torch.finfo(covariance.dtype).eps * covariance  # A linear kernel may be huge.
+    root = torch.linalg.cholesky_ex(covariance + (_JITTER + rounding) * identity).L
     return torch.linalg.solve_triangular(root.mT, identity, upper=True)
 
 

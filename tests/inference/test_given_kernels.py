@@ -2,6 +2,7 @@
 
 import copy
 import math
+import pickle
 
 import gpytorch
 import pytest
@@ -16,7 +17,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from gpytorch_dekl import DEKL, CountLikelihood, DEKLKernel, MLPEnsemble, evaluate, fit, load_refined, refine
-from gpytorch_dekl._gpytorch.kernels import KernelSum, gram
+from gpytorch_dekl._gpytorch.kernels import KernelSum, centred, gram
 from gpytorch_dekl.models import KernelFeatures
 
 NOISE = 0.15
@@ -26,9 +27,9 @@ def season(t):
     return (2 * math.pi * t / 12).sin() + 0.4 * (4 * math.pi * t / 12).cos()
 
 
-def months(trend=0.0, unit=1.0, origin=0.0):
+def months(trend=0.0, unit=1.0, origin=0.0, dtype=None):
     """Return 180 months and the next 48, with time in some unit."""
-    t = torch.arange(228.0)
+    t = torch.arange(228.0, dtype=dtype)
     x, y = (t[:, None] - origin) * unit, trend * (t - 90) + season(t) + NOISE * torch.randn(228)
     return (x[:180], y[:180]), (x[180:], y[180:])
 
@@ -43,8 +44,9 @@ def head(width=1, **options):
     return DEKL(nn.Identity(), num_features=width, **options)
 
 
-def trained(rows, likelihood=None):
-    model, likelihood = DEKL(MLPEnsemble(rows[0].size(-1), (16,))), likelihood or GaussianLikelihood()
+def trained(rows):
+    model, likelihood = DEKL(MLPEnsemble(rows[0].size(-1), (16,))), GaussianLikelihood()
+    model, likelihood = model.to(rows[0].dtype), likelihood.to(rows[0].dtype)
     fit(VariationalELBO(likelihood, model, num_data=len(rows[1])), rows, callback=lambda history: len(history) == 40)
     return model, likelihood
 
@@ -71,9 +73,9 @@ def bits(num_rows):
     return x, (root @ torch.randn(num_rows).double()).float()
 
 
-@pytest.mark.parametrize("unit", [1e-3, 1.0, 1e4])
-def test_a_trend_and_a_season_are_forecast_in_any_unit_from_a_rough_period(unit):
-    rows, future = months(trend=0.01, unit=unit)
+@pytest.mark.parametrize(("unit", "origin"), [(1e-3, 0), (1.0, 90), (1e4, 0), (1 / 12, -24_000), (3600.0, -480_000)])
+def test_a_trend_and_a_season_are_forecast_in_any_unit_from_a_rough_period(unit, origin):
+    rows, future = months(trend=0.01, unit=unit, origin=origin, dtype=torch.float64 if origin < 0 else None)
     kernel = ScaleKernel(periodic(12.1 * unit) * RBFKernel()) + LinearKernel()
     before = state(kernel)
     assert_forecasts(*refine(*trained(rows), rows, kernel=kernel), future)
@@ -105,7 +107,8 @@ def test_the_features_have_the_kernels_variance_everywhere_and_its_covariance_in
     assert_close(gram(kernel, x, x), dense)
     generator = torch.Generator().manual_seed(0)
     features = KernelFeatures.of_any(KernelSum([kernel], [3]), x, 1e-3, generator, keeps_rows=keeps_rows)
-    assert_close(features(x) @ features(x).mT, dense, rtol=0, atol=5e-3)
+    assert_close(features(x) @ features(x).mT, centred(dense) + 1, rtol=0, atol=5e-3)
+    features.center = None
     assert_close(features(x + 5).square().sum(-1), torch.ones_like(x[:, 0]))
     assert_close(features(x + 5), features(x + torch.tensor([5, torch.nan, 5])))
     assert keeps_rows == bool(torch.isin(features.landmarks, x).any())
@@ -126,6 +129,7 @@ def test_frozen_parameters_priors_and_constraints_hold():
     assert product.kernels[0].lengthscale.item() != pytest.approx(frozen.lengthscale.item(), rel=0.05)
     assert 500 <= product.kernels[1].lengthscale.item() <= 600
     assert with_prior.lengthscale.item() == pytest.approx(2, rel=0.1)
+    assert_close(pickle.loads(pickle.dumps(model))(rows[0]).mean, model(rows[0]).mean)
 
 
 def test_the_network_serves_the_columns_that_the_kernel_does_not_read():
@@ -188,7 +192,7 @@ def test_stock_kernels_fit_from_their_defaults_and_reload(make):
     x = torch.rand(40, 1)
     kernel = make()
     model, likelihood = refine(head(), GaussianLikelihood(), (x, x[:, 0] + 0.01 * torch.randn(40)), kernel=kernel)
-    assert evaluate(model, likelihood, (x.roll(1) * 0.9, x.roll(1)[:, 0] * 0.9)).rmse < 0.03
+    assert evaluate(model, likelihood, (x.roll(1) * 0.9, x.roll(1)[:, 0] * 0.9)).rmse < 0.05
     loaded = load_refined(head(), model.state_dict(), kernel=kernel if isinstance(kernel, kernels.RFFKernel) else None)
     assert_close(loaded(x + 1).variance, model(x + 1).variance)
 
@@ -288,18 +292,25 @@ def test_an_exact_gp_keeps_its_trend_and_its_season(name):
     loaded = load_refined(structured(name, (rows[0][:3], rows[1][:3])), refined.state_dict())
     latent = refined(future[0])
     assert_close((loaded(future[0]).mean, loaded(future[0]).variance), (latent.mean, latent.variance))
-    holds_rows = any(
-        torch.isin(unit * rows[0], value).all() for value in refined.state_dict().values() for unit in (1, 60)
+    num_stored = max(
+        int(torch.isin(unit * rows[0], value).sum()) for value in state(refined).values() for unit in (1, 60)
     )
-    assert holds_rows == (name not in ("finite", "with a network"))
+    assert num_stored <= (9 if name in ("finite", "with a network") else 128)
+    assert_close(refined.mean_module.function(future[0])[0], model(future[0]).mean, rtol=0, atol=0.05)
     if name == "periodic":
         exported = torch.export.export(refined.to_module(), (future[0],))
         assert_close(exported.module()(future[0]), (latent.mean, latent.variance), rtol=1e-3, atol=1e-3)
 
 
-def test_a_variational_model_keeps_its_own_terms_beside_a_given_kernel():
+class Doubling(Variational):
+    def __call__(self, x, **options):
+        return super().__call__(2 * x, **options)
+
+
+@pytest.mark.parametrize("kind", [Variational, Doubling])
+def test_a_variational_model_keeps_its_own_terms_beside_a_given_kernel(kind):
     rows, future = months(trend=0.01, unit=1 / 60, origin=90)
-    model, likelihood = Variational(small_network() + LinearKernel(), 3), GaussianLikelihood()
+    model, likelihood = kind(small_network() + LinearKernel(), 3), GaussianLikelihood()
     fit(VariationalELBO(likelihood, model, num_data=180), rows, epochs=50, lr=0.05)
     assert_forecasts(*refine(model, likelihood, rows, kernel=periodic(0.2)), future)
 

@@ -98,6 +98,21 @@ def test_more_labels_give_over_half_of_the_gain_of_refining_again():
     assert_close(dekl.load_refined(head, in_rounds.state_dict())(x).variance, in_rounds(x).variance)
 
 
+@pytest.mark.parametrize("num_classes", [None, 3])
+def test_labels_beyond_the_old_range_count_where_they_are(num_classes):
+    labels = torch.arange(90) % (num_classes or 2)
+    x, far = torch.eye(3, 2)[labels] * 3 + torch.randn(90, 2), 10 + torch.randn(60, 2)
+    likelihood = dekl.CategoricalLikelihood(3) if num_classes else likelihoods.BernoulliLikelihood()
+    model, likelihood = refine(DEKL(nn.Identity(), num_features=2, num_outputs=num_classes), likelihood, (x, labels))
+    before, ones = state(model), torch.ones(60, dtype=torch.long)
+    updated = model.condition(far, ones, likelihood=likelihood)
+    here, opposite, remote = (likelihood(updated(by * far)).log_prob(ones.float()).exp().mean() for by in (1, -1, 50))
+    assert here > 0.85
+    assert opposite < 0.7
+    assert remote.item() == pytest.approx(1 / (num_classes or 2), abs=0.05)
+    assert_close(state(model), before)
+
+
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [
