@@ -1,24 +1,29 @@
-"""Scores of Gaussian predictions."""
+"""The library's scores, as the columns of the result files."""
 
 import math
 
-import torch
 from torch import Tensor
+from torch.distributions import Normal
+
+from gpytorch_dekl import Scores
 
 
-def regression_scores(mean: Tensor, variance: Tensor, y: Tensor, y_scale: Tensor | float = 1.0) -> dict[str, float]:
+def in_own_units(scores: Scores, y_scale: Tensor | float = 1.0) -> dict[str, float]:
     """Return the RMSE and NLL in the target's own units (Appendix D), and the coverage of the 95% interval.
 
     Args:
-        mean: The predicted means of the standardised targets.
-        variance: The predicted variances, with the noise.
-        y: The standardised targets.
+        scores: The scores on the standardised targets.
         y_scale: What the targets were divided by.
     """
-    error, stddev = ((y - mean) * y_scale).detach(), (variance.sqrt() * y_scale).detach()
-    z = error / stddev
-    return {
-        "rmse": error.square().mean().sqrt().item(),
-        "nll": (0.5 * z.square() + stddev.log()).mean().item() + 0.5 * math.log(2 * math.pi),
-        "coverage": (z.abs() < torch.special.ndtri(torch.tensor(0.975))).float().mean().item(),
-    }
+    return {"rmse": scores.rmse * float(y_scale), "nll": scores.nll + math.log(y_scale), "coverage": scores.coverage}
+
+
+def regression_scores(mean: Tensor, variance: Tensor, y: Tensor, y_scale: Tensor | float = 1.0) -> dict[str, float]:
+    """Return :func:`in_own_units` for Gaussian predictions. The variance includes the noise."""
+    # A peer that diverges scores NaN, and does not end the benchmark.
+    return in_own_units(Scores.of(Normal(mean, variance.sqrt(), validate_args=False), y), y_scale)
+
+
+def class_columns(scores: Scores) -> dict[str, float]:
+    """Return the accuracy, the log loss and the calibration error."""
+    return {"accuracy": scores.accuracy, "nll": scores.nll, "calibration error": scores.calibration_error}

@@ -18,6 +18,7 @@ from sklearn.linear_model import LogisticRegression, RidgeCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
+from examples.benchmarks.real_tables import log_loss
 from examples.benchmarks.runs import make_benchmark_parser
 from examples.benchmarks.table_peers import Task, without_dates
 from examples.results_file import ResultsFile, save_table
@@ -74,8 +75,8 @@ def score(method: str, task: Task, y: np.ndarray, seed: int) -> dict[str, float]
     model = build(method, task, seed).fit(task.x, task.y)
     found = {"error": np.nan, "coverage": np.nan, "seconds": time.process_time() - start}
     if task.num_classes:
-        probabilities = (model.predict_proba(task.test_x) * (y[:, None] == model.classes_)).sum(1)
-        return found | {"error": -np.log(probabilities.clip(1e-6)).mean()}
+        columns = model.classes_[:, None] == np.arange(task.num_classes)  # The training rows may lack a class.
+        return found | {"error": log_loss(model.predict_proba(task.test_x) @ columns, y)}
     if method == "DEKL":
         low, high = model.predict_interval(task.test_x, 0.9)
         found["coverage"] = np.mean((low <= y) & (y <= high))

@@ -2,30 +2,24 @@
 
 import time
 
-import numpy as np
 import pandas as pd
 import torch
 from sklearn import datasets
 from sklearn.ensemble import HistGradientBoostingClassifier
-from sklearn.metrics import log_loss
 from sklearn.model_selection import StratifiedKFold, cross_val_predict
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
+from torch.distributions import Categorical
 
 from examples.benchmarks.runs import make_benchmark_parser
+from examples.metrics import class_columns
 from examples.results_file import ResultsFile, save_table, side_by_side
+from gpytorch_dekl import Scores
 from gpytorch_dekl.sklearn import DEKLClassifier
 
 DATASETS = ("iris", "wine", "breast_cancer", "digits")
-
-
-def calibration_error(probabilities: np.ndarray, labels: np.ndarray) -> float:
-    """Return the mean gap between confidence and accuracy, over ten equal bins of confidence."""
-    confidence = probabilities.max(-1)
-    gaps = np.bincount((10 * confidence).astype(int).clip(max=9), confidence - (probabilities.argmax(-1) == labels))
-    return np.abs(gaps).sum() / len(labels)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -47,13 +41,9 @@ def main(argv: list[str] | None = None) -> None:
         start, folds = time.process_time(), StratifiedKFold(shuffle=True, random_state=0)
         with threadpool_limits(1):
             probabilities = cross_val_predict(methods[method], X, y, cv=folds, method="predict_proba")
-        scores = {
-            "accuracy": (probabilities.argmax(-1) == y).mean(),
-            "nll": log_loss(y, probabilities),
-            "calibration error": calibration_error(probabilities, y),
-            "seconds": round((time.process_time() - start) / folds.n_splits, 1),
-        }
-        results.append([{**key, **settings, **scores}])
+        seconds = round((time.process_time() - start) / folds.n_splits, 1)
+        scores = Scores.of(Categorical(torch.from_numpy(probabilities)), torch.from_numpy(y))
+        results.append([{**key, **settings, **class_columns(scores), "seconds": seconds}])
     runs = pd.DataFrame(results.find()).set_index(["data", "method"])
     cells = runs["nll"].map("{:.3f}".format) + runs["seconds"].map(" ({:.1f} s)".format)
     save_table(side_by_side(cells).reset_index(), args.output / "classification.md")

@@ -13,9 +13,9 @@ from gpytorch.mlls import VariationalELBO
 from examples.benchmarks.refinement import DATASETS, PLAIN
 from examples.benchmarks.runs import make_benchmark_parser
 from examples.datasets import load_uci, standard_splits, standardize
-from examples.metrics import regression_scores
+from examples.metrics import in_own_units
 from examples.results_file import ResultsFile, save_table
-from gpytorch_dekl import DEKL, MLPEnsemble, fit, refine
+from gpytorch_dekl import DEKL, MLPEnsemble, evaluate, fit, refine
 
 ALL, OVERFITTED = "All rows", "300 rows, 400 epochs"
 # The training rows of each setting.
@@ -43,13 +43,8 @@ def scores(dataset: str, split: int, setting: str, steps: int | None) -> Iterato
     for method in ("fit", "refine"):
         model, likelihood = refine(model, likelihood, rows) if method == "refine" else (model, likelihood)
         seconds = time.process_time() - start
-        with torch.no_grad():
-            prediction = likelihood(model(test_x))
-        yield {
-            "method": method,
-            **regression_scores(prediction.mean, prediction.variance, test_y, y_scale),
-            "seconds": seconds,
-        }
+        found = in_own_units(evaluate(model, likelihood, (test_x, test_y)), y_scale)
+        yield {"method": method, **found, "seconds": seconds}
 
 
 def report(runs: pd.DataFrame, folder: Path) -> None:

@@ -9,6 +9,7 @@ from examples.benchmarks.accuracy import FORMATS
 from examples.benchmarks.peers import STRESSED
 from examples.benchmarks.runs import make_benchmark_parser, record, score
 from examples.datasets import Split, load_uci, standard_splits, standardize
+from examples.metrics import regression_scores
 from examples.results_file import ResultsFile, save_figure, save_table, side_by_side
 from gpytorch_dekl.plotting import plot_prediction
 
@@ -36,9 +37,9 @@ def curve_scores(name: str, data: Split, mean: torch.Tensor, variance: torch.Ten
     """Return the coverage of the gap, and the mean deviation outside it over the true noise."""
     low, high = CURVES[name][1]
     in_gap = (low < GRID) & (high > GRID)
-    covered = (data.test_y - mean).abs() < 1.96 * variance.sqrt()
+    coverage = regression_scores(mean[in_gap], variance[in_gap], data.test_y[in_gap])["coverage"]
     ratio = variance[~in_gap].sqrt().mean() * data.y_scale / NOISE_STDDEV
-    return {"coverage": covered[in_gap].float().mean().item(), "ratio": ratio.item()}
+    return {"coverage": coverage, "ratio": ratio.item()}
 
 
 def curve_table(results: ResultsFile) -> pd.DataFrame:

@@ -15,14 +15,23 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import GridSearchCV, ShuffleSplit
 from torch import Tensor, nn
 
-from examples.benchmarks.classification import calibration_error
 from examples.benchmarks.runs import make_benchmark_parser
 from examples.datasets import load_mnist
-from examples.metrics import regression_scores
+from examples.metrics import class_columns, in_own_units, regression_scores
 from examples.results_file import ResultsFile, save_table
 from examples.sentences import banking_questions, embed
 from examples.tables import load_table
-from gpytorch_dekl import DEKL, CategoricalLikelihood, DeepEnsemble, Ensemble, EnsembleLogLikelihood, fit, refine
+from gpytorch_dekl import (
+    DEKL,
+    CategoricalLikelihood,
+    DeepEnsemble,
+    Ensemble,
+    EnsembleLogLikelihood,
+    Scores,
+    evaluate,
+    fit,
+    refine,
+)
 
 Predict = Callable[[Tensor], Tensor]
 NUM_SEEN_DIGITS = 7
@@ -38,9 +47,7 @@ def class_scores(method: str, train: Callable[[], Predict], x: Tensor, labels: T
     is_novel = [False] * len(x) + [True] * len(unseen)
     return {
         "method": method,
-        "accuracy": (seen.probs.argmax(-1) == labels).float().mean().item(),
-        "nll": -seen.log_prob(labels).mean().item(),
-        "calibration error": calibration_error(seen.probs.numpy(), labels.numpy()),
+        **class_columns(Scores.of(seen, labels)),
         "AUROC for unseen classes": roc_auc_score(is_novel, torch.cat([seen.entropy(), novel.entropy()])),
         "seconds": seconds,
     }
@@ -165,8 +172,7 @@ def molecules(name: str, seed: int, steps: int | None) -> Iterator[dict]:
     train, test = torch.randperm(len(y)).tensor_split([round(0.8 * len(y))])
     head = DEKL(nn.Identity(), num_features=x.size(-1))
     model, likelihood = refine(head, GaussianLikelihood(), (x[train], y[train]))
-    prediction = likelihood(model(x[test]))
-    yield {"method": "Refined head", **regression_scores(prediction.mean, prediction.variance, y[test])}
+    yield {"method": "Refined head", **in_own_units(evaluate(model, likelihood, (x[test], y[test])))}
     tanimoto = GaussianProcessRegressor(1.0 * Tanimoto() + kernels.WhiteKernel(0.1), normalize_y=True)
     for method, peer in {"`BayesianRidge`": BayesianRidge(), "Tanimoto GP": tanimoto}.items():
         peer.fit(x[train].double().numpy(), y[train].double().numpy())

@@ -14,12 +14,11 @@ from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from examples.benchmarks.classification import calibration_error
 from examples.benchmarks.measure import isolated
 from examples.benchmarks.runs import make_benchmark_parser
 from examples.benchmarks.trained_networks import PROBLEMS, Classifier, Problem, trained
 from examples.results_file import ResultsFile, save_table
-from gpytorch_dekl import CategoricalLikelihood, refine
+from gpytorch_dekl import CategoricalLikelihood, Scores, refine
 
 Predict = Callable[[Any], Tensor]
 FULL_KRONECKER = "Laplace, all layers"
@@ -100,9 +99,10 @@ def prepare(name: str, method: str, seed: int, epochs: int | None, folder: Path)
             torch.distributions.Categorical(each) for each in (probabilities, on_all(predict, problem.unseen)[0])
         )
         is_novel = [False] * len(labels) + [True] * len(novel.probs)
+        scores = Scores.of(seen, labels)
         return {
-            "nll": -seen.log_prob(labels).mean().item(),
-            "calibration error": calibration_error(probabilities.numpy(), labels.numpy()),
+            "nll": scores.nll,
+            "calibration error": scores.calibration_error,
             "AUROC": roc_auc_score(is_novel, torch.cat([seen.entropy(), novel.entropy()])),
             "seconds": fitted - start,
             "ms a row": predicting,

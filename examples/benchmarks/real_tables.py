@@ -5,11 +5,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
+from torch.distributions import Categorical
 
 from examples.benchmarks.runs import make_benchmark_parser
 from examples.benchmarks.table_peers import LEVELS, METHODS, Prediction, Task
 from examples.results_file import ResultsFile, save_table
 from examples.tables import CLASSIFICATION_TABLES, REGRESSION_TABLES, load_table
+from gpytorch_dekl import Scores
 
 SAMPLE_SIZE = 6000
 # The largest tables are also run whole, by the quicker methods.
@@ -33,6 +35,11 @@ def crps(quantiles: np.ndarray, y: np.ndarray) -> float:
     return 2 * np.maximum(LEVELS * errors, (LEVELS - 1) * errors).mean()
 
 
+def log_loss(probabilities: np.ndarray, y: np.ndarray) -> float:
+    """Every class gets a probability of at least 1e-6, so that no single row decides the mean."""
+    return Scores.of(Categorical(torch.tensor(probabilities.clip(1e-6))), torch.tensor(y)).nll
+
+
 def coverage(quantiles: np.ndarray, y: np.ndarray, level: float) -> float:
     low, high = (quantiles[:, np.isclose(LEVELS, (1 + sign * level) / 2).argmax()] for sign in (-1, 1))
     return np.mean((low <= y) & (y <= high))
@@ -42,7 +49,7 @@ def scores(prediction: Prediction, y: np.ndarray) -> dict[str, float]:
     values, quantiles = prediction.values, prediction.quantiles
     found = dict.fromkeys([*METRICS, "90%", "50%"], np.nan) | {"seconds": prediction.seconds}
     if values.ndim == 2:
-        return found | {"log loss": -np.log(values[np.arange(len(y)), y].clip(1e-6)).mean()}
+        return found | {"log loss": log_loss(values, y)}
     if quantiles is not None:
         found |= {"crps": crps(quantiles, y), "90%": coverage(quantiles, y, 0.9), "50%": coverage(quantiles, y, 0.5)}
     return found | {"rmse": np.sqrt(np.mean((values - y) ** 2))}

@@ -125,7 +125,7 @@ def score(adapt: Adapt, task: Task, shots: int) -> dict[str, float]:
     """Adapt to a task's first rows, and predict the others. The RMSE is in the task's own units."""
     x, y = task
     mean, variance = adapt(x[:shots], y[:shots], x[shots:])
-    return {"rows": shots, **regression_scores(mean.detach(), variance.detach(), y[shots:])}
+    return {"rows": shots, **regression_scores(mean, variance, y[shots:])}
 
 
 def few_shots(name: str, number: int, methods: list[str]) -> Iterator[dict]:
@@ -190,8 +190,8 @@ def searches(number: int, seed: int) -> Iterator[dict]:
     order = torch.randperm(len(y))
     for method, ((points, values), fit) in methods.items():
         torch.manual_seed(seed)
-        mean, _ = moments(fit(points[order[:20]], values[order[:20], None]), points[order[20:]])
-        rmse = (mean - values[order[20:]]).square().mean().sqrt().item()
+        mean, variance = moments(fit(points[order[:20]], values[order[:20], None]), points[order[20:]])
+        rmse = regression_scores(mean, variance, values[order[20:]])["rmse"]
         yield {"method": method, "experiments": experiments((points, values), fit, seed), "rmse": rmse}
 
 

@@ -5,12 +5,11 @@ import torch
 from torch import Tensor, nn
 
 from examples.datasets import load_mnist, load_olivetti
-from examples.metrics import regression_scores
-from examples.paper.methods import predict
+from examples.metrics import in_own_units
 from examples.paper.supplement import train
 from examples.results_file import ResultsFile, make_parser, save_table
 from examples.stock_dkl import SparseGP
-from gpytorch_dekl import DEKL, DeepEnsemble, Ensemble
+from gpytorch_dekl import DEKL, DeepEnsemble, Ensemble, evaluate
 
 METHODS = ("CNN", "DKL-RBF", "DEKL")
 IMAGE_SHAPE = (1, 28, 28)
@@ -70,7 +69,7 @@ def main(argv: list[str] | None = None) -> None:
             if not results.find(settings, task=task, method=method):
                 torch.manual_seed(0)
                 mll, seconds = train(build(method, widths), data, validation, epochs=args.epochs, batch_size=64)
-                scores = regression_scores(*predict(mll, test[0]), test[1], y_scale)
+                scores = in_own_units(evaluate(mll.model, mll.likelihood, test), y_scale)
                 results.append([{"task": task, "method": method, **settings, **scores, "seconds": round(seconds)}])
     save_table(pd.DataFrame(results.find()).drop(columns=list(settings)).round(2), args.output / "convnets.md")
 

@@ -9,12 +9,12 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 from torch.distributions import Normal
 
-from examples.metrics import regression_scores
+from examples.metrics import in_own_units
 from examples.paper.methods import predict
 from examples.paper.supplement import Rows, train
 from examples.results_file import ResultsFile, make_parser, save_figure, save_table
 from examples.stock_dkl import SparseGP
-from gpytorch_dekl import DEKL, MLPEnsemble
+from gpytorch_dekl import DEKL, MLPEnsemble, evaluate
 from gpytorch_dekl.plotting import plot_prediction
 
 METHODS = ("RBF GP", "SM GP", "DKL-SM", "DEKL")
@@ -73,7 +73,7 @@ def main(argv: list[str] | None = None) -> None:
         mean, variance = predict(mll, INPUT_SCALE * grid[:, None].to(test[0]))
         points = zip(grid.tolist(), mean.tolist(), variance.sqrt().tolist(), strict=True)
         curves.append([{"method": method, "x": x, "mean": m, "stddev": s} for x, m, s in points])
-        scores = regression_scores(*predict(mll, test[0]), test[1])
+        scores = in_own_units(evaluate(mll.model, mll.likelihood, test))
         results.append([{"method": method, **settings, **scores, "seconds": round(seconds)}])
 
     figure = Figure(figsize=(12, 6), layout="constrained")

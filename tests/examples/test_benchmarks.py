@@ -1,5 +1,6 @@
 """Every benchmark, at a tiny size."""
 
+import math
 import re
 from importlib.util import find_spec
 from pathlib import Path
@@ -168,6 +169,11 @@ def test_the_census_splits_a_table_in_both_orders(tmp_path):
     assert [*task.x.index, *task.test_x.index] == list(range(len(task.y) + len(y)))
 
 
+def test_a_class_that_was_ruled_out_costs_a_bounded_log_loss():
+    probabilities, labels = torch.eye(2).numpy(), torch.tensor([0, 0]).numpy()
+    assert real_tables.log_loss(probabilities, labels) == pytest.approx(math.log(1e6) / 2)
+
+
 def test_the_crps_of_a_point_is_its_absolute_error():
     assert real_tables.crps(torch.ones(2, 19).numpy(), torch.tensor([4, 0]).numpy()) == pytest.approx(2)
 
@@ -197,9 +203,9 @@ def test_middle_thirds_leave_a_gap_in_their_column():
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_classification(tmp_path):
     run(classification, tmp_path, "--datasets iris --steps 2")
-    assert len(pd.read_csv(tmp_path / "classification.csv")) == 3
-    probabilities = torch.tensor([[0.75, 0.25], [0.25, 0.75], [1, 0]]).numpy()
-    assert classification.calibration_error(probabilities, [0, 0, 0]) == pytest.approx(0.5 / 3)
+    runs = pd.read_csv(tmp_path / "classification.csv")
+    assert len(runs) == 3
+    assert list(runs) == list(pd.read_csv(RESULTS / "classification.csv"))
 
 
 @pytest.mark.parametrize("problem", ["Branin", pytest.param("Concrete", marks=needs_data("uci_concrete.txt"))])
