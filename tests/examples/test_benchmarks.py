@@ -18,6 +18,7 @@ from examples.benchmarks import (
     estimator_speed,
     gaps,
     heads,
+    kernels,
     large_fits,
     large_screen,
     likelihoods,
@@ -150,6 +151,16 @@ def test_the_heads_scores_and_kernel():
     scores = heads.class_scores("given", lambda: torch.clone, x, torch.tensor([0, 0]), torch.full((3, 2), 0.5))
     assert (scores["accuracy"], scores["AUROC for unseen classes"]) == (0.5, 1)
     assert heads.Tanimoto()(torch.tensor([[1, 1, 0], [0, 1, 1]]).numpy())[0].tolist() == [1, 1 / 3]
+
+
+@needs_data("bike_hour.csv")
+def test_the_kernels_benchmark_runs_every_method_once(tmp_path):
+    for _ in range(2):
+        run(kernels, tmp_path, "--studies Rentals --seeds 1 --steps 2 --heads 0")
+    runs = pd.read_csv(tmp_path / "kernels.csv")
+    assert runs["method"].tolist() == list(kernels.METHODS)
+    assert runs.notna().all(axis=None)
+    assert len((tmp_path / "kernels.md").read_text(encoding="utf-8").splitlines()) == 2 + len(runs)
 
 
 @needs_data("tables/german_credit.csv.gz", "tables/employee_salaries.csv.gz")
