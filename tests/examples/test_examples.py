@@ -26,6 +26,7 @@ NOTEBOOK_DATA = {
     "09": ["tables/banking77.csv.gz"],
     "10": ["mnist_5k.csv.gz"],
     "11": ["tables/buchwald_hartwig.csv.gz"],
+    "12": ["bike_hour.csv"],
 }
 
 
