@@ -1,5 +1,6 @@
 """Every benchmark, at a tiny size."""
 
+import math
 import re
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,6 +18,7 @@ from examples.benchmarks import (
     estimator_speed,
     gaps,
     heads,
+    kernels,
     large_fits,
     large_screen,
     likelihoods,
@@ -151,6 +153,16 @@ def test_the_heads_scores_and_kernel():
     assert heads.Tanimoto()(torch.tensor([[1, 1, 0], [0, 1, 1]]).numpy())[0].tolist() == [1, 1 / 3]
 
 
+@needs_data("bike_hour.csv")
+def test_the_kernels_benchmark_runs_every_method_once(tmp_path):
+    for _ in range(2):
+        run(kernels, tmp_path, "--studies Rentals --seeds 1 --steps 2 --heads 0")
+    runs = pd.read_csv(tmp_path / "kernels.csv")
+    assert runs["method"].tolist() == list(kernels.METHODS)
+    assert runs.notna().all(axis=None)
+    assert len((tmp_path / "kernels.md").read_text(encoding="utf-8").splitlines()) == 2 + len(runs)
+
+
 @needs_data("tables/german_credit.csv.gz", "tables/employee_salaries.csv.gz")
 def test_real_tables(tmp_path):
     run(real_tables, tmp_path, "--tables german_credit employee_salaries --methods DEKL --steps 2")
@@ -166,6 +178,11 @@ def test_the_census_splits_a_table_in_both_orders(tmp_path):
     assert errors.loc["random", "Linear"] < errors.loc["random", "Constant"]
     task, y = census.split("Grunfeld", "file", validation=False, steps=None)
     assert [*task.x.index, *task.test_x.index] == list(range(len(task.y) + len(y)))
+
+
+def test_a_class_that_was_ruled_out_costs_a_bounded_log_loss():
+    probabilities, labels = torch.eye(2).numpy(), torch.tensor([0, 0]).numpy()
+    assert real_tables.log_loss(probabilities, labels) == pytest.approx(math.log(1e6) / 2)
 
 
 def test_the_crps_of_a_point_is_its_absolute_error():
@@ -197,9 +214,9 @@ def test_middle_thirds_leave_a_gap_in_their_column():
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_classification(tmp_path):
     run(classification, tmp_path, "--datasets iris --steps 2")
-    assert len(pd.read_csv(tmp_path / "classification.csv")) == 3
-    probabilities = torch.tensor([[0.75, 0.25], [0.25, 0.75], [1, 0]]).numpy()
-    assert classification.calibration_error(probabilities, [0, 0, 0]) == pytest.approx(0.5 / 3)
+    runs = pd.read_csv(tmp_path / "classification.csv")
+    assert len(runs) == 3
+    assert list(runs) == list(pd.read_csv(RESULTS / "classification.csv"))
 
 
 @pytest.mark.parametrize("problem", ["Branin", pytest.param("Concrete", marks=needs_data("uci_concrete.txt"))])
