@@ -71,12 +71,12 @@ def rentals(seed: int) -> Problem:
         kernel = PeriodicKernel()
         kernel.period_length = period
         kernel.raw_period_length.requires_grad_(False)
-        return ScaleKernel(kernel)
+        return kernel
 
     def kernel() -> Kernel:
         weather = MaternKernel(nu=0.5)
         weather.lengthscale = 24
-        return periodic(24) + periodic(WEEK) + ScaleKernel(weather)
+        return ScaleKernel(periodic(24)) + ScaleKernel(periodic(24) * periodic(WEEK)) + ScaleKernel(weather)
 
     week = hours[:, 0] // WEEK
     return Problem(*standardized(hours, hires.log(), (week >= 0) & (week < 4), week == 4), kernel)
@@ -124,10 +124,10 @@ def all_houses(seed: int) -> Problem:
 
 # Each study's problem, and its number of seeds.
 STUDIES = {
-    "Rentals": (rentals, 5),
-    "ESOL": (partial(molecules, "esol"), 3),
+    "Rentals": (rentals, 4),
+    "ESOL": (partial(molecules, "esol"), 2),
     "FreeSolv": (partial(molecules, "freesolv"), 3),
-    "California, coordinates": (coordinates, 3),
+    "California, coordinates": (coordinates, 2),
     "California, all": (all_houses, 1),
 }
 

@@ -10,11 +10,13 @@ from collections import defaultdict
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from gpytorch.distributions import MultivariateNormal
 from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Distribution, Normal
 
+from .._utils.inputs import from_array
 from .._utils.random import seeded
 from ..likelihoods import without_nan
 
@@ -47,7 +49,7 @@ class Scores(NamedTuple):
 
     @classmethod
     @torch.no_grad()
-    def of(cls, prediction: Distribution, y: Tensor) -> "Scores":
+    def of(cls, prediction: Distribution, y: Tensor | np.ndarray) -> "Scores":
         """Score any of torch's distributions that has the shape of y, such as another library's predictions.
 
         One with a further first dimension is the even mixture over that.
@@ -57,7 +59,7 @@ class Scores(NamedTuple):
             1.0
         """
         tally = Tally()
-        tally.add(prediction, y)
+        tally.add(prediction, from_array(y))
         return tally.scores()
 
     def __repr__(self) -> str:
@@ -73,7 +75,7 @@ class Tally:
 
     def add(self, prediction: Any, y: Tensor) -> None:
         """Take what :meth:`Scores.of` does."""
-        if isinstance(prediction, MultivariateNormal):
+        if isinstance(prediction, MultivariateNormal | torch.distributions.MultivariateNormal):  # Each target alone.
             prediction = Normal(prediction.mean, prediction.variance.sqrt())
         shape = prediction.batch_shape + prediction.event_shape
         if y.shape not in (shape, shape[1:]):
