@@ -112,7 +112,7 @@ def exact_mll():
         (elbo, {"optimizer": torch.optim.Adam}, "optimiser instance"),
         (elbo, {"optimizer": torch.optim.SGD(nn.Linear(1, 1).parameters())}, "none of this objective's"),
         (lambda: with_likelihood(gaussian(0.1), num_outputs=2), {}, "num_outputs=2.*MultitaskGaussianLikelihood"),
-        (lambda: with_likelihood(likelihoods.PoissonLikelihood(), num_outputs=2), {}, "takes num_outputs=None"),
+        (lambda: with_likelihood(likelihoods.PoissonLikelihood(), num_outputs=2), {}, "per row and output"),
         (lambda: with_likelihood(likelihoods.MultitaskGaussianLikelihood(2)), {}, "takes num_outputs=2"),
         (lambda: with_likelihood(likelihoods.SoftmaxLikelihood(3, 3), num_outputs=2), {}, "takes num_outputs=3"),
         (lambda: with_likelihood(likelihoods.BernoulliLikelihood()), {}, "labels 0 and 1"),
@@ -146,7 +146,7 @@ def test_targets_that_would_broadcast_the_loss():
         (float("nan"), "got nan"),
         (torch.arange(60), "got 0"),
         (torch.ones(59), r"\(60,\); got shape \(59,\)"),
-        (None, "got NoneType"),
+        (None, "either noise= or likelihood="),
     ],
 )
 def test_bad_noise(noise, message):

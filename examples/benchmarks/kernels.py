@@ -187,7 +187,9 @@ def run(problem: Problem, method: str, steps: int | None) -> dict:
     """Return the scores, and the processor time of all the training."""
     with gpytorch.settings.fast_computations(False, False, False):  # The exact GP is then exact.
         start = time.process_time()
+        torch.set_flush_denormal(method == "SVGP")  # Its float32 kernel underflows, which is slow otherwise.
         model, likelihood = METHODS[method](problem, steps)
+        torch.set_flush_denormal(False)
         seconds = time.process_time() - start
         scores = evaluate(model, likelihood, tuple(part.numpy() for part in problem.test))
     return {"rmse": scores.rmse, "nll": scores.nll, "coverage": scores.coverage, "seconds": seconds}

@@ -19,13 +19,16 @@ _FAILURE_DEVIATIONS = 3.0
 _NOISE_SHARE = 0.1
 
 
-def failure_signs(y: Tensor, valid_range: Tensor | None, known: Tensor | None = None) -> Tensor:
+def failure_signs(
+    y: Tensor, valid_range: Tensor | None, known: Tensor | None = None, *, warns_of_far: bool = True
+) -> Tensor:
     """Return -1 for a failure below the ordinary outcomes ``(n, m)``, 1 for one above them, and else 0.
 
     Args:
         y: The outcomes, which may be NaN.
         valid_range: The user's ends ``(2, m)``. Without them, penalties are recognised, and each guess is announced.
         known: Further ordinary values, ``(K, m)``.
+        warns_of_far: Whether to announce a far value that is believed.
     """
     y = y.detach()
     if valid_range is not None:
@@ -41,7 +44,7 @@ def failure_signs(y: Tensor, valid_range: Tensor | None, known: Tensor | None = 
             "measurement, fit with a valid_range=(low, high) that includes it.",
             stacklevel=3,
         )
-    if is_far.any():
+    if warns_of_far and is_far.any():
         warnings.warn(
             f"The outcome {_first(y, is_far)} lies so far from the others that they will look alike. It is taken for a "
             "measurement. If it marks a failed run, fit with a valid_range=(low, high) that excludes it.",

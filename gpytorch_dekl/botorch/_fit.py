@@ -139,5 +139,7 @@ def _check_related(
             raise type(error)(f"In related[{number}]: {error}") from None
         if points.shape[1:] != x.shape[1:] or values.dim() != 2:
             raise ValueError(f"X of related[{number}] must have shape (n, {x.size(-1)}), got {tuple(points.shape)}.")
-        campaigns.append((points, values.masked_fill(failure_signs(values, valid_range) != 0, torch.nan)))
+        # In an earlier campaign, one good run among many poor ones is what there is to learn.
+        has_failed = failure_signs(values, valid_range, warns_of_far=False) != 0
+        campaigns.append((points, values.masked_fill(has_failed, torch.nan)))
     return campaigns

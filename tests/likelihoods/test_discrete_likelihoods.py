@@ -103,7 +103,7 @@ def test_the_bare_tensor_loss_equals_the_stock_elbo(name, batch_shape):
         (CategoricalLikelihood(3), 2, 0, "takes num_outputs=3"),
         (CategoricalLikelihood(3), 3, 3, "labels 0 to 2"),
         (CountLikelihood(), None, 0.5, "counts"),
-        (CountLikelihood(), 2, 1, "takes num_outputs=None"),
+        (CountLikelihood(), 2, 1, r"shape \(..., 5, 2\)"),
     ],
 )
 def test_bad_targets(likelihood, num_outputs, y, message):
