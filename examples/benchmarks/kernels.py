@@ -124,7 +124,7 @@ def all_houses(seed: int) -> Problem:
 
 # Each study's problem, and its number of seeds.
 STUDIES = {
-    "Rentals": (rentals, 4),
+    "Rentals": (rentals, 3),
     "ESOL": (partial(molecules, "esol"), 2),
     "FreeSolv": (partial(molecules, "freesolv"), 3),
     "California, coordinates": (coordinates, 2),
@@ -173,10 +173,12 @@ def svgp(problem: Problem, steps: int | None) -> Fitted:
     model = SparseGP(nn.Identity(), x[torch.randperm(len(x))[:NUM_INDUCING]], problem.kernel())
     model.variational_strategy.inducing_points.requires_grad_(problem.has_network)
     mll, num_batches = VariationalELBO(likelihood, model, num_data=len(y)), -(-len(y) // 1024)
+    if len(y) <= MAX_EXACT_ROWS:  # So many inducing points among so few rows break the Cholesky factor in float32.
+        mll, x, y = mll.double(), x.double(), y.double()
     epochs = steps or round(600 / num_batches)
     optimizer = torch.optim.Adam(mll.parameters(), lr=0.03)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs * num_batches)
-    fit(mll, problem.train, epochs=epochs, batch_size=1024, optimizer=optimizer, scheduler=scheduler)
+    fit(mll, (x, y), epochs=epochs, batch_size=1024, optimizer=optimizer, scheduler=scheduler)
     return model, likelihood
 
 
