@@ -2,8 +2,9 @@
 
 import copy
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TypeVar
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from types import CellType, FunctionType
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -25,11 +26,40 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 
 
 def independent_copy(module: Module, shared: Iterable[torch.Tensor] = ()) -> Module:
-    """Return a deep copy, also of layers that keep a computed weight, which torch refuses to copy with its graph."""
-    kept = (value for layer in module.modules() for value in vars(layer).values() if isinstance(value, torch.Tensor))
+    """Return a deep copy that stands alone, but for some shared tensors.
+
+    Torch's own would refuse a layer that keeps a computed weight with its graph. It would also share any closure, such
+    as a hook that writes to its network, which would then go on writing to the original.
+    """
+    layers = list(module.modules())
+    attributes = [value for layer in layers for value in vars(layer).values()]
+    hooks = [hook for layer in layers for hook in (*layer._forward_pre_hooks.values(), *layer._forward_hooks.values())]
+    closures = {each for each in (*attributes, *hooks) if isinstance(each, FunctionType) and each.__closure__}
+    own = set(map(id, layers + attributes)) if closures else set()
+    cells = {id(cell): cell for each in closures for cell in each.__closure__ or () if id(_contents(cell)) in own}
+    new_cells = {key: CellType() for key in cells}
+    copies: dict[int, Any] = {id(each): _with_cells(each, new_cells) for each in closures}
     with torch.inference_mode(False):
-        copies = {id(value): value.detach().clone() for value in kept if not value.is_leaf}
-        return copy.deepcopy(module, copies | {id(value): value for value in shared})
+        computed = [value for value in attributes if isinstance(value, torch.Tensor) and not value.is_leaf]
+        copies |= {id(value): value.detach().clone() for value in computed} | {id(value): value for value in shared}
+        result = copy.deepcopy(module, copies)
+        for key, cell in cells.items():
+            new_cells[key].cell_contents = copy.deepcopy(cell.cell_contents, copies)
+    return result
+
+
+def _contents(cell: CellType) -> object:
+    """Return what a closure's variable holds, or the cell itself if that has no value yet."""
+    with suppress(ValueError):
+        return cell.cell_contents
+    return cell
+
+
+def _with_cells(function: FunctionType, new_cells: dict[int, CellType]) -> FunctionType:
+    cells = tuple(new_cells.get(id(cell), cell) for cell in function.__closure__ or ())
+    twin = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, cells)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
 
 
 def frozen_copy(module: nn.Module) -> nn.Module:

@@ -22,9 +22,10 @@ from .._utils.modes import evaluating, independent_copy
 from .._utils.random import seeded
 from ..baselines import DeepEnsemble
 from ..likelihoods import CategoricalLikelihood, GaussianResponse, Response, normal_nodes
-from ._functions import NetworkMean, is_network
+from ._functions import NetworkMean
 from ._rows import check_data, class_batch
 from ._scores import NUM_DRAWS, Scores, Tally
+from ._trained import is_network
 
 
 @torch.no_grad()

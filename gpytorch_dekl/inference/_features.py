@@ -15,12 +15,13 @@ from .._utils.checks import check_computed
 from .._utils.inputs import Inputs, leaves
 from .._utils.layouts import Joined, RowsFirst
 from .._utils.random import fill_normal
-from ..learners import projection_for
-from ._functions import Trained
+from ..learners import Tangent, projection_for
+from ._checks import check_tangent
 from ._given_kernels import block_kernel, check_columns
 from ._kernel_block import GivenKernel
 from ._layers import choose_tangent
 from ._network import RefinedFeatures
+from ._trained import Trained
 
 # Of the tangent. The posterior costs the cube of its features.
 _NUM_FEATURES = 512
@@ -41,8 +42,11 @@ def may_have_learned(trained: Trained, x: Inputs) -> bool:
 
 def choose_features(
     trained: Trained, sample: list[Inputs], kernel: Kernel | None, generator: torch.Generator
-) -> tuple[RefinedFeatures, GivenKernel | None]:
-    """Take pieces of a sample of rows. The kernel block is still to be fitted, with any kernel that is returned."""
+) -> tuple[RefinedFeatures, GivenKernel | None, Tensor | None]:
+    """Take pieces of a sample of rows. The kernel block is still to be fitted, with any kernel that is returned.
+
+    The last result is the trained function's outputs at those rows, ``(N, T)``. A head has none.
+    """
     first, is_head = sample[0], trained.features is not None
     if kernel is not None:
         check_columns(kernel.to(leaves(first)[0].device), first)
@@ -50,7 +54,11 @@ def choose_features(
     features.reads_x = kernel is not None
     if not is_head:
         features.tangent, features.chunk_rows = choose_tangent(trained, sample, generator)
-    linear = check_computed(torch.cat([features.tangent_or_head(x)[0] for x in sample]))
+    pieces, of_pieces = zip(*map(features.tangent_or_head, sample), strict=True)
+    outputs = None if is_head else torch.cat([each.flatten(0, -2).mT for each in of_pieces])
+    linear = check_computed(torch.cat(pieces))
+    if isinstance(features.tangent, Tangent):
+        check_tangent(features.tangent, first, pieces[0])
     if linear.size(-1) > (width := _MAX_HEAD_FEATURES if is_head else _NUM_FEATURES):
         scale = Standardized.of_columns(linear).scale if is_head else linear.new_ones(1)
         features.projection = projection_for(linear / scale, width, generator) / scale[:, None]
@@ -62,11 +70,11 @@ def choose_features(
         features.input_units = Standardized.of_columns(torch.cat(sample).to(linear.dtype), clamps=True)  # type: ignore[arg-type]
     terms = features.adopt_own_terms(first)
     if kernel is None and not terms:
-        return features, None
+        return features, None, outputs
     width = features.blocks(first)[1].size(-1) - sum(term.columns.size(-1) for term in terms)
     # Unless the user asks for it, rows become landmarks only if the trained function holds them anyway.
     keeps_rows = kernel is not None or getattr(trained.function, "rows", None) is not None
-    return features, GivenKernel(block_kernel(kernel, width, terms, trained.free), keeps_rows)
+    return features, GivenKernel(block_kernel(kernel, width, terms, trained.free), keeps_rows), outputs
 
 
 def raw_columns(sample: list[Inputs], like: Tensor, generator: torch.Generator) -> Callable[[Inputs], Tensor]:

@@ -5,19 +5,34 @@ the output gradient g, J is the outer product g·aᵀ, summed over the layer's p
 their leading directions, so a layer gives (Uᵀg)·(Vᵀa)ᵀ as its features.
 """
 
-from collections.abc import Iterator, Sequence
+import warnings
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from .._utils.inputs import Inputs, at_least_float32, leaves, rows_shape, select_rows, split_rows
+from .._utils.inputs import Inputs, at_least_float32, split_rows
 from .._utils.layouts import Joined, whole_batch
 from .._utils.memory import CHUNK_NUMEL, CHUNK_ROWS
 from .._utils.random import fill_normal, fill_uniform
-from ..learners import Call, LayerBases, Tangent, grad_outputs_at, inputs_at, is_linear, recording, set_recording_hook
-from ._functions import Trained
+from ..learners import (
+    Layer,
+    LayerBases,
+    Tangent,
+    grad_outputs_at,
+    hooked,
+    listening,
+    recording,
+    set_recording_hook,
+    weight_of,
+)
+from ._checks import few_rows, user_name
+from ._layer_checks import verify_layers
+from ._trained import Trained
 
 # Layers are taken from the last, until they hold this many weights. A backward pass through more gains little.
 _MAX_WEIGHTS = 500_000
@@ -37,24 +52,15 @@ class Choice(NamedTuple):
 def choose_tangent(trained: Trained, sample: list[Inputs], generator: torch.Generator) -> Choice:
     """Take pieces of a sample of rows."""
     function, is_joined = trained.function, isinstance(sample[0], Joined)
-    names = {layer: name for name, layer in function.named_modules()}
-    four_rows = torch.arange(4, device=leaves(sample[0])[0].device) % rows_shape(sample[0])[0]
-    example, _ = whole_batch(select_rows(sample[0], Tensor.index_select, four_rows))
-    heard = [*filter(is_linear, names), *trained.layers]
-    for layer in heard:
-        set_recording_hook(layer)
-    with recording(dict.fromkeys(heard, Tensor.numel)) as calls:
-        outputs = function(example)
-        row_numel = sum(call.kept + call.shift.numel() for call in calls) // outputs.size(-1)
-        blend = torch.eye(len(outputs), dtype=at_least_float32(outputs.dtype), device=outputs.device)
-        if len(blend) > _MAX_GRADIENTS:
-            blend = fill_normal(blend[:_MAX_GRADIENTS].clone(), generator)
-        calls = [call for call in calls if call.layer in trained.layers]
-        row_dims = _row_dims(calls if trained.are_named else _last(calls), outputs, blend, is_joined)
-    for layer in heard:
-        set_recording_hook(layer, on=layer in row_dims)
-    if trained.are_named and not row_dims:
-        raise ValueError("layers= names no linear or convolutional layer that acts on each row. Name a later one.")
+    names, example = {module: name for name, module in function.named_modules()}, few_rows(sample[0])
+    outputs, called, row_numel = _listen(function, example, trained.layers)
+    blend = torch.eye(len(outputs), dtype=at_least_float32(outputs.dtype), device=outputs.device)
+    if len(blend) > _MAX_GRADIENTS:
+        blend = fill_normal(blend[:_MAX_GRADIENTS].clone(), generator)
+    row_dims, faults = verify_layers(function, example, _last(called) if trained.named is None else called, is_joined)
+    _report_left_out(trained, {layer.module for layer in row_dims}, {names[each]: why for each, why in faults.items()})
+    for layer in row_dims:
+        set_recording_hook(layer.module)
 
     chunk_rows = min(CHUNK_ROWS, 1 + CHUNK_NUMEL // (1 + row_numel))
     pieces = (
@@ -64,62 +70,66 @@ def choose_tangent(trained: Trained, sample: list[Inputs], generator: torch.Gene
     num_groups = sum({each.layer: len(each.inputs) for each in vectors}.values())
     layers = []
     for layer, row_dim in row_dims.items():
-        own = [each for each in vectors if each.layer is layer]
-        inputs, grad_outputs = (
-            torch.cat([each.inputs for each in own], 1),
-            torch.cat([each.grad_outputs for each in own], 1),
-        )
+        own = [each for each in vectors if each.layer == layer]
+        inputs = pad(torch.cat([each.inputs for each in own], 1), (0, 1), value=1)
+        grad_outputs = torch.cat([each.grad_outputs for each in own], 1)
         width = max(1, min(_LAYER_WIDTH, _MAX_WIDTH // num_groups))
-        of_inputs, of_slopes = _bases(pad(inputs, (0, 1), value=1).to(blend), grad_outputs.to(blend), width)
-        layers.append(
-            LayerBases(names[layer], row_dim, of_inputs, of_slopes.unflatten(1, (len(blend), -1)).transpose(0, 1))
-        )
+        of_inputs, of_slopes = _bases(inputs.to(blend), grad_outputs.to(blend), width)
+        of_slopes = of_slopes.unflatten(1, (len(blend), -1)).transpose(0, 1)
+        layers.append(LayerBases(names[layer.module], row_dim, layer.reads_output, of_inputs, of_slopes))
     return Choice(Tangent(function, None if is_joined else example, blend, layers), chunk_rows)
 
 
-def _last(calls: list[Call]) -> list[Call]:
-    """Return the calls of the last layers that the budget allows."""
-    layers: dict[Any, int] = {}
-    for call in reversed(calls):
-        if sum(layers.values()) < _MAX_WEIGHTS:
-            layers[call.layer] = call.layer.weight.numel() if is_linear(call.layer) else 0
-    return [call for call in calls if call.layer in layers]
+def _listen(function: nn.Module, x: Inputs, candidates: Collection[nn.Module]) -> tuple[Tensor, list[nn.Module], int]:
+    """Return the outputs, the candidates in the order of their first calls, and the numbers that a row's pass holds."""
+    heard = {*candidates, *(module for module in function.modules() if weight_of(module) is not None)}
+    sizes: dict[nn.Module, int] = Counter()
+
+    def count(module: nn.Module, inputs: tuple[Any, ...], output: Tensor) -> None:
+        sizes[module] += sum(part.numel() for part in (*inputs[:1], output) if isinstance(part, Tensor))
+
+    with hooked(heard), listening(count):
+        outputs = function(x)
+    return outputs, [module for module in sizes if module in candidates], sum(sizes.values()) // outputs.size(-1)
 
 
-def _row_dims(calls: list[Call], outputs: Tensor, blend: Tensor, is_joined: bool) -> dict[nn.Module, int]:
-    """Find which dimension of each layer counts the rows: that in which the even rows' gradient avoids the odd ones.
+def _last(modules: list[nn.Module]) -> list[nn.Module]:
+    """Return the last layers that the budget allows."""
+    sizes = [0 if (weight := weight_of(module)) is None else weight.numel() for module in reversed(modules)]
+    count = sum(later < _MAX_WEIGHTS for later in accumulate(sizes[:-1], initial=0))
+    return modules[-count:]
 
-    A layer has none if it acts on the nodes of graphs, or on something that all rows share.
-    """
-    num_rows, candidates, reached = outputs.size(-1), dict[nn.Module, set[int]](), set()
-    is_even = torch.arange(num_rows, device=outputs.device) % 2 == 0
-    # Unequal weights, since outputs that always sum to one have no gradient together.
-    weight = (blend * torch.arange(1, len(blend) + 1).to(blend)[:, None]).sum(0)[:, None] * is_even
-    for call, grad_outputs in zip(calls, grad_outputs_at(calls, outputs, weight) if calls else [], strict=True):
-        found = set()
-        for dim, size in enumerate(grad_outputs.shape[1:-1], 1):
-            may_count_rows = size == num_rows or (size % num_rows == 0 and not is_joined)
-            if may_count_rows and not grad_outputs.movedim(dim, 0).reshape(num_rows, -1)[~is_even].any():
-                found.add(dim)
-        candidates[call.layer] = candidates.get(call.layer, found) & found
-        if grad_outputs.any():
-            reached.add(call.layer)
-    return {layer: min(dims) for layer, dims in candidates.items() if dims and layer in reached}
+
+def _report_left_out(trained: Trained, kept: set[nn.Module], faults: dict[str, str]) -> None:
+    """Refuse a name of the user's under which no layer is kept. Warn of any other layer that failed a check."""
+    reasons = " ".join(f"{user_name(name)!r} {why}." for name, why in list(faults.items())[:3])
+    for name, modules in (trained.named or {}).items():
+        if kept.isdisjoint(modules):
+            raise ValueError(
+                f"layers= names {name!r}, which holds no linear, convolutional or attention layer that can be made "
+                f"Bayesian. {reasons} Name a later layer that the outputs depend on, or leave out layers=."
+            )
+    if faults:
+        warnings.warn(
+            f"refine leaves the weights of {len(faults)} layer(s) as they are. {reasons} The result's bayesian_layers "
+            "lists the others. Pass those as layers= to silence this.",
+            stacklevel=7,
+        )
 
 
 class _Vectors(NamedTuple):
     """What one call of a layer reads at M positions, ``(G, M, in)``, and its output gradients, ``(G, M, B·out)``."""
 
-    layer: nn.Module
+    layer: Layer
     inputs: Tensor
     grad_outputs: Tensor
 
 
 def _vectors(
-    function: nn.Module, x: Inputs, layers: Sequence[nn.Module], blend: Tensor, generator: torch.Generator
+    function: nn.Module, x: Inputs, layers: Sequence[Layer], blend: Tensor, generator: torch.Generator
 ) -> Iterator[_Vectors]:
     """Draw as many places as there are rows, by how much they move the outputs. Padding is then left out."""
-    with recording(dict.fromkeys(layers, lambda inputs: inputs.detach().clone())) as calls:
+    with recording(dict.fromkeys(layers, lambda values: values.detach().clone())) as calls:
         outputs = function(x)
         calls = list(calls)
         by_blend = [grad_outputs_at(calls, outputs, each[:, None]) for each in blend]
@@ -127,9 +137,9 @@ def _vectors(
         grad_outputs = torch.cat(parts, dim=-1)
         sizes = grad_outputs.float().norm(dim=-1).sum(0)
         sizes = sizes / fill_uniform(torch.empty_like(sizes), 0, 1, generator)
-        places = torch.unravel_index(sizes.flatten().topk(outputs.size(-1)).indices, sizes.shape)
+        places = torch.unravel_index(sizes.flatten().topk(min(outputs.size(-1), sizes.numel())).indices, sizes.shape)
         yield _Vectors(
-            call.layer, inputs_at(call.layer, call.kept, places), grad_outputs.movedim(0, -2)[places].transpose(0, 1)
+            call.layer, call.layer.read_at(call.kept, places), grad_outputs.movedim(0, -2)[places].transpose(0, 1)
         )
 
 

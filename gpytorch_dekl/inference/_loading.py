@@ -16,8 +16,8 @@ from .._utils.modes import independent_copy
 from .._weights import LowRankPlusDiagonal
 from ..models import DEKL
 from . import _old_states
-from ._functions import check_model, freeze
 from ._network import FEATURES, RefinedFeatures, assemble
+from ._trained import check_model, freeze
 
 
 @torch.inference_mode(False)

@@ -20,8 +20,11 @@ from ..learners import FoldedTangent, LayerBases, Remoteness, RowTraced, Tangent
 from ..models import DEKL, FunctionMean, from_weights
 from ..variational import adopt_saved_family, family_of
 from . import _old_states
-from ._functions import ROW_BUFFERS, OwnColumns, Trained, own_terms
+from ._checks import user_name
+from ._exact_function import ROW_BUFFERS
+from ._functions import OwnColumns, own_terms
 from ._given_kernels import GivenBlock
+from ._trained import Trained
 
 _FORMAT = "refined 4"
 FEATURES = "covar_module.feature_network."
@@ -64,6 +67,11 @@ class RefinedFeatures(nn.Module):
         for name in ("rotation", "projection", "description"):
             self.register_buffer(name, None)
         self._is_head = trained.features is not None
+
+    @property
+    def bayesian_layers(self) -> list[str]:
+        """The names of the tangent's layers in the user's model."""
+        return [user_name(each.name) for each in getattr(self.tangent, "layers", ())]
 
     def forward(self, x: Inputs) -> Tensor:
         """Compute the features."""
@@ -122,7 +130,7 @@ class RefinedFeatures(nn.Module):
             "format": _FORMAT,
             "layout": self.input_layout,
             "chunk_rows": self.chunk_rows,
-            "layers": [[each.name, each.row_dim] for each in getattr(tangent, "layers", ())],
+            "layers": [[each.name, each.row_dim, each.reads_output] for each in getattr(tangent, "layers", ())],
             "folded": getattr(tangent, "names", None),
             "row": None if blank is None else map_inputs(_describe_tensor, getattr(blank, "inputs", blank)),
             "reads_x": self.reads_x,
@@ -156,7 +164,7 @@ class RefinedFeatures(nn.Module):
         own = {name: value.shape for name, value in self.trained.state_dict(prefix="trained.").items()}
         own = {name: shape for name, shape in own.items() if name.removeprefix("trained.") not in ROW_BUFFERS}
         if differing := [name for name in own if name in saved and saved[name].shape != own[name]] or [
-            name for name, _ in description["layers"] if name not in dict(self.trained.named_modules())
+            name for name, *_ in description["layers"] if name not in dict(self.trained.named_modules())
         ]:
             raise ValueError(f"The state is the refinement of another architecture, which differs in {differing[0]}.")
         like = self.rotation
@@ -188,10 +196,11 @@ class RefinedFeatures(nn.Module):
         if description["folded"]:
             signs = blank("tangent.signs").to(torch.int8)
             return FoldedTangent(self.trained, example, description["folded"], blend, signs)
-        layers = [
-            LayerBases(name, row_dim, blank(f"tangent.layers.{at}.of_inputs"), blank(f"tangent.layers.{at}.of_slopes"))
-            for at, (name, row_dim) in enumerate(description["layers"])
-        ]
+        layers = []
+        for at, (name, row_dim, *saved) in enumerate(description["layers"]):
+            [reads_output] = saved or [_old_states.reads_output(self.trained.get_submodule(name))]
+            bases = blank(f"tangent.layers.{at}.of_inputs"), blank(f"tangent.layers.{at}.of_slopes")
+            layers.append(LayerBases(name, row_dim, reads_output, *bases))
         return Tangent(self.trained, example, blend, layers)
 
 

@@ -3,9 +3,10 @@
 import re
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._files import as_bytes, from_bytes
+from ..learners import StackedLinear
 
 # How the names of a refined network's tensors began, and how they begin in format 3. The first match counts.
 _NAMES = {
@@ -42,3 +43,9 @@ def from_version3(state: dict[str, Tensor], prefix: str) -> None:
         block = {"name": "fourier", "arguments": {"in_features": width, "num_features": 2 * count}}
         description = from_bytes(state[f"{prefix}description"]) | {"format": "refined 4", "kernel_block": block}
         state[f"{prefix}description"] = as_bytes(description)
+
+
+def reads_output(layer: nn.Module) -> bool:
+    """Format 3 did not say which layers' tangents read their outputs. It was all but the linear ones."""
+    is_convolution = isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d) and layer.groups == 1
+    return not (is_convolution or isinstance(layer, nn.Linear | StackedLinear))

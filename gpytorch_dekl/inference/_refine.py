@@ -22,7 +22,7 @@ from .._utils.collectives import Group
 from .._utils.inputs import Inputs, Placement
 from .._utils.layouts import placement_for
 from .._utils.memory import CHUNK_ROWS
-from .._utils.modes import independent_copy, without_autocast
+from .._utils.modes import evaluating, independent_copy, without_autocast
 from .._utils.progress import progress_bar
 from .._weights import BlocksPlusLowRank
 from ..learners import Remoteness
@@ -30,13 +30,16 @@ from ..likelihoods import CategoricalLikelihood, Response, adopt_base_rates, res
 from ..models import DEKL, is_stock, parameter_groups, store
 from ..training import FitRecord
 from ..variational import family_of
+from ._checks import check_function
 from ._features import choose_features, may_have_learned, raw_columns
-from ._functions import Trained, check_model, freeze, is_network
+from ._functions import NetworkMean
 from ._given_kernels import GivenBlock, check_kernel
 from ._linearised import Refinement, Tables, infer
+from ._link_check import check_link
 from ._network import RefinedFeatures, assemble
 from ._refined_rows import choose_held_out, distinct_rows
 from ._rows import check_data, check_likelihood, check_precision, class_batch, response_to_fit
+from ._trained import Trained, check_model, freeze, is_network
 
 # Fewer rows than this cannot improve on the error bars of a network that has learned from other rows.
 _HANDFUL = 30
@@ -118,7 +121,8 @@ def refine(
         collectives.require_same(group, **options, **{"the model's weights": fingerprint(*model.parameters())})
     # A stock model's q is only read, and for many classes it is most of the memory.
     unchanged = model.variational_parameters() if is_stock(model) else ()  # type: ignore[operator]
-    model, likelihood = independent_copy(model, unchanged).eval(), independent_copy(likelihood).eval()
+    original, model = model, independent_copy(model, unchanged).eval()
+    likelihood = independent_copy(likelihood).eval()
     generator = torch.Generator().manual_seed(0) if generator is None else generator
     placement, record, mixing = Placement.of(model), FitRecord.of(model), None
     is_softmax = isinstance(likelihood, SoftmaxLikelihood) and response_of(likelihood).has_temperature
@@ -127,18 +131,19 @@ def refine(
     is_head = False if keep_mean or class_batch(likelihood) else None
 
     with without_autocast(placement.device), progress_bar(None, progress, desc="refine", unit="row") as bar:
-        source, trained, checked_by = open_source(data, placement), None, model
-        if is_network(model):
-            trained = freeze(model, likelihood, mixing=mixing, layers=layers, is_head=is_head, keep_mean=keep_mean)
-            source.placement = placement_for(trained.function, source.head()[0], placement)
-            checked_by = cast(Any, trained.function).for_likelihood(likelihood, source.example())
-        response, held_out = check_data(source, validation, checked_by, likelihood)
+        source = open_source(data, placement)
+        network = NetworkMean(original, mixing) if is_network(model) else None
+        with evaluating(original):
+            checked_by: Any = model
+            if network is not None:
+                source.placement = placement_for(network, source.head()[0], placement)
+                checked_by, mixing = network.for_likelihood(likelihood, source.example()), network.mixing
+            response, held_out = check_data(source, validation, checked_by, likelihood)
         rows, known_keys = distinct_rows(source, held_out, groups, record, group)
-        if trained is None:
-            has_no_more = validation is None and kernel is None and rows.count < _HANDFUL
-            if has_no_more and _has_learned_elsewhere(model, record, rows.count):
-                return cast(DEKL, independent_copy(model)), likelihood
-            trained = freeze(model, likelihood, mixing=mixing, layers=layers, is_head=is_head, keep_mean=keep_mean)
+        has_no_more = validation is None and kernel is None and rows.count < _HANDFUL
+        if has_no_more and _has_learned_elsewhere(model, record, rows.count):
+            return cast(DEKL, independent_copy(model)), likelihood
+        trained = freeze(model, likelihood, mixing=mixing, layers=layers, is_head=is_head, keep_mean=keep_mean)
         if not trained.has_learned:
             check_precision(source)
         if is_softmax:  # The trained function gives logits.
@@ -149,8 +154,13 @@ def refine(
         bar.reset(total=rows.count)
 
         # The sample must be well over the directions that are kept of it.
-        sample = [piece.x for piece in sample_rows(rows, rows.count, source.example(), generator, CHUNK_ROWS)]
-        features, given = choose_features(trained, sample, kernel, generator)
+        pieces = sample_rows(rows, rows.count, source.example(), generator, CHUNK_ROWS)
+        sample = [piece.x for piece in pieces]
+        check_function(trained.features or trained.function, network, sample[0])
+        features, given, outputs = choose_features(trained, sample, kernel, generator)
+        if network is not None and outputs is not None:
+            y = torch.cat([response.pack(piece) for piece in pieces])
+            check_link(response, y.double(), outputs.double(), keep_mean=keep_mean)
         has_learned, raw = may_have_learned(trained, sample[0]), None
         if has_learned and validation is None and _kernel_reads_network(features, trained):
             raw = raw_columns(sample, features.linear_units.scale, generator)

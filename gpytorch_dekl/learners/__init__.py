@@ -5,7 +5,7 @@ from ._concatenated import Concatenated
 from ._ensemble import Ensemble
 from ._folded import FoldedTangent
 from ._fourier import FourierFeatures
-from ._hooks import Call, grad_outputs_at, inputs_at, is_linear, recording, set_recording_hook
+from ._hooks import Call, Layer, grad_outputs_at, hooked, listening, recording, set_recording_hook, weight_of
 from ._mixed import MixedFeatures
 from ._mlp import MLPEnsemble
 from ._mlp import _StackedLinear as StackedLinear

@@ -5,8 +5,9 @@ its output. One pass each way gives both for all rows. Each is projected on its 
 multiplied.
 """
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -15,8 +16,11 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .._utils.inputs import Inputs, leaves, map_inputs
-from ._hooks import grad_outputs_at, project_inputs, recording, set_recording_hook
+from ._hooks import Layer, grad_outputs_at, recording, set_recording_hook
 from ._traced import RowTraced, as_one_row
+
+# That choice holds for the whole process. Two threads that made it at once would each put the other's back.
+_CHOICE_OF_ATTENTION = threading.RLock()
 
 
 class LayerBases(nn.Module):
@@ -25,6 +29,7 @@ class LayerBases(nn.Module):
     Args:
         name: The layer's, in the function.
         row_dim: The dimension that counts rows in its values ``(G, ..., width)``.
+        reads_output: See :class:`Layer`.
         of_inputs: The basis of the inputs, ``(G, in + 1, R)``. The last entry is the bias's.
         of_slopes: The basis of the output gradients, ``(B, G, out, S)``, for B blends of the function's outputs.
     """
@@ -32,11 +37,16 @@ class LayerBases(nn.Module):
     of_inputs: Tensor
     of_slopes: Tensor
 
-    def __init__(self, name: str, row_dim: int, of_inputs: Tensor, of_slopes: Tensor) -> None:
+    def __init__(self, name: str, row_dim: int, reads_output: bool, of_inputs: Tensor, of_slopes: Tensor) -> None:
         super().__init__()
-        self.name, self.row_dim = name, row_dim
+        self.name, self.row_dim, self.reads_output = name, row_dim, reads_output
         self.register_buffer("of_inputs", of_inputs.contiguous())
         self.register_buffer("of_slopes", of_slopes.contiguous())
+
+    @property
+    def width(self) -> int:
+        """The number of its features, G·S·R."""
+        return self.of_inputs[:, 0].numel() * self.of_slopes.size(-1)
 
     def forward(self, inputs: Tensor, grad_outputs: Tensor, num_rows: int) -> Tensor:
         """Multiply out the coordinates of one call, to ``(N, G·S·R)``."""
@@ -85,13 +95,13 @@ class Tangent(RowTraced):
         if not self.layers:
             return self.function(x).mT.repeat(1, 2).to(self.blend.dtype)
         needs_graph = torch.is_grad_enabled() and any(getattr(part, "requires_grad", False) for part in leaves(x))
-        bases = {self.function.get_submodule(each.name): each for each in self.layers}
+        bases = {Layer(self.function.get_submodule(each.name), each.reads_output): each for each in self.layers}
 
-        def keep(layer: nn.Module, inputs: Tensor) -> Tensor:
+        def keep(layer: Layer, inputs: Tensor) -> Tensor:
             # An activation checkpoint must save the same tensors when it runs again, so nothing here may save one.
-            return inputs.clone() if needs_graph else project_inputs(layer, inputs.detach(), bases[layer].of_inputs)
+            return inputs.clone() if needs_graph else layer.project(inputs.detach(), bases[layer].of_inputs)
 
-        attention = sdpa_kernel(SDPBackend.MATH) if needs_graph else nullcontext()  # No other has a second derivative.
+        attention = _differentiable_attention() if needs_graph else nullcontext()
         with attention, recording({layer: partial(keep, layer) for layer in bases}) as calls:
             outputs = self.function(map_inputs(outside_inference_mode, x))
             calls = list(calls)
@@ -102,15 +112,20 @@ class Tangent(RowTraced):
                     grad_outputs[at] = grad_outputs[at] + bases[call.layer].project_grad_outputs(grad_output, index)
 
         if needs_graph:
-            calls = [
-                call._replace(kept=project_inputs(call.layer, call.kept, bases[call.layer].of_inputs)) for call in calls
-            ]
+            calls = [call._replace(kept=call.layer.project(call.kept, bases[call.layer].of_inputs)) for call in calls]
         num_rows, columns = outputs.size(-1), [(outputs if needs_graph else outputs.detach()).mT]
         for layer, own in bases.items():  # A layer may have run many times, or never.
-            zero = own.of_inputs.new_zeros(num_rows, own.of_inputs[:, 0].numel() * own.of_slopes.size(-1))
-            terms = (own(call.kept, each, num_rows) for call, each in zip(calls, grad_outputs) if call.layer is layer)  # noqa: B905
+            zero = own.of_inputs.new_zeros(num_rows, own.width)
+            terms = (own(call.kept, each, num_rows) for call, each in zip(calls, grad_outputs) if call.layer == layer)  # noqa: B905
             columns.append(sum(terms, zero))
         return torch.cat(columns, dim=-1)
+
+
+@contextmanager
+def _differentiable_attention() -> Iterator[None]:
+    """Only torch's plain attention has a second derivative."""
+    with _CHOICE_OF_ATTENTION, sdpa_kernel(SDPBackend.MATH):
+        yield
 
 
 def outside_inference_mode(part: Any) -> Any:

@@ -135,6 +135,11 @@ class DEKL(ApproximateGP):
         """The network Φ."""
         return self.covar_module.feature_network
 
+    @property
+    def bayesian_layers(self) -> list[str]:
+        """After :func:`refine`, the names of the network's layers whose weights the error bars cover. Else none."""
+        return getattr(self.feature_network, "bayesian_layers", [])
+
     def forward(self, x: Any) -> MultivariateNormal:
         """Return the GP prior under the kernel. With several outputs, its last batch dimension runs over them."""
         x, kernel = as_columns(x), self.covar_module
