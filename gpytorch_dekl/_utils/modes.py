@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -28,7 +29,7 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 def independent_copy(module: Module, shared: Iterable[torch.Tensor] = ()) -> Module:
     """Return a deep copy that stands alone, but for some shared tensors.
 
-    Torch's own would refuse a layer that keeps a computed weight with its graph. It would also share any closure, such
+    Torch's own would refuse a layer that keeps a computed tensor with its graph. It would also share any closure, such
     as a hook that writes to its network, which would then go on writing to the original.
     """
     layers = list(module.modules())
@@ -39,13 +40,19 @@ def independent_copy(module: Module, shared: Iterable[torch.Tensor] = ()) -> Mod
     cells = {id(cell): cell for each in closures for cell in each.__closure__ or () if id(_contents(cell)) in own}
     new_cells = {key: CellType() for key in cells}
     copies: dict[int, Any] = {id(each): _with_cells(each, new_cells) for each in closures}
-    with torch.inference_mode(False):
-        computed = [value for value in attributes if isinstance(value, torch.Tensor) and not value.is_leaf]
-        copies |= {id(value): value.detach().clone() for value in computed} | {id(value): value for value in shared}
+    copies |= {id(value): value for value in shared}
+    with torch.inference_mode(False), _CopyingWithoutGraphs():
         result = copy.deepcopy(module, copies)
         for key, cell in cells.items():
             new_cells[key].cell_contents = copy.deepcopy(cell.cell_contents, copies)
     return result
+
+
+class _CopyingWithoutGraphs(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return function(*args, **kwargs or {})
 
 
 def _contents(cell: CellType) -> object:

@@ -58,16 +58,15 @@ def check_function(function: nn.Module, original: NetworkMean | None, x: Inputs)
         # Without a gradient, torch's transformers take short cuts.
         with evaluating(original.model), torch.enable_grad():
             if not _are_same(outputs, _outputs(original, rows), dtype):
-                place = _first_to_differ((function, rows), (original, rows))
                 raise ValueError(
-                    f"A copy of the network gives other outputs than the network does. That starts in {place}. It may "
-                    "reach its own layers through a global name, as a hook can. Make that hook a method of the network."
+                    "A copy of the network gives other outputs than the network does. It may reach its own layers "
+                    "through a global name, as a hook can. Keep what a hook records in an attribute of the network."
                 )
     if isinstance(x, Joined):
         return
     if not _are_same(outputs, _outputs(function, _take(rows, [4, 0])), dtype, rows=[4, 0]):
-        # The two batches share one row of three.
-        place = _first_to_differ((function, _take(rows, [0, 1, 2])), (function, _take(rows, [0, 3, 4])), share=1 / 3)
+        # These share one row of three. It is in the middle, so that a recurrence in either direction reaches it.
+        place = _first_to_differ((function, _take(rows, [0, 1, 2])), (function, _take(rows, [3, 1, 4])), share=1 / 3)
         raise ValueError(
             f"The network's output for a row depends on the other rows of its batch. That starts in {place}. Give a "
             "BatchNorm its running statistics. Give an attention or a recurrent layer batch_first=True if the rows "

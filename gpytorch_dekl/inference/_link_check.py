@@ -6,7 +6,7 @@ better, and better than a constant does, that is what the network was trained fo
 """
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -20,13 +20,6 @@ _SIGNIFICANT = 3.0
 # In nats a row. A line also improves on a network that is merely poor, but not by as much. Under Gaussian noise, it
 # stands for an error that is seven times as large as it need be.
 _GAIN_OF_OTHER_UNITS = 2.0
-# What undoes each last layer, and what to tell its user.
-_INVERSES: dict[Callable[[Tensor], Tensor], str] = {
-    torch.logit: "probabilities. Return the logits, without the last sigmoid or softmax",
-    torch.log: "probabilities, rates or variances. Return logits, log rates or a log variance",
-    lambda values: values + (-(-values).expm1()).log(): "rates. Return the values before the last softplus",
-    lambda values: 2 * values.log(): "standard deviations. Return the log variance, which is twice their logarithm",
-}
 
 
 def check_link(response: Response, y: Tensor, outputs: Tensor, *, keep_mean: bool) -> None:
@@ -38,27 +31,37 @@ def check_link(response: Response, y: Tensor, outputs: Tensor, *, keep_mean: boo
     response = copy.deepcopy(response)
     center, unit = response.units(y, torch.zeros_like(outputs), torch.ones_like(y[:, :1]))
     likelihood = LikelihoodParameters(response, unit)
-    as_given, of_constant = (_log_densities(likelihood, y, f) for f in (outputs, center.expand_as(outputs)))
-    trials = [(_log_densities(likelihood, y, f), 0.0, advice) for f, advice in readings]
-    if keep_mean:
-        advice = "y in other units. Give y in the network's units, or leave out keep_mean"
-        trials.append((_under_the_best_line(likelihood, y, outputs, center), _GAIN_OF_OTHER_UNITS, advice))
-    for densities, least_gain, advice in sorted(trials, key=lambda trial: (trial[1], -trial[0].sum().item())):
+    as_given = _log_densities(likelihood, y, outputs)
+    of_constant = _log_densities(likelihood, y, center.expand_as(outputs))
+
+    def refuse_if_better(densities: Tensor, least_gain: float, advice: str) -> None:
         if _is_better(densities - least_gain, as_given) and _is_better(densities, of_constant):
             raise ValueError(
                 f"{type(response.likelihood).__name__} takes the network's outputs for its latent values, but they fit "
-                f"the training rows far better as {advice}."
+                f"the training rows far better {advice}."
             )
 
+    for latent in readings:
+        advice = (
+            "as probabilities, rates, variances or standard deviations. Leave out the last sigmoid, softmax, exp or "
+            "softplus, and return logits, log rates, or a mean and a log variance"
+        )
+        refuse_if_better(_log_densities(likelihood, y, latent), 0.0, advice)
+    if keep_mean:
+        advice = "in other units. Give y in the network's units, or leave out keep_mean"
+        refuse_if_better(_under_the_best_line(likelihood, y, outputs, center), _GAIN_OF_OTHER_UNITS, advice)
 
-def _readings(outputs: Tensor) -> Iterator[tuple[Tensor, str]]:
+
+def _readings(outputs: Tensor) -> Iterator[Tensor]:
     """Undo each last layer that could have given all the outputs, or the last one alone."""
-    for inverse, advice in _INVERSES.items():
-        # A saturated sigmoid gives exactly 0 or 1.
-        latent = inverse(outputs).nan_to_num(torch.nan, posinf=17, neginf=-17)
+    before_softplus = outputs + (-(-outputs).expm1()).log()
+    log_variances = 2 * outputs.log()
+    for latent in (outputs.logit(), outputs.log(), before_softplus, log_variances):
+        # A sigmoid in float32 gives exactly 1 from about 17 on.
+        latent = latent.nan_to_num(torch.nan, posinf=17, neginf=-17)
         for each in [latent, torch.cat([outputs[:, :-1], latent[:, -1:]], dim=-1)][: outputs.size(-1)]:
             if not each.isnan().any():
-                yield each, advice
+                yield each
 
 
 def _log_densities(likelihood: LikelihoodParameters, y: Tensor, f: Tensor) -> Tensor:

@@ -67,6 +67,9 @@ def refine(
     weights get a Laplace approximation, which is exact for Gaussian noise. Held-out rows then weigh the new mean
     against the network's, and set the width of the error bars. The arguments stay as they are.
 
+    The network is first checked on a few rows. An error names what fails, and a warning any layer that is left out.
+    The result's :attr:`~DEKL.bayesian_layers` lists the others.
+
     A :class:`DEKL` whose network has nothing to train is a head on fixed features, and needs no :func:`fit` first.
 
     Args:
@@ -90,8 +93,8 @@ def refine(
         groups: The subject of each row of ``data``, ``(N,)``, as for :func:`fit`. The error bars are then those for new
             subjects. The default is those that it was given, or else runs of overlapping windows.
         keep_mean: Leave the latent mean exactly as the model gives it, and only add the error bars.
-        layers: The names of the modules whose linear and convolutional layers become Bayesian. By default they are the
-            last ones, up to half a million weights.
+        layers: The names of the modules whose linear, convolutional and attention layers become Bayesian. By default
+            they are the last ones, up to half a million weights.
         generator: The source of all draws. The default is a fixed seed, so that a call can be repeated.
         progress: Whether to show a bar. By default there is one on a terminal and in a notebook.
         group: The ranks that each pass their own part of ``data`` and ``validation``, and the same model. Each reads

@@ -89,7 +89,7 @@ NETWORKS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*weight_norm", "ignore:None of the inputs")
+@pytest.mark.filterwarnings("ignore:.*weight_norm", "ignore:None of the inputs", "ignore:.*use_reentrant")
 @pytest.mark.parametrize("kind", NETWORKS)
 def test_stock_layers_get_calibrated_error_bars_that_save_and_load(kind):
     build, shape = NETWORKS[kind]
@@ -181,9 +181,10 @@ def test_graphs_whose_nodes_outnumber_their_targets():
         mse_loss(network(**inputs)[:, 0], targets).backward()
         optimizer.step()
     loader = DataLoader(batches, batch_size=None)
-    model, likelihood = refine(network, GaussianLikelihood(), loader, validation=graphs(150))
+    with pytest.warns(UserWarning, match="'nodes' does not act on each row"):
+        model, likelihood = refine(network, GaussianLikelihood(), loader, validation=graphs(150))
     prediction = likelihood(model(x))
-    assert [each.name for each in model.feature_network.tangent.layers] == ["model.readout.0", "model.readout.2"]
+    assert model.bayesian_layers == ["readout.0", "readout.2"]
     assert (prediction.mean - y).std() < 0.3
     assert ((prediction.mean - y) / prediction.stddev).std().item() == pytest.approx(0.95, abs=0.2)
     assert (model.condition(x, y, noise=likelihood.noise)(x).variance < model(x).variance).all()
@@ -232,12 +233,12 @@ def test_an_export_that_would_lose_a_branch_is_refused():
 def test_the_last_layers_fit_a_budget_unless_others_are_named(monkeypatch):
     def chosen(**options):
         model, _ = refine(nn.Sequential(*layers()), GaussianLikelihood(), (x, x[:, 0]), **options)
-        return [each.name for each in model.feature_network.tangent.layers]
+        return model.bayesian_layers
 
     x = torch.randn(40, 3)
     monkeypatch.setattr(_layers, "_MAX_WEIGHTS", 50)
-    assert chosen() == ["model.2", "model.3"]
-    assert chosen(layers=["0", "3"]) == ["model.0", "model.3"]
+    assert chosen() == ["2", "3"]
+    assert chosen(layers=["0", "3"]) == ["0", "3"]
     for names, message in {"7": "named_modules", "1": "no linear"}.items():
         with pytest.raises(ValueError, match=message):
             chosen(layers=[names])
