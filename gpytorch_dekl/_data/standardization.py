@@ -45,7 +45,8 @@ class Standardized(nn.Module):
         """Centre the columns of ``(N, D)``, and give them a mean variance of 1."""
         center, scale = _center_and_scale(sample)
         common = scale.square().mean().sqrt()
-        return cls(center, common.masked_fill(common == 0, 1).expand_as(center).clone())
+        is_rounding = common <= 10 * torch.finfo(common.dtype).eps * center.abs().max()
+        return cls(center, common.masked_fill(is_rounding, 1).expand_as(center).clone())
 
     @classmethod
     def of_columns(

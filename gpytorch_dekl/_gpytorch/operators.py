@@ -4,7 +4,6 @@ The stock low-rank operators solve in the working precision, and above 800 point
 drops the noise. These do their algebra in float64 and sample exactly.
 """
 
-import warnings
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -30,6 +29,7 @@ from linear_operator.operators import (
 from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor
 
+from .._utils.warning import warn
 from .._weights import Ridge
 
 # Function-space prediction loses about this product of condition number and machine epsilon, as a relative error.
@@ -243,11 +243,10 @@ class NoisyFeatureCovariance(LowRankRootAddedDiagLinearOperator):
         ridge, row_scale = self._ridge()
         # The solve itself is accurate, but its caller is about to subtract two nearly equal matrices.
         if (ridge.design.square().sum((-2, -1)) * torch.finfo(rhs.dtype).eps > _MAX_SOLVE_ERROR).any():
-            warnings.warn(
+            warn(
                 f"GPyTorch's generic GP prediction is inaccurate in {rhs.dtype} at this noise level. Use float64, or "
                 "pass the kernel's lazy output to MultivariateNormal unchanged, which predicts in weight space.",
                 NumericalWarning,
-                stacklevel=2,
             )
         weights, _ = ridge.solve(rhs * row_scale)
         return ((rhs * row_scale - ridge.design @ weights) * row_scale).to(rhs.dtype)

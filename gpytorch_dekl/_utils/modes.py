@@ -1,14 +1,14 @@
 """Training and eval mode, autocast, and the layers that depend on the rest of their batch."""
 
-import copy
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from types import CellType, FunctionType
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
+
+from .closures import deep_copy
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -16,14 +16,29 @@ Module = TypeVar("Module", bound=nn.Module)
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
     """Run in eval mode, then give every submodule its own mode back."""
-    training = [submodule for submodule in module.modules() if submodule.training]
-    if training:
+    modes = {submodule: submodule.training for submodule in module.modules()}
+    if any(modes.values()):
         module.eval()
     try:
         yield
     finally:
-        for submodule in training:
-            submodule.training = True
+        for submodule, is_training in modes.items():
+            if submodule.training != is_training:  # A layer may do more than set a flag, as LoRA's do.
+                submodule.train(is_training)
+
+
+@contextmanager
+def on_trial(module: nn.Module) -> Iterator[None]:
+    """Run a user's module in eval mode, and on copies of its buffers, so that it stays as it is."""
+    buffers = [(layer, *named) for layer in module.modules() for named in layer.named_buffers(recurse=False)]
+    try:
+        for layer, name, buffer in buffers:
+            setattr(layer, name, buffer.clone())
+        with evaluating(module):
+            yield
+    finally:
+        for layer, name, buffer in buffers:
+            setattr(layer, name, buffer)
 
 
 def independent_copy(module: Module, shared: Iterable[torch.Tensor] = ()) -> Module:
@@ -32,20 +47,8 @@ def independent_copy(module: Module, shared: Iterable[torch.Tensor] = ()) -> Mod
     Torch's own would refuse a layer that keeps a computed tensor with its graph. It would also share any closure, such
     as a hook that writes to its network, which would then go on writing to the original.
     """
-    layers = list(module.modules())
-    attributes = [value for layer in layers for value in vars(layer).values()]
-    hooks = [hook for layer in layers for hook in (*layer._forward_pre_hooks.values(), *layer._forward_hooks.values())]
-    closures = {each for each in (*attributes, *hooks) if isinstance(each, FunctionType) and each.__closure__}
-    own = set(map(id, layers + attributes)) if closures else set()
-    cells = {id(cell): cell for each in closures for cell in each.__closure__ or () if id(_contents(cell)) in own}
-    new_cells = {key: CellType() for key in cells}
-    copies: dict[int, Any] = {id(each): _with_cells(each, new_cells) for each in closures}
-    copies |= {id(value): value for value in shared}
-    with torch.inference_mode(False), _CopyingWithoutGraphs():
-        result = copy.deepcopy(module, copies)
-        for key, cell in cells.items():
-            new_cells[key].cell_contents = copy.deepcopy(cell.cell_contents, copies)
-    return result
+    with torch.inference_mode(False), torch.no_grad(), _CopyingWithoutGraphs():
+        return deep_copy(module, {id(value): value for value in shared})
 
 
 class _CopyingWithoutGraphs(TorchFunctionMode):
@@ -53,20 +56,6 @@ class _CopyingWithoutGraphs(TorchFunctionMode):
         if function is torch.Tensor.__deepcopy__ and not args[0].is_leaf:
             return args[0].detach().clone()
         return function(*args, **kwargs or {})
-
-
-def _contents(cell: CellType) -> object:
-    """Return what a closure's variable holds, or the cell itself if that has no value yet."""
-    with suppress(ValueError):
-        return cell.cell_contents
-    return cell
-
-
-def _with_cells(function: FunctionType, new_cells: dict[int, CellType]) -> FunctionType:
-    cells = tuple(new_cells.get(id(cell), cell) for cell in function.__closure__ or ())
-    twin = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, cells)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    return twin
 
 
 def frozen_copy(module: nn.Module) -> nn.Module:

@@ -5,11 +5,10 @@ another, who minimises, is the best run. So a failure is what lies outside the r
 value that has plainly been typed. Any other far value is believed, with a warning.
 """
 
-import warnings
-
 import torch
 from torch import Tensor
 
+from .._utils.warning import warn
 from ..sklearn import NINES, far_targets, is_code
 from ._record import OutcomeRecord
 
@@ -39,16 +38,14 @@ def failure_signs(
     others = others if known is None else torch.cat([others, known])
     is_far = torch.stack(list(map(far_targets, others.mT)), dim=-1)[: len(y)]
     if is_penalty.any():
-        warnings.warn(
+        warn(
             f"Y holds {_first(y, is_penalty)}, which is taken for the penalty for a failed run. If it is a "
-            "measurement, fit with a valid_range=(low, high) that includes it.",
-            stacklevel=3,
+            "measurement, fit with a valid_range=(low, high) that includes it."
         )
     if warns_of_far and is_far.any():
-        warnings.warn(
+        warn(
             f"The outcome {_first(y, is_far)} lies so far from the others that they will look alike. It is taken for a "
-            "measurement. If it marks a failed run, fit with a valid_range=(low, high) that excludes it.",
-            stacklevel=3,
+            "measurement. If it marks a failed run, fit with a valid_range=(low, high) that excludes it."
         )
     return torch.where(is_penalty, y.sign(), 0)
 

@@ -8,15 +8,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from .._utils.inputs import Inputs, Placement, leaves, rows_shape, select_rows
 from .._utils.layouts import Joined, whole_batch
-from .._utils.modes import evaluating
+from .._utils.modes import on_trial
+from .._utils.random import seeded
 from ..learners import Tangent
 from ._functions import HeadFeatures, NetworkMean
 
 # The rows of a check. Among this many, a layer that sorts its rows or sends them to experts shows that it does.
 _NUM_ROWS = 7
+# Of those, the ones that also run without the others.
+_NUM_LONE_ROWS = 4
 # Two results are the same if they differ by this part of their size. A faulty layout changes them altogether.
 _TOLERANCE = 0.02
 
@@ -35,43 +40,64 @@ def user_name(name: str) -> str:
     return name.removeprefix("model").removeprefix(".")
 
 
-def are_near(first: Tensor, second: Tensor, dtype: torch.dtype) -> bool:
+def gradients_agree(first: Tensor, second: Tensor, dtype: torch.dtype) -> bool:
     """Whether two gradients are the same but for the rounding of a network in this dtype."""
     tolerance = max(_TOLERANCE, 10 * torch.finfo(dtype).eps)
     return bool((first - second).double().norm() <= tolerance * second.double().norm())
 
 
 def check_function(function: nn.Module, original: NetworkMean | None, x: Inputs) -> None:
-    """Require that a copy gives the same outputs twice, those of any original, and those of each row in any batch.
+    """Require that a copy gives the same outputs twice, those of any original, and those of each row in any batch."""
+    rows, placement = few_rows(x), Placement.of(function)
+    with seeded(0, placement.device):  # A network that draws numbers must not use up the user's.
+        outputs = _outputs(function, rows)
+        if (outputs - _outputs(function, rows)).abs().max() > _rounding(outputs, placement.dtype):
+            raise ValueError(
+                "The network gives other outputs for the same rows each time, even in eval mode. That starts in "
+                f"{_first_to_differ(function, rows, rows, share=1)}. Make any dropout or noise depend on "
+                "self.training, and keep no state between calls."
+            )
+        if original is not None:
+            _check_copy(function, original, rows, outputs)
+        if not isinstance(x, Joined):
+            _check_rows(function, rows, outputs)
 
-    An error names the layer at fault.
-    """
-    rows, dtype = few_rows(x), Placement.of(function).dtype
-    outputs = _outputs(function, rows)
-    if not _are_same(outputs, _outputs(function, rows), dtype):
-        place = _first_to_differ((function, rows), (function, rows))
+
+def _check_copy(function: nn.Module, original: NetworkMean, rows: Inputs, outputs: Tensor) -> None:
+    with _NotingTensors() as used:
+        function(rows)
+    # Without a gradient, torch's transformers would take short cuts.
+    with on_trial(original.model), torch.enable_grad():
+        is_same = _outputs_agree(outputs, _outputs(original, rows), Placement.of(function).dtype)
+    if not is_same or not used.ids.isdisjoint(map(id, original.model.parameters())):
         raise ValueError(
-            f"The network gives other outputs for the same rows each time, even in eval mode. That starts in {place}. "
-            "Make any dropout or noise depend on self.training, and keep no state between calls."
+            "A copy of the network is not the same function on its own. The network may reach its layers, or what a "
+            "hook records, through a global name or another object. Reach them as attributes of self."
         )
-    if original is not None:
-        # Without a gradient, torch's transformers take short cuts.
-        with evaluating(original.model), torch.enable_grad():
-            if not _are_same(outputs, _outputs(original, rows), dtype):
-                raise ValueError(
-                    "A copy of the network gives other outputs than the network does. It may reach its own layers "
-                    "through a global name, as a hook can. Keep what a hook records in an attribute of the network."
-                )
-    if isinstance(x, Joined):
-        return
-    if not _are_same(outputs, _outputs(function, _take(rows, [4, 0])), dtype, rows=[4, 0]):
-        # These share one row of three. It is in the middle, so that a recurrence in either direction reaches it.
-        place = _first_to_differ((function, _take(rows, [0, 1, 2])), (function, _take(rows, [3, 1, 4])), share=1 / 3)
-        raise ValueError(
-            f"The network's output for a row depends on the other rows of its batch. That starts in {place}. Give a "
-            "BatchNorm its running statistics. Give an attention or a recurrent layer batch_first=True if the rows "
-            "come first, as they must in x."
-        )
+
+
+def _check_rows(function: nn.Module, rows: Inputs, outputs: Tensor) -> None:
+    for row in range(_NUM_LONE_ROWS):
+        twice = [row, row]  # A BatchNorm may refuse a single row.
+        if not _outputs_agree(outputs, _outputs(function, _take(rows, twice)), Placement.of(function).dtype, twice):
+            # The shared row of these two batches is in the middle, so a recurrence in either direction reaches it.
+            place = _first_to_differ(function, _take(rows, [0, 1, 2]), _take(rows, [3, 1, 4]), share=1 / 3)
+            raise ValueError(
+                f"The network's output for a row depends on the other rows of its batch. That starts in {place}. Give "
+                "a BatchNorm its running statistics. Give an attention or a recurrent layer batch_first=True, since "
+                "the rows of x come first. Leave padding out of any mean over a sequence."
+            )
+
+
+class _NotingTensors(TorchFunctionMode):
+    """Collects the ids of the tensors that torch's functions are given meanwhile."""
+
+    def __init__(self) -> None:
+        self.ids: set[int] = set()
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.ids.update(map(id, tree_leaves((args, kwargs))))
+        return function(*args, **kwargs or {})
 
 
 def check_tangent(tangent: Tangent, x: Inputs, features: Tensor) -> None:
@@ -85,7 +111,7 @@ def check_tangent(tangent: Tangent, x: Inputs, features: Tensor) -> None:
         tangent.layers, alone.split(widths, -1), features[rows].split(widths, -1), strict=True
     ):
         # Rounding can flip a ReLU in one row.
-        if not any(map(partial(are_near, dtype=dtype), ours, theirs)):
+        if not any(map(partial(gradients_agree, dtype=dtype), ours, theirs)):
             raise ValueError(
                 f"The gradient of a row in the layer {user_name(layer.name)!r} depends on the other rows of its "
                 "batch. Pass layers= without that one."
@@ -98,19 +124,25 @@ def _outputs(function: nn.Module, x: Inputs) -> Tensor:
     return outputs.detach().flatten(0, -2).nan_to_num().double()
 
 
-def _are_same(outputs: Tensor, others: Tensor, dtype: torch.dtype, rows: Sequence[int] | slice = slice(None)) -> bool:
+def _outputs_agree(
+    outputs: Tensor, others: Tensor, dtype: torch.dtype, rows: Sequence[int] | slice = slice(None)
+) -> bool:
     """Compare outputs, or some rows of them, beside their spread over the rows and the rounding of a network."""
-    rounding = torch.finfo(dtype).eps ** (2 / 3) * outputs.abs().max()
-    tolerance = _TOLERANCE * outputs.std(-1, correction=0).max() + rounding
+    tolerance = _TOLERANCE * outputs.std(-1, correction=0).max() + _rounding(outputs, dtype)
     return outputs[:, rows].shape == others.shape and bool((outputs[:, rows] - others).abs().max() <= tolerance)
 
 
-def _first_to_differ(*runs: tuple[nn.Module, Inputs], share: float = 1.0) -> str:
-    """Name the first module whose outputs in two runs agree in less than a share of their entries."""
-    first, second = (_outputs_of_modules(*run) for run in runs)
-    for (name, ours), (_, theirs) in zip(first, second, strict=False):
-        if ours.shape != theirs.shape or ours.isclose(theirs).double().mean() < 0.9 * share:
-            return f"the layer {name!r} or just before it" if name else "its own forward"
+def _rounding(outputs: Tensor, dtype: torch.dtype) -> Tensor:
+    """A deep network may lose a third of its digits."""
+    return torch.finfo(dtype).eps ** (2 / 3) * outputs.abs().max()
+
+
+def _first_to_differ(function: nn.Module, x: Inputs, other_x: Inputs, share: float) -> str:
+    """Name the first module whose outputs for two batches agree in clearly less than the share of common rows."""
+    runs = _outputs_of_modules(function, x), _outputs_of_modules(function, other_x)
+    for (name, ours), (_, theirs) in zip(*runs, strict=False):
+        if name and (ours.shape != theirs.shape or ours.isclose(theirs).double().mean() < 0.9 * share):
+            return f"the layer {name!r} or just before it"
     return "its own forward"
 
 
@@ -123,7 +155,8 @@ def _outputs_of_modules(function: nn.Module, x: Inputs) -> list[tuple[str, Tenso
 
     with ExitStack() as hooks:
         for name, module in function.named_modules():
-            hooks.enter_context(module.register_forward_hook(partial(keep, user_name(name))))
+            if not isinstance(module, torch.jit.ScriptModule):
+                hooks.enter_context(module.register_forward_hook(partial(keep, user_name(name))))
         function(x)
     return found
 

@@ -3,7 +3,7 @@
 The linear block is φ(x) = (J(x)·P - c) / s. J is the tangent or a head's features, and P shortens many of those.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -42,10 +42,10 @@ def may_have_learned(trained: Trained, x: Inputs) -> bool:
 
 def choose_features(
     trained: Trained, sample: list[Inputs], kernel: Kernel | None, generator: torch.Generator
-) -> tuple[RefinedFeatures, GivenKernel | None, Tensor | None]:
+) -> tuple[RefinedFeatures, GivenKernel | None, Sequence[Any]]:
     """Take pieces of a sample of rows. The kernel block is still to be fitted, with any kernel that is returned.
 
-    The last result is the trained function's outputs at those rows, ``(N, T)``. A head has none.
+    The last result is the trained function's outputs for each piece, ``(T, N)``. A head has none.
     """
     first, is_head = sample[0], trained.features is not None
     if kernel is not None:
@@ -54,8 +54,7 @@ def choose_features(
     features.reads_x = kernel is not None
     if not is_head:
         features.tangent, features.chunk_rows = choose_tangent(trained, sample, generator)
-    pieces, of_pieces = zip(*map(features.tangent_or_head, sample), strict=True)
-    outputs = None if is_head else torch.cat([each.flatten(0, -2).mT for each in of_pieces])
+    pieces, outputs = zip(*map(features.tangent_or_head, sample), strict=True)
     linear = check_computed(torch.cat(pieces))
     if isinstance(features.tangent, Tangent):
         check_tangent(features.tangent, first, pieces[0])

@@ -27,10 +27,12 @@ class _AlwaysEvaluating(nn.Module):
         super().train(False)
         for layer in self.modules():
             # cuDNN refuses in eval mode. Without dropout, the two modes are alike for torch's own layers.
-            if type(layer).forward in (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward):
+            if getattr(type(layer), "forward", None) in (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward):
                 vars(layer).update(training=True, dropout=0.0)
             elif isinstance(layer, nn.TransformerEncoder):
                 layer.use_nested_tensor = False
+            elif "_orig_mod" in layer._modules:  # Under torch.compile, each hook and shape would be compiled afresh.
+                vars(layer)["forward"] = layer.get_submodule("_orig_mod").__call__
         return self
 
 
@@ -128,7 +130,7 @@ class StockMean(TrainedFunction):
 
 
 class NetworkMean(TrainedFunction):
-    """A module whose outputs are ``(N,)`` or ``(N, T)``, a distribution of those, or something that has ``logits``."""
+    """A module that returns ``(N,)`` or ``(N, T)``, GPyTorch's distribution of those, or something with ``logits``."""
 
     def _outputs(self, x: Any, prior: bool) -> Tensor:
         if isinstance(x, Tensor) and x.dim() > 2:  # GPyTorch's batch dimensions.
@@ -142,7 +144,10 @@ class NetworkMean(TrainedFunction):
         )
         if not isinstance(outputs, Tensor) or outputs.dim() > 2:
             found = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
-            raise TypeError(f"The network must return a tensor of shape (N,) or (N, T), but returned {found}.")
+            raise TypeError(
+                f"The network must return a tensor of shape (N,) or (N, T), but returned {found}. Wrap it in a module "
+                "that does. For a mean and a log variance, return torch.stack([mean, log_variance], dim=-1)."
+            )
         if outputs.dim() < 2:  # Of one row, a network that squeezes gives all its outputs like this.
             is_one_row = getattr(leaves(batch)[0], "shape", ())[:1] == (1,)
             outputs = outputs.reshape((1, -1) if is_one_row else (-1, 1))
@@ -161,7 +166,8 @@ class NetworkMean(TrainedFunction):
         """Give the parts of x to the arguments that they name, or in turn, if the network has that many."""
         if (dtype := Placement.of(self.model).dtype) != at_least_float32(dtype):
             x = Placement.of(self.model).inputs(x)
-        parameters = inspect.signature(self.model.forward).parameters
+        inner: Any = self.model.module if isinstance(self.model, nn.DataParallel) else self.model
+        parameters = inspect.signature(getattr(inner, "_orig_mod", inner).forward).parameters  # Under torch.compile.
         if isinstance(x, Mapping) and len(parameters) > 1 and next(iter(parameters)) in x:
             takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
             return self.model(**{key: part for key, part in x.items() if takes_any or key in parameters})

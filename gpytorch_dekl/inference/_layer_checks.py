@@ -9,7 +9,7 @@ Let g be the gradient of the outputs at a layer's output, and g' the same with a
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from torch.nn.utils import parametrize
 from .._utils.inputs import Inputs, at_least_float32
 from .._utils.random import fill_normal, fill_uniform
 from ..learners import Call, Layer, hooked, listening, weight_of
-from ._checks import are_near
+from ._checks import gradients_agree
 
 
 def verify_layers(
@@ -30,21 +30,31 @@ def verify_layers(
 
     The modules are in the order of their calls. One that the outputs do not depend on is in neither.
     """
-    faults: dict[nn.Module, str] = {}
-    for first, module in enumerate(modules):
-        try:
-            by_module = _gradients(function, x, modules[first:])
-        except RuntimeError as error:  # Such as that of a reentrant checkpoint, or of a call of numpy().
-            faults[module] = f"gets no gradient from autograd ({str(error).splitlines()[0][:100]})"
-            continue
-        row_dims = {}
-        for each, found in by_module.items():
-            if (row_dim := found.row_dim(is_joined)) is not None:
-                row_dims[Layer(each, reads_output=not found.is_linear())] = row_dim
-            else:
-                faults[each] = "does not act on each row by itself"
-        return row_dims, faults
-    return {}, faults
+    if not modules:
+        return {}, {}
+    try:
+        by_module = _gradients(function, x, modules)
+    except RuntimeError as error:  # Such as that of a reentrant checkpoint. Later layers may not need to pass it.
+        row_dims, faults = verify_layers(function, x, modules[1:], is_joined)
+        return row_dims, {modules[0]: f"gets no gradient from autograd ({str(error).splitlines()[0][:60]}...)"} | faults
+    row_dims, faults = {}, {}
+    for module, found in by_module.items():
+        if (row_dim := found.row_dim(is_joined)) is not None:
+            row_dims[Layer(module, reads_output=not found.is_linear())] = row_dim
+        else:
+            faults[module] = "does not act on each row by itself"
+    return row_dims, faults
+
+
+def used_without_a_call(function: nn.Module, x: Inputs, modules: Sequence[nn.Module]) -> dict[nn.Module, str]:
+    """Of some modules that no hook has heard, return those whose weights the outputs depend on all the same."""
+    with _with_gradients(modules), torch.enable_grad(), parametrize.cached(), suppress(RuntimeError):
+        weights = {module: weight for module in modules if (weight := weight_of(module)) is not None}
+        if weights and (outputs := function(x)).requires_grad:
+            gradients = torch.autograd.grad(outputs.square().sum(), list(weights.values()), allow_unused=True)
+            reason = "is used without being called, as by F.linear, its forward or TorchScript"
+            return {module: reason for module, each in zip(weights, gradients, strict=True) if each is not None}
+    return {}
 
 
 class _Gradients:
@@ -73,7 +83,7 @@ class _Gradients:
             if dim >= plain.dim() - 1 or plain.size(dim) % num_rows or (is_joined and plain.size(dim) > num_rows):
                 return False
             plain, weighted = (part.movedim(dim, 0).reshape(num_rows, -1) for part in (plain, weighted))
-            return are_near(self.row_weights[:, None] * plain, weighted, weighted.dtype)
+            return gradients_agree(self.row_weights[:, None] * plain, weighted, weighted.dtype)
 
         pairs = list(zip(self.plain, self.weighted, strict=True))
         return next(
@@ -98,7 +108,7 @@ class _Gradients:
             return False
         # Some libraries store W transposed.
         transposed = self.of_weight.to(dtype).reshape(num_groups, -1, num_outputs).mT
-        return any(are_near(ours, each @ directions, self.of_weight.dtype) for each in (gradient, transposed))
+        return any(gradients_agree(ours, each @ directions, self.of_weight.dtype) for each in (gradient, transposed))
 
 
 def _gradients(function: nn.Module, x: Inputs, modules: Sequence[nn.Module]) -> dict[nn.Module, _Gradients]:
@@ -138,9 +148,11 @@ def _gradients(function: nn.Module, x: Inputs, modules: Sequence[nn.Module]) -> 
 @contextmanager
 def _with_gradients(modules: Sequence[nn.Module]) -> Iterator[None]:
     """Let the frozen weights of some layers have a gradient for a while."""
-    layers = nn.ModuleList(module for module in modules if weight_of(module) is not None)
+    parameters = [each for module in modules if weight_of(module) is not None for each in module.parameters()]
     try:
-        layers.requires_grad_(True)
+        for parameter in parameters:
+            parameter.requires_grad_(parameter.is_floating_point())
         yield
     finally:
-        layers.requires_grad_(False)
+        for parameter in parameters:
+            parameter.requires_grad_(False)

@@ -5,7 +5,6 @@ the output gradient g, J is the outer product g·aᵀ, summed over the layer's p
 their leading directions, so a layer gives (Uᵀg)·(Vᵀa)ᵀ as its features.
 """
 
-import warnings
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from itertools import accumulate
@@ -19,6 +18,7 @@ from .._utils.inputs import Inputs, at_least_float32, split_rows
 from .._utils.layouts import Joined, whole_batch
 from .._utils.memory import CHUNK_NUMEL, CHUNK_ROWS
 from .._utils.random import fill_normal, fill_uniform
+from .._utils.warning import warn
 from ..learners import (
     Layer,
     LayerBases,
@@ -31,7 +31,7 @@ from ..learners import (
     weight_of,
 )
 from ._checks import few_rows, user_name
-from ._layer_checks import verify_layers
+from ._layer_checks import used_without_a_call, verify_layers
 from ._trained import Trained
 
 # Layers are taken from the last, until they hold this many weights. A backward pass through more gains little.
@@ -58,6 +58,8 @@ def choose_tangent(trained: Trained, sample: list[Inputs], generator: torch.Gene
     if len(blend) > _MAX_GRADIENTS:
         blend = fill_normal(blend[:_MAX_GRADIENTS].clone(), generator)
     row_dims, faults = verify_layers(function, example, _last(called) if trained.named is None else called, is_joined)
+    covered = {part for module in called for part in module.modules()}
+    faults |= used_without_a_call(function, example, [each for each in trained.layers if each not in covered])
     _report_left_out(trained, {layer.module for layer in row_dims}, {names[each]: why for each, why in faults.items()})
     for layer in row_dims:
         set_recording_hook(layer.module)
@@ -103,17 +105,19 @@ def _last(modules: list[nn.Module]) -> list[nn.Module]:
 def _report_left_out(trained: Trained, kept: set[nn.Module], faults: dict[str, str]) -> None:
     """Refuse a name of the user's under which no layer is kept. Warn of any other layer that failed a check."""
     reasons = " ".join(f"{user_name(name)!r} {why}." for name, why in list(faults.items())[:3])
+    reasons = reasons or "A layer must be a module with a weight matrix, outside no_grad() and not before detach()."
     for name, modules in (trained.named or {}).items():
         if kept.isdisjoint(modules):
             raise ValueError(
                 f"layers= names {name!r}, which holds no linear, convolutional or attention layer that can be made "
                 f"Bayesian. {reasons} Name a later layer that the outputs depend on, or leave out layers=."
             )
-    if faults:
-        warnings.warn(
+    if not kept:
+        warn(f"No layer of the network can be made Bayesian, so only its outputs are. {reasons}")
+    elif faults:
+        warn(
             f"refine leaves the weights of {len(faults)} layer(s) as they are. {reasons} The result's bayesian_layers "
-            "lists the others. Pass those as layers= to silence this.",
-            stacklevel=7,
+            "lists the others. Pass those as layers= to silence this."
         )
 
 

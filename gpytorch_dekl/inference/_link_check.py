@@ -6,89 +6,98 @@ better, and better than a constant does, that is what the network was trained fo
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from .._data.rows import Rows
 from .._utils.minimize import minimize
 from .._utils.scales import moments
+from .._utils.warning import warn
 from ..likelihoods import LikelihoodParameters, Response
 
-# One reading is better than another if it gains this many standard errors.
-_SIGNIFICANT = 3.0
-# In nats a row. A line also improves on a network that is merely poor, but not by as much. Under Gaussian noise, it
-# stands for an error that is seven times as large as it need be.
-_GAIN_OF_OTHER_UNITS = 2.0
+# In nats over all rows. If the outputs are right, another reading gains this much in under 5% of data sets.
+_DECISIVE = 3.0
+# A line can fit fewer rows than this by chance.
+_FEWEST_ROWS = 10
+# What a line must gain, in nats a row, for a warning and for an error. It also improves on a network that is merely
+# poor. Under Gaussian noise, these stand for errors that are 1.3 and 7 times as large as they need be.
+_SUSPECT_GAIN, _GAIN_OF_OTHER_UNITS = 0.25, 2.0
+# A sigmoid in float32 gives exactly 1 from about this logit on.
+_SATURATED = 17.0
 
 
-def check_link(response: Response, y: Tensor, outputs: Tensor, *, keep_mean: bool) -> None:
-    """Take float64 packed targets and outputs ``(N, L)``. Other units do no harm unless the mean is kept."""
-    are_means = response.is_real and outputs.size(-1) == response.targets(y).size(-1)
-    readings = [] if are_means else list(_readings(outputs))
+def check_link(response: Response, sample: Sequence[Rows], of_pieces: Sequence[Tensor], *, keep_mean: bool) -> None:
+    """Take pieces of a sample, and the outputs ``(T, N)`` for each. Other units do no harm unless the mean is kept."""
+    trained_on = [(rows, own) for rows, own in zip(sample, of_pieces, strict=True) if not rows.is_held_out]
+    if not trained_on:
+        return
+    y = torch.cat([response.pack(rows) for rows, _ in trained_on]).double()
+    outputs = torch.cat([own.mT for _, own in trained_on]).double()
+    readings = list(_readings(response, y, outputs))
     if not readings and not keep_mean:
         return
+
     response = copy.deepcopy(response)
     center, unit = response.units(y, torch.zeros_like(outputs), torch.ones_like(y[:, :1]))
-    likelihood = LikelihoodParameters(response, unit)
-    as_given = _log_densities(likelihood, y, outputs)
-    of_constant = _log_densities(likelihood, y, center.expand_as(outputs))
-
-    def refuse_if_better(densities: Tensor, least_gain: float, advice: str) -> None:
-        if _is_better(densities - least_gain, as_given) and _is_better(densities, of_constant):
-            raise ValueError(
-                f"{type(response.likelihood).__name__} takes the network's outputs for its latent values, but they fit "
-                f"the training rows far better {advice}."
-            )
-
-    for latent in readings:
-        advice = (
-            "as probabilities, rates, variances or standard deviations. Leave out the last sigmoid, softmax, exp or "
-            "softplus, and return logits, log rates, or a mean and a log variance"
+    likelihood, name = LikelihoodParameters(response, unit), type(response.likelihood).__name__
+    as_given = _log_likelihood(likelihood, y, outputs)
+    to_beat = max(as_given + _DECISIVE, _log_likelihood(likelihood, y, center.expand_as(outputs)))
+    if any(_log_likelihood(likelihood, y, latent) > to_beat for latent in readings):
+        raise ValueError(
+            f"{name} takes the network's outputs for its latent values, but they fit the training rows far better as "
+            "probabilities, rates, variances or standard deviations. Return the values before the last sigmoid, "
+            "softmax, exp or softplus: logits, or a mean and a log variance. For log rates, pass CountLikelihood."
         )
-        refuse_if_better(_log_densities(likelihood, y, latent), 0.0, advice)
-    if keep_mean:
-        advice = "in other units. Give y in the network's units, or leave out keep_mean"
-        refuse_if_better(_under_the_best_line(likelihood, y, outputs, center), _GAIN_OF_OTHER_UNITS, advice)
+    if keep_mean and len(y) >= _FEWEST_ROWS:
+        gain = (_under_the_best_line(likelihood, y, outputs, center) - as_given - _DECISIVE) / len(y)
+        message = (
+            f"Under {name}, the network's outputs fit the training rows far better once they are scaled and shifted. "
+            "They may be in other units than y, or in another order or form. Mend that, or leave out keep_mean."
+        )
+        if gain > _GAIN_OF_OTHER_UNITS:
+            raise ValueError(message)
+        if gain > _SUSPECT_GAIN:
+            warn(message)
 
 
-def _readings(outputs: Tensor) -> Iterator[Tensor]:
+def _readings(response: Response, y: Tensor, outputs: Tensor) -> Iterator[Tensor]:
     """Undo each last layer that could have given all the outputs, or the last one alone."""
-    before_softplus = outputs + (-(-outputs).expm1()).log()
+    if response.is_real and outputs.size(-1) == response.targets(y).size(-1):
+        return  # Any last layer may give a mean.
+    if response.has_temperature and outputs.max() > 1:
+        return  # These are no probabilities.
+    before_softplus = outputs + torch.log(-torch.expm1(-outputs))
+    before_log_sigmoid = outputs.exp().logit()
     log_variances = 2 * outputs.log()
-    for latent in (outputs.logit(), outputs.log(), before_softplus, log_variances):
-        # A sigmoid in float32 gives exactly 1 from about 17 on.
-        latent = latent.nan_to_num(torch.nan, posinf=17, neginf=-17)
-        for each in [latent, torch.cat([outputs[:, :-1], latent[:, -1:]], dim=-1)][: outputs.size(-1)]:
-            if not each.isnan().any():
-                yield each
+    for latent in (outputs.logit(), outputs.log(), before_softplus, before_log_sigmoid, log_variances):
+        latent = torch.where(latent.isinf(), _SATURATED * latent.sign(), latent)
+        last_alone = torch.cat([outputs[:, :-1], latent[:, -1:]], dim=-1)
+        yield from (each for each in (latent, last_alone) if not each.isnan().any())
 
 
-def _log_densities(likelihood: LikelihoodParameters, y: Tensor, f: Tensor) -> Tensor:
-    """Return each row's, under the best θ."""
+def _log_likelihood(likelihood: LikelihoodParameters, y: Tensor, f: Tensor) -> float:
+    """Return that of all rows, under the likelihood's best parameters."""
 
     def at(parameters: Tensor) -> Tensor:
         with likelihood.replaced_by(parameters):
-            return likelihood.response.log_density(y, f).sum(-1)
+            return likelihood.response.log_density(y, f).sum()
 
     start = likelihood.start(torch.ones_like(likelihood.unit))
-    return at(minimize(lambda parameters: -at(parameters).sum(), start) if len(start) else start)
+    best = minimize(lambda parameters: -at(parameters), start) if len(start) else start
+    return at(best).nan_to_num(-torch.inf).item()
 
 
-def _under_the_best_line(likelihood: LikelihoodParameters, y: Tensor, outputs: Tensor, center: Tensor) -> Tensor:
-    """Return each row's log density, once each output has its best slope and intercept."""
+def _under_the_best_line(likelihood: LikelihoodParameters, y: Tensor, outputs: Tensor, center: Tensor) -> float:
+    """Return the log likelihood once each output has its best slope and intercept."""
     mean, stddev = moments(outputs)
     likelihood.write(likelihood.start(torch.ones_like(center)))
 
     def latent(line: Tensor) -> Tensor:
         return center + likelihood.unit * (line[0] + line[1] * (outputs - mean) / stddev)
 
-    line = minimize(
-        lambda line: -likelihood.response.log_density(y, latent(line)).sum(), center.new_zeros(2, len(center))
-    )
-    return _log_densities(likelihood, y, latent(line))
+    def loss(line: Tensor) -> Tensor:
+        return -likelihood.response.log_density(y, latent(line)).sum()
 
-
-def _is_better(densities: Tensor, others: Tensor) -> bool:
-    gains = densities - others
-    return bool(gains.mean() > _SIGNIFICANT * gains.std(correction=0) / len(gains) ** 0.5)
+    return _log_likelihood(likelihood, y, latent(minimize(loss, center.new_zeros(2, len(center)))))

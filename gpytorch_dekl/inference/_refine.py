@@ -13,6 +13,7 @@ from tqdm import tqdm
 from .._data.distinct import DistinctRows
 from .._data.groups import are_windows
 from .._data.reading import Data, open_source, sample_rows
+from .._data.source import Source
 from .._data.summaries import Summary
 from .._gpytorch.kernels import KernelSum
 from .._utils import collectives
@@ -22,8 +23,9 @@ from .._utils.collectives import Group
 from .._utils.inputs import Inputs, Placement
 from .._utils.layouts import placement_for
 from .._utils.memory import CHUNK_ROWS
-from .._utils.modes import evaluating, independent_copy, without_autocast
+from .._utils.modes import independent_copy, on_trial, without_autocast
 from .._utils.progress import progress_bar
+from .._utils.random import seeded
 from .._weights import BlocksPlusLowRank
 from ..learners import Remoteness
 from ..likelihoods import CategoricalLikelihood, Response, adopt_base_rates, response_of
@@ -94,7 +96,7 @@ def refine(
             subjects. The default is those that it was given, or else runs of overlapping windows.
         keep_mean: Leave the latent mean exactly as the model gives it, and only add the error bars.
         layers: The names of the modules whose linear, convolutional and attention layers become Bayesian. By default
-            they are the last ones, up to half a million weights.
+            they are taken from the last, until they hold half a million weights.
         generator: The source of all draws. The default is a fixed seed, so that a call can be repeated.
         progress: Whether to show a bar. By default there is one on a terminal and in a notebook.
         group: The ranks that each pass their own part of ``data`` and ``validation``, and the same model. Each reads
@@ -131,21 +133,22 @@ def refine(
     is_softmax = isinstance(likelihood, SoftmaxLikelihood) and response_of(likelihood).has_temperature
     if is_softmax:
         mixing = likelihood.mixing_weights
-    is_head = False if keep_mean or class_batch(likelihood) else None
+    may_be_head = not keep_mean and not class_batch(likelihood)
 
     with without_autocast(placement.device), progress_bar(None, progress, desc="refine", unit="row") as bar:
         source = open_source(data, placement)
-        network = NetworkMean(original, mixing) if is_network(model) else None
-        with evaluating(original):
-            checked_by: Any = model
-            if network is not None:
-                source.placement = placement_for(network, source.head()[0], placement)
-                checked_by, mixing = network.for_likelihood(likelihood, source.example()), network.mixing
-            response, held_out = check_data(source, validation, checked_by, likelihood)
+        if is_network(model):
+            users_network = NetworkMean(original, mixing)
+            response, held_out = _check_with_network(source, validation, users_network, likelihood)
+            mixing = users_network.mixing
+        else:
+            users_network = None
+            response, held_out = check_data(source, validation, model, likelihood)
         rows, known_keys = distinct_rows(source, held_out, groups, record, group)
         has_no_more = validation is None and kernel is None and rows.count < _HANDFUL
         if has_no_more and _has_learned_elsewhere(model, record, rows.count):
             return cast(DEKL, independent_copy(model)), likelihood
+        is_head = None if may_be_head else False  # With None, the model shows whether it is one.
         trained = freeze(model, likelihood, mixing=mixing, layers=layers, is_head=is_head, keep_mean=keep_mean)
         if not trained.has_learned:
             check_precision(source)
@@ -159,11 +162,10 @@ def refine(
         # The sample must be well over the directions that are kept of it.
         pieces = sample_rows(rows, rows.count, source.example(), generator, CHUNK_ROWS)
         sample = [piece.x for piece in pieces]
-        check_function(trained.features or trained.function, network, sample[0])
+        check_function(trained.features or trained.function, users_network, sample[0])
         features, given, outputs = choose_features(trained, sample, kernel, generator)
-        if network is not None and outputs is not None:
-            y = torch.cat([response.pack(piece) for piece in pieces])
-            check_link(response, y.double(), outputs.double(), keep_mean=keep_mean)
+        if users_network is not None:
+            check_link(response, pieces, outputs, keep_mean=keep_mean)
         has_learned, raw = may_have_learned(trained, sample[0]), None
         if has_learned and validation is None and _kernel_reads_network(features, trained):
             raw = raw_columns(sample, features.linear_units.scale, generator)
@@ -186,6 +188,15 @@ def refine(
         found = infer(tables, is_held_out.to(placement.device), dependent, response, generator, kernel=given, **how)
         refined = _model(features, trained, found, tables, response, bool(class_batch(likelihood)), keep_mean)
     return refined, likelihood.to(refined.covar_module.dtype).eval()
+
+
+def _check_with_network(
+    source: Source, validation: Data | None, network: NetworkMean, likelihood: Likelihood
+) -> tuple[Response, Source | None]:
+    """Find the layout in which a network takes its rows, and then check those. Its copy is not trusted yet."""
+    with on_trial(network.model), seeded(0, source.placement.device):
+        source.placement = placement_for(network, source.head()[0], source.placement)
+        return check_data(source, validation, network.for_likelihood(likelihood, source.example()), likelihood)
 
 
 def _kernel_reads_network(features: RefinedFeatures, trained: Trained) -> bool:

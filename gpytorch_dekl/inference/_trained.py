@@ -112,9 +112,9 @@ def freeze(
     else:
         kind = NetworkMean if is_network(model) else StockMean if is_stock(model) else CalledMean
         function = kind(model, mixing)
-    if named is None:  # The gradient in a kernel's last weights is its features, whatever layers make them.
+    if named is None:
         candidates = [each for each in _layers_in(function) if learned.intersection(each.parameters())]
-        candidates += [each.feature_network for each in function.modules() if isinstance(each, DEKLKernel)]
+        candidates += _feature_networks(function)
     else:
         candidates = [layer for part in named.values() for layer in part]
     folded = learned or {each for name, each in function.named_parameters() if name.endswith(_LAST_WEIGHTS)}
@@ -128,9 +128,16 @@ def _named_layers(model: nn.Module, names: Sequence[str]) -> dict[str, list[nn.M
     if not names:
         raise ValueError("layers= needs at least one name from model.named_modules().")
     try:
-        return {name: _layers_in(model.get_submodule(name)) for name in ([names] if isinstance(names, str) else names)}
+        parts = {name: model.get_submodule(name) for name in ([names] if isinstance(names, str) else names)}
     except AttributeError as error:
         raise ValueError(f"layers= takes names from model.named_modules(), but {error}.") from None
+    last = _feature_networks(model)
+    return {name: _layers_in(part) + [each for each in part.modules() if each in last] for name, part in parts.items()}
+
+
+def _feature_networks(model: nn.Module) -> list[nn.Module]:
+    """Each stands for the weights on its features, whose gradient is those features, whatever layers make them."""
+    return [part.feature_network for part in model.modules() if isinstance(part, DEKLKernel)]
 
 
 def _layers_in(module: nn.Module) -> list[nn.Module]:

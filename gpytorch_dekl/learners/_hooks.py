@@ -90,6 +90,8 @@ def weight_of(module: nn.Module) -> Tensor | None:
 
 def set_recording_hook(module: nn.Module, *, on: bool = True) -> None:
     """Register the hook through which a module reports to :func:`listening`, or remove it."""
+    if isinstance(module, torch.jit.ScriptModule):  # It calls no hooks.
+        return
     for key in [key for key, hook in module._forward_hooks.items() if hook is _report]:
         del module._forward_hooks[key]
     if on:

@@ -1,6 +1,5 @@
 """An ensemble whose learners live in several processes."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from .._utils import collectives
 from .._utils.checksums import fingerprint
 from .._utils.collectives import Group
 from .._utils.random import seeded, share_random_state
+from .._utils.warning import warn
 from ._ensemble import Ensemble
 from ._exchanges import GatherFeatures, SumGradients, require_close
 from ._mlp import MLPEnsemble
@@ -81,7 +81,7 @@ class ShardedEnsemble(nn.Module):
         self.num_learners, self.out_features = sum(counts), sum(self._widths)
         weights = collectives.gather(fingerprint(*local_ensemble.parameters()), self.group)
         if list(local_ensemble.parameters()) and len(set(weights)) < len(weights):
-            warnings.warn("Two ranks hold identical learners. Seed each rank differently to build them.", stacklevel=2)
+            warn("Two ranks hold identical learners. Seed each rank differently to build them.")
         share_random_state(next(local_ensemble.parameters(), torch.empty(0)).device, self.group)
         self._register_state_dict_hook(_save_whole)
         self._register_load_state_dict_pre_hook(_load_own_part, with_module=True)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .._utils.inputs import Inputs, leaves, map_inputs
+from .._utils.inputs import Inputs, leaves, map_inputs, split_rows
 from ._hooks import Layer, grad_outputs_at, recording, set_recording_hook
 from ._traced import RowTraced, as_one_row
 
@@ -111,9 +111,13 @@ class Tangent(RowTraced):
                 for at, (call, grad_output) in enumerate(zip(calls, found, strict=True)):
                     grad_outputs[at] = grad_outputs[at] + bases[call.layer].project_grad_outputs(grad_output, index)
 
+        num_rows = outputs.size(-1)
+        sizes = [each.size(bases[call.layer].row_dim) for call, each in zip(calls, grad_outputs, strict=True)]
+        if any(size % num_rows for size in sizes):  # A layer got only some rows, as an expert of a mixture does.
+            return torch.cat([self._of_rows(row) for row in split_rows(x, 1)])
         if needs_graph:
             calls = [call._replace(kept=call.layer.project(call.kept, bases[call.layer].of_inputs)) for call in calls]
-        num_rows, columns = outputs.size(-1), [(outputs if needs_graph else outputs.detach()).mT]
+        columns = [(outputs if needs_graph else outputs.detach()).mT]
         for layer, own in bases.items():  # A layer may have run many times, or never.
             zero = own.of_inputs.new_zeros(num_rows, own.width)
             terms = (own(call.kept, each, num_rows) for call, each in zip(calls, grad_outputs) if call.layer == layer)  # noqa: B905

@@ -1,6 +1,5 @@
 """The regressor."""
 
-import warnings
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -13,6 +12,7 @@ from torch import Tensor
 from .._data.copies import are_measurements, label_copies
 from .._utils.checks import check_count
 from .._utils.random import fill_normal
+from .._utils.warning import warn
 from ..models import DEKL, weights_by_output
 from ._base import Estimator, RandomState, Training, make_seed
 from ._columns.cells import split_table
@@ -282,20 +282,18 @@ class DEKLRegressor(MultiOutputMixin, RegressorMixin, Estimator):
 
 def _without_missing_codes(y: Tensor, indices: np.ndarray, known: Tensor | None = None) -> Tensor:
     if (is_left_out := is_code(y, known)).any():
-        warnings.warn(
+        warn(
             f"y holds a number of nines far from its other values at {_describe_rows(is_left_out, y, indices)}. "
-            "Such a code for a missing value is left out. If it is a measurement, set drop_nines=False.",
-            stacklevel=3,
+            "Such a code for a missing value is left out. If it is a measurement, set drop_nines=False."
         )
     return y.masked_fill(is_left_out, torch.nan)
 
 
 def _warn_of_far_targets(is_far: Tensor, y: Tensor) -> None:
     if is_far.any():
-        warnings.warn(
+        warn(
             f"y is far from its prediction at {_describe_rows(is_far, y, np.arange(len(y)))}. Without a new fit, the "
-            "model can follow such values only in part. If they are real, fit again with them.",
-            stacklevel=3,
+            "model can follow such values only in part. If they are real, fit again with them."
         )
 
 

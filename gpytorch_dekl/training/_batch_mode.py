@@ -1,12 +1,11 @@
 """Whether the models of a batch train independently."""
 
-import warnings
-
 import gpytorch
 import torch
 
 from .._data.rows import Rows
 from .._utils.modes import batch_norms, evaluating
+from .._utils.warning import warn
 from ._loop import resting_layers
 from ._objective import Objective
 from ._states import Snapshot
@@ -38,9 +37,8 @@ def independent_shape(objective: Objective, rows: Rows) -> torch.Size:
         if gradient.shape[: score.dim()] != score.shape or gradient.reshape(score.numel(), -1)[1:].any()
     ]
     if shared and all(name.startswith("likelihood.") for name in shared):
-        warnings.warn(
+        warn(
             f"The models share {', '.join(shared)}, so they share one best epoch. For independent models, build the "
-            f"likelihood with batch_shape={score.shape}.",
-            stacklevel=2,
+            f"likelihood with batch_shape={score.shape}."
         )
     return torch.Size() if shared else score.shape

@@ -1,6 +1,5 @@
 """The step of ``fit(compile=True)``: one trace while the step is pure, and otherwise ``torch.compile`` of the loss."""
 
-import warnings
 from importlib import import_module
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from .._data.rows import Rows
 from .._data.source import Minibatch, Source
 from .._utils.inputs import leaves
+from .._utils.warning import warn
 from ._objective import Objective
 from ._purity import constants
 from ._ranks import Ranks
@@ -66,7 +66,7 @@ def compiled_step(objective: Objective, stepper: Stepper, source: Source) -> Com
     reason = _obstacle(objective, stepper.ranks)
     if reason is None:
         return CompiledStep(objective, stepper, source)
-    warnings.warn(f"compile=True cannot apply, so fit trains eagerly. The reason: {reason}.", stacklevel=5)
+    warn(f"compile=True cannot apply, so fit trains eagerly. The reason: {reason}.")
     return None
 
 

@@ -1,12 +1,11 @@
 """A warning for data that is far from standardised."""
 
-import warnings
-
 from torch import Tensor, nn
 
 from .._data.rows import Rows
 from .._data.source import Source
 from .._utils.memory import CHUNK_ROWS
+from .._utils.warning import warn
 from ..learners import MixedFeatures
 from ..models import is_stock
 from ._objective import Objective
@@ -30,10 +29,9 @@ def warn_of_scale(objective: Objective, source: Source) -> None:
         if extreme := [size for size in sizes if size > _LARGEST or 0 < size < _SMALLEST]:
             faults.append(f"y has a typical size of {extreme[0]:.3g}")
     if faults:
-        warnings.warn(
+        warn(
             f"The data is far from standardised: {', and '.join(faults)}. The model may learn little. "
-            "Subtract each column's mean and divide by its standard deviation, or fit a new DEKL with no epochs.",
-            stacklevel=4,
+            "Subtract each column's mean and divide by its standard deviation, or fit a new DEKL with no epochs."
         )
 
 

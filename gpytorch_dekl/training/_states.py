@@ -1,12 +1,13 @@
 """Copies of a model's state: the last good one, and the best on validation data."""
 
 import math
-import warnings
 from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+from .._utils.warning import warn
 
 
 class Snapshot:
@@ -102,6 +103,6 @@ class BestState:
         """Put back each model's best state. A model that has none keeps its present one."""
         unscored = self.epoch < 0
         if unscored.any():
-            warnings.warn("A model never had a finite validation loss, so it keeps its last state.", stacklevel=2)
+            warn("A model never had a finite validation loss, so it keeps its last state.")
             self.snapshot.save(unscored if unscored.dim() else None)
         self.snapshot.restore()

@@ -225,7 +225,7 @@ FAULTS = {
     "batch statistics": (lambda: with_middle(nn.BatchNorm1d(WIDTH, track_running_stats=False)), "other rows.*'1'"),
     "centred in forward": (lambda: with_middle(Apply(lambda x: x - x.mean(0))), "other rows.*'1'"),
     "rows read as time": (lambda: with_middle(over_steps(nn.GRU(WIDTH, WIDTH))), "'1.layer'.*batch_first=True"),
-    "a global hook": (ReadsAGlobal, "A copy of the network.*attribute"),
+    "a global hook": (ReadsAGlobal, "A copy of the network.*attributes of self"),
 }
 
 
@@ -288,12 +288,31 @@ LINKS = {
     "softmax": (lambda: CategoricalLikelihood(3), 3, labels, nn.Softmax(-1), "logits"),
     "one sigmoid": (lambda: CategoricalLikelihood(2), 1, lambda f: flips(f).long(), torch.sigmoid, "logits"),
     "sigmoids": (LogisticLikelihood, 3, flips, torch.sigmoid, "logits"),
+    "large rates": (
+        lambda: CountLikelihood(dispersion=None),
+        1,
+        lambda f: torch.poisson(f[:, 0].exp()),
+        torch.exp,
+        "exp",
+    ),
     "probit": (BernoulliLikelihood, 1, lambda f: flips(1.7 * f), torch.sigmoid, "logits"),
     "rate": (CountLikelihood, 1, lambda f: torch.poisson(f[:, 0].exp()), torch.exp, "log rates"),
-    "softplus": (PoissonLikelihood, 1, lambda f: torch.poisson(functional.softplus(f[:, 0])), nn.Softplus(), "rates"),
+    "softplus": (
+        PoissonLikelihood,
+        1,
+        lambda f: torch.poisson(functional.softplus(f[:, 0])),
+        nn.Softplus(),
+        "softplus",
+    ),
     "variance": (HeteroscedasticGaussianLikelihood, 2, noisy, last_as(torch.exp), "log variance"),
     "deviation": (HeteroscedasticGaussianLikelihood, 2, noisy, last_as(lambda f: (f / 2).exp()), "log variance"),
-    "standardised": (GaussianLikelihood, 1, lambda f: f[:, 0] + 0.1 * torch.randn(len(f)), lambda f: f / 9, "units"),
+    "standardised": (
+        GaussianLikelihood,
+        1,
+        lambda f: f[:, 0] + 0.1 * torch.randn(len(f)),
+        lambda f: f / 9,
+        "other units",
+    ),
 }
 
 
@@ -317,6 +336,111 @@ def test_logits_that_are_positive_or_timid_are_taken(last_layer):
     nn.init.eye_(network[0].weight).data.mul_(2)
     model, _ = refine(network, CategoricalLikelihood(3), (x, y))
     assert (model(x).mean.argmax(-1) == x.argmax(-1)).float().mean() > 0.8
+
+
+def test_a_sigmoid_is_noticed_on_rare_and_noisy_labels():
+    network, x = nn.Sequential(nn.Linear(1, 1), nn.Sigmoid()), torch.randn(200, 1)
+    nn.init.constant_(network[0].weight, 1)
+    nn.init.constant_(network[0].bias, -3)
+    with pytest.raises(ValueError, match="logits"):
+        refine(network, LogisticLikelihood(), (x, network(x).detach()[:, 0].bernoulli()))
+
+
+def test_a_kept_mean_that_is_merely_poor_gets_a_warning():
+    x = torch.randn(200, 1)
+    y = 30 * x[:, 0] + 9 * torch.randn(200)
+    with pytest.warns(UserWarning, match="scaled and shifted"):
+        refine(nn.Linear(1, 1), GaussianLikelihood(), (x, y), keep_mean=True)
+
+
+def decorated(network):
+    network.forward = torch.autocast("cpu", enabled=False)(network.forward)
+    return network
+
+
+def patched(network):
+    forward = network[0].forward
+    network[0].forward = lambda x, inner=forward: 2 * inner(x)
+    return network
+
+
+def with_a_list_of_lambdas(network):
+    network[1].steps = [lambda x: x * network[2].bias]
+    network[1].call = lambda x: network[1].steps[0](x)
+    return network
+
+
+@pytest.mark.parametrize("change", [decorated, patched, with_a_list_of_lambdas])
+def test_functions_that_refer_to_the_network_refer_to_its_copy(change):
+    network, x = change(with_middle(Apply(torch.tanh))), torch.randn(60, 3)
+    expected = network(x).detach()[:, 0]
+    model, _ = refine(network, GaussianLikelihood(), (x, expected), keep_mean=True)
+    for parameter in network.parameters():
+        nn.init.zeros_(parameter)
+    assert model.bayesian_layers == ["0", "2"]
+    assert_close(model(x).mean, expected)
+
+
+def test_a_copy_that_still_uses_the_original_is_refused():
+    network, x = with_middle(Apply(lambda _, x: SEEN["layer"](x), linear())), torch.randn(60, 3)
+    SEEN["layer"] = network[1].layer
+    with pytest.raises(ValueError, match="A copy of the network"):
+        refine(network, GaussianLikelihood(), (x, x[:, 0]))
+
+
+class Counting(nn.Linear):
+    """It notes its modes, as LoRA's layers do, and its calls."""
+
+    def __init__(self):
+        super().__init__(3, 1)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def train(self, mode=True):
+        self.is_merged = not mode
+        return super().train(mode)
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x)
+
+
+def test_the_users_network_and_random_state_stay_as_they_were():
+    network, x = Counting(), torch.randn(60, 3)
+    state = torch.get_rng_state()
+    refine(network, GaussianLikelihood(), (x, x[:, 0]))
+    assert (network.training, network.is_merged, network.calls) == (True, False, 0)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def by_expert(layer, x):
+    outputs, is_usual = x.clone(), x[:, 0, 0] < 50
+    outputs[is_usual] = layer(x[is_usual])
+    return outputs
+
+
+def test_a_layer_that_some_new_rows_pass_by_keeps_the_rows_apart():
+    network, x = nn.Sequential(Apply(by_expert, linear()), nn.Flatten(), nn.Linear(24, 1)), torch.randn(60, 6, WIDTH)
+    model, _ = refine(network, GaussianLikelihood(), (x, x[:, 0, 0]))
+    x[0, 0, 0] = 60
+    assert model.bayesian_layers == ["0.layer", "2"]
+    assert_rows_stand_alone(model, x[:3], 1e-3)
+
+
+@pytest.mark.parametrize(
+    "call", [lambda layer, x: functional.linear(x, layer.weight), lambda layer, x: layer.forward(x)]
+)
+def test_a_layer_that_is_used_without_a_call_is_named(call):
+    x = torch.randn(60, 3)
+    with pytest.warns(UserWarning, match="'1.layer' is used without being called"):
+        refine(with_middle(Apply(call, linear())), GaussianLikelihood(), (x, x[:, 0]))
+
+
+def test_a_dekls_bayesian_layers_can_be_passed_back():
+    x = torch.randn(60, 3)
+    model = DEKL(nn.Sequential(nn.Linear(3, WIDTH), nn.Tanh()), num_features=WIDTH).condition(x, x[:, 0], noise=0.1)
+    names = refine(model, GaussianLikelihood(), (x, x[:, 0]))[0].bayesian_layers
+    assert names == ["covar_module.feature_network.0", "covar_module.feature_network"]
+    assert refine(model, GaussianLikelihood(), (x, x[:, 0]), layers=names)[0].bayesian_layers == names
 
 
 def test_threads_leave_the_choice_of_attention_as_it_was():

@@ -1,6 +1,5 @@
 """What each column of a table is, and its values as one number each."""
 
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..._utils.privacy import MIN_CELL
+from ..._utils.warning import warn
 from .cells import Cells
 from .column import Column
 from .levels import Level, level_codes, normalized
@@ -122,7 +122,7 @@ def _choose(cells: Cells) -> Column:
     levels = sorted(set(texts) - {""})
     words = [level for level in levels if as_number(level) is None]
     if not words:
-        warnings.warn(f"{cells.where} holds numbers as text, and is read as numbers. {_DECLARE}", stacklevel=6)
+        warn(f"{cells.where} holds numbers as text, and is read as numbers. {_DECLARE}")
         return Column("numbers")
     with suppress(ValueError):
         cells = cells.parsed(iso_date)
@@ -135,7 +135,7 @@ def _choose(cells: Cells) -> Column:
         )
     if len(levels) - len(words) > len(words):
         message = f"{cells.where} mixes numbers with text such as {words[0]!r}, and is read as categories."
-        warnings.warn(f"{message} Convert it, or list it in categorical_features.", stacklevel=6)
+        warn(f"{message} Convert it, or list it in categorical_features.")
     return _categories(texts)
 
 
