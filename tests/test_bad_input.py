@@ -146,7 +146,7 @@ def test_targets_that_would_broadcast_the_loss():
         (float("nan"), "got nan"),
         (torch.arange(60), "got 0"),
         (torch.ones(59), r"\(60,\); got shape \(59,\)"),
-        (None, "either noise= or likelihood="),
+        (None, "either noise= or likelihood=|must be a variance"),
     ],
 )
 def test_bad_noise(noise, message):

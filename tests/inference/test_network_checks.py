@@ -279,6 +279,10 @@ def flips(latent):
     return latent.sigmoid().bernoulli().squeeze(-1)
 
 
+def counts(link):
+    return lambda latent: torch.poisson(link(latent[:, 0]))
+
+
 def last_as(function):
     return lambda latent: torch.stack([latent[:, 0], function(latent[:, 1])], dim=-1)
 
@@ -291,16 +295,16 @@ LINKS = {
     "large rates": (
         lambda: CountLikelihood(dispersion=None),
         1,
-        lambda f: torch.poisson(f[:, 0].exp()),
+        counts(torch.exp),
         torch.exp,
         "exp",
     ),
     "probit": (BernoulliLikelihood, 1, lambda f: flips(1.7 * f), torch.sigmoid, "logits"),
-    "rate": (CountLikelihood, 1, lambda f: torch.poisson(f[:, 0].exp()), torch.exp, "log rates"),
+    "rate": (CountLikelihood, 1, counts(torch.exp), torch.exp, "log rates"),
     "softplus": (
         PoissonLikelihood,
         1,
-        lambda f: torch.poisson(functional.softplus(f[:, 0])),
+        counts(functional.softplus),
         nn.Softplus(),
         "softplus",
     ),
@@ -311,7 +315,7 @@ LINKS = {
         1,
         lambda f: f[:, 0] + 0.1 * torch.randn(len(f)),
         lambda f: f / 9,
-        "other units",
+        "units",
     ),
 }
 
@@ -426,9 +430,7 @@ def test_a_layer_that_some_new_rows_pass_by_keeps_the_rows_apart():
     assert_rows_stand_alone(model, x[:3], 1e-3)
 
 
-@pytest.mark.parametrize(
-    "call", [lambda layer, x: functional.linear(x, layer.weight), lambda layer, x: layer.forward(x)]
-)
+@pytest.mark.parametrize("call", [lambda layer, x: functional.linear(x, layer.weight), nn.Linear.forward])
 def test_a_layer_that_is_used_without_a_call_is_named(call):
     x = torch.randn(60, 3)
     with pytest.warns(UserWarning, match="'1.layer' is used without being called"):
