@@ -4,18 +4,17 @@ from pathlib import Path
 
 import pandas as pd
 from matplotlib.figure import Figure
-from tqdm.auto import tqdm
 
 from examples.benchmarks.peers import METHODS
-from examples.benchmarks.runs import make_benchmark_parser, record, warm_up
+from examples.benchmarks.runs import make_benchmark_parser, score, warm_up
 from examples.datasets import UCI_NAMES, uci_split
+from examples.metrics import FORMATS
 from examples.paper.report import PUBLISHED
-from examples.results_file import ResultsFile, save_figure, save_table
+from examples.results_file import ResultsFile, grid, save_figure, save_table
 
 OURS = "DEKLRegressor"
 # For each large set, the splits that DEKLRegressor runs. Small sets have 20.
 LARGE = {"kin8nm": 5, "naval": 5, "power": 5, "protein": 2}
-FORMATS = {"rmse": "{:.3g}", "nll": "{:.2f}", "coverage": "{:.1%}", "seconds": "{:.1f}"}
 
 
 def num_splits(dataset: str, method: str) -> int:
@@ -35,9 +34,11 @@ def own_table(runs: pd.DataFrame) -> pd.DataFrame:
             {
                 "Data set": dataset.capitalize(),
                 "Splits": len(own),
-                "rmse": f"{own['rmse'].mean():.{digits}f} ± {own['rmse'].sem():.{digits}f}",
+                "rmse": f"{own['rmse'].mean():.{digits}f}",
+                "The RMSE's standard error": f"{own['rmse'].sem():.{digits}f}",
                 "Paper's RMSE": f"{paper['rmse']:.2f}",
-                "nll": f"{own['nll'].mean():.2f} ± {own['nll'].sem():.2f}",
+                "nll": f"{own['nll'].mean():.2f}",
+                "The NLL's standard error": f"{own['nll'].sem():.2f}",
                 "Paper's NLL": f"{paper['nll']:.2f}",
                 "95% coverage": f"{own['coverage'].mean():.1%}",
             }
@@ -59,11 +60,8 @@ def report(runs: pd.DataFrame, folder: Path) -> None:
     save_table(own_table(runs), folder / "accuracy.md")
     shared = runs[runs["split"] < runs["dataset"].map(lambda dataset: num_splits(dataset, "vbll"))]
     means = shared.groupby(["dataset", "method"])[list(FORMATS)].mean()
-    save_table(peer_table(means, "rmse"), folder / "peers_rmse.md")
-    nll, coverage = peer_table(means, "nll"), means["coverage"].groupby("method")
-    ranges = coverage.min().map("{:.0%}".format) + "–" + coverage.max().map("{:.0%}".format)
-    nll.loc[len(nll)] = ["95% coverage", *ranges[nll.columns[1:]]]
-    save_table(nll, folder / "peers_nll.md")
+    for metric in ("rmse", "nll", "coverage"):
+        save_table(peer_table(means, metric), folder / f"peers_{metric}.md")
 
     figure = Figure(figsize=(10, 8), layout="constrained")
     for ax, (dataset, own) in zip(figure.subplots(3, 3).flat, means.groupby("dataset"), strict=False):
@@ -81,17 +79,14 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS), help="methods")
     parser.add_argument("--splits", type=int, default=20, help="use at most this many splits")
     args = parser.parse_args(argv)
-    results = ResultsFile(args.output / "accuracy.csv")
     warm_up(args.methods)
-    jobs = [
-        (dataset, method, split)
-        for dataset in args.datasets
-        for method in args.methods
-        for split in range(min(args.splits, num_splits(dataset, method)))
-    ]
-    for dataset, method, split in tqdm(jobs, unit="run"):
-        record(results, uci_split(dataset, split), args.steps, dataset=dataset, method=method, split=split)
-    report(pd.DataFrame(results.find()), args.output)
+
+    def run(dataset: str, method: str, split: int) -> dict:
+        return score(method, uci_split(dataset, split), args.steps)[0]
+
+    jobs = grid(dataset=args.datasets, method=args.methods, split=range(args.splits))
+    jobs = [job for job in jobs if job["split"] < num_splits(job["dataset"], job["method"])]
+    report(ResultsFile(args.output / "accuracy.csv").complete(jobs, run, steps=args.steps), args.output)
 
 
 if __name__ == "__main__":

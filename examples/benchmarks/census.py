@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.impute import SimpleImputer
@@ -18,10 +17,10 @@ from sklearn.linear_model import LogisticRegression, RidgeCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from examples.benchmarks.real_tables import log_loss
 from examples.benchmarks.runs import make_benchmark_parser
 from examples.benchmarks.table_peers import Task, without_dates
-from examples.results_file import ResultsFile, save_table
+from examples.metrics import coverage, geometric_mean, log_loss, rmse
+from examples.results_file import ResultsFile, grid, save_table
 from gpytorch_dekl.sklearn import DEKLClassifier, DEKLRegressor
 
 TABLES = pd.read_csv(Path(__file__).with_name("census_tables.csv"), index_col="item")
@@ -78,28 +77,28 @@ def score(method: str, task: Task, y: np.ndarray, seed: int) -> dict[str, float]
         columns = model.classes_[:, None] == np.arange(task.num_classes)  # The training rows may lack a class.
         return found | {"error": log_loss(model.predict_proba(task.test_x) @ columns, y)}
     if method == "DEKL":
-        low, high = model.predict_interval(task.test_x, 0.9)
-        found["coverage"] = np.mean((low <= y) & (y <= high))
-    return found | {"error": np.sqrt(np.mean((model.predict(task.test_x) - y) ** 2))}
+        found["coverage"] = coverage(*model.predict_interval(task.test_x, 0.9), y)
+    return found | {"error": rmse(model.predict(task.test_x), y)}
 
 
 def report(runs: pd.DataFrame, folder: Path) -> None:
     errors = runs.pivot_table("error", ["order", "table"], "method")
     peers = errors[[peer for peer in PEERS if peer in errors]]
-    coverage = runs[runs["method"] == "DEKL"].groupby(["order", "table"])["coverage"].mean()
-    found = pd.DataFrame({"ratio": errors["DEKL"] / peers.min(axis=1), "peer": peers.idxmin(axis=1)}).join(coverage)
+    covered = runs[runs["method"] == "DEKL"].groupby(["order", "table"])["coverage"].mean()
+    found = pd.DataFrame({"ratio": errors["DEKL"] / peers.min(axis=1), "peer": peers.idxmin(axis=1)}).join(covered)
     summary, worst = [], []
     for order, tables in found.groupby("order", sort=False):
         # Some targets are a formula of the inputs, so no table counts for more than a factor of two.
-        mean = np.exp(np.log(tables["ratio"].clip(0.5, 2)).mean())
+        mean = geometric_mean(tables["ratio"].clip(0.5, 2))
         summary.append(
             {
                 "Split": ORDERS[order],
                 "Tables": len(tables),
-                "Over the best peer": f"{mean:.2f}",
-                "Above 1.25": (tables["ratio"] > 1.25).sum(),
+                "Error over the best peer's": f"{mean:.2f}",
+                "Tables above 1.25": (tables["ratio"] > 1.25).sum(),
+                "Regression tables": tables["coverage"].count(),
                 "Median coverage": f"{tables['coverage'].median():.0%}",
-                "Coverage under 80%": f"{(tables['coverage'] < 0.8).sum()} of {tables['coverage'].count()}",
+                "Tables under 80%": (tables["coverage"] < 0.8).sum(),
             }
         )
         for (_, item), row in tables.nlargest(NUM_WORST, "ratio").iterrows():
@@ -107,7 +106,7 @@ def report(runs: pd.DataFrame, folder: Path) -> None:
             cells = [ORDERS[order], f"`{package}/{item}`", f"`{target}`", size, f"{row['ratio']:.2f}", row["peer"]]
             worst.append(cells)
     save_table(pd.DataFrame(summary), folder / "census.md")
-    names = ["Split", "Table", "Target", "Rows", "Over the best peer", "Which is"]
+    names = ["Split", "Table", "Target", "Rows", "Error over the best peer's", "Best peer"]
     save_table(pd.DataFrame(worst, columns=names), folder / "census_worst.md")
 
 
@@ -118,22 +117,23 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--seeds", type=int, default=1, help="the estimators' seeds, whose scores are averaged")
     parser.add_argument("--validation", action="store_true", help="use the splits on which the defaults were chosen")
     args = parser.parse_args(argv)
-    torch.set_num_threads(1)
     warnings.simplefilter("ignore", UserWarning)
-    results = ResultsFile(args.output / "census.csv")
-    settings = {"steps": args.steps or 0, "validation": args.validation}
-    for order in ORDERS:
-        for item in (item for item in args.tables if order == "random" or TABLES.loc[item, "in_order"]):
-            task, y = split(item, order, validation=args.validation, steps=args.steps)
-            if len(np.unique(task.y)) < 2:
-                continue
-            for method in args.methods:
-                for seed in range(args.seeds if method == "DEKL" else 1):
-                    key = {"order": order, "table": item, "method": method, "seed": seed}
-                    if not results.find(settings, **key):
-                        results.append([{**key, **settings, **score(method, task, y, seed)}])
-    if results.find(method="DEKL") and results.find(method="Constant"):
-        report(pd.DataFrame(results.find()), args.output)
+
+    def run(order: str, table: str, method: str, seed: int) -> dict:
+        return score(method, *split(table, order, validation=args.validation, steps=args.steps), seed)
+
+    def can_run(order: str, table: str) -> bool:
+        has_order = order == "random" or TABLES.loc[table, "in_order"]
+        return has_order and len(np.unique(split(table, order, validation=args.validation, steps=None)[0].y)) > 1
+
+    splits = [job for job in grid(order=ORDERS, table=args.tables) if can_run(**job)]
+    fits = [
+        job for job in grid(method=args.methods, seed=range(args.seeds)) if job["method"] == "DEKL" or not job["seed"]
+    ]
+    jobs = [each | fit for each in splits for fit in fits]
+    runs = ResultsFile(args.output / "census.csv").complete(jobs, run, steps=args.steps, validation=args.validation)
+    if {"DEKL", "Constant"} <= set(runs["method"]):
+        report(runs, args.output)
 
 
 if __name__ == "__main__":

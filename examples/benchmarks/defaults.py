@@ -1,27 +1,27 @@
-"""fit and refine with no options, on six UCI sets in their own units. Finished runs are skipped."""
+"""fit and refine with no options, on six UCI sets in their own units, beside three peers. Finished runs are skipped."""
 
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
-import torch
 from gpytorch.likelihoods import GaussianLikelihood
 from gpytorch.mlls import VariationalELBO
 
-from examples.benchmarks.refinement import DATASETS, PLAIN
-from examples.benchmarks.runs import make_benchmark_parser
-from examples.datasets import load_uci, standard_splits, standardize
-from examples.metrics import in_own_units
-from examples.results_file import ResultsFile, save_table
+from examples.benchmarks.peers import BESIDE_REFINE
+from examples.benchmarks.runs import make_benchmark_parser, score
+from examples.datasets import load_uci, standard_splits, standardize, uci_split
+from examples.metrics import FORMATS, geometric_mean, in_own_units
+from examples.results_file import ResultsFile, grid, mean_table, save_table, side_by_side
 from gpytorch_dekl import DEKL, MLPEnsemble, evaluate, fit, refine
 
+DATASETS = ("boston", "concrete", "energy", "yacht", "kin8nm", "power")
 ALL, OVERFITTED = "All rows", "300 rows, 400 epochs"
 # The training rows of each setting.
 SETTINGS = {ALL: None, "30 rows": 30, "100 rows": 100, "300 rows": 300, OVERFITTED: 300}
-# Runs on the same splits, in standardised units and with validation rows.
-REFERENCES = Path(__file__).with_name("results") / "refined.csv"
+# SVGP-DKL converges slowly. The others have their usual budgets.
+PEER_STEPS = {"SVGP-DKL": 3000}
 
 
 def scores(dataset: str, split: int, setting: str, steps: int | None) -> Iterator[dict]:
@@ -36,7 +36,6 @@ def scores(dataset: str, split: int, setting: str, steps: int | None) -> Iterato
     elif steps:
         options = {"callback": lambda history: len(history) == steps}
 
-    torch.manual_seed(split)
     start = time.process_time()
     model, likelihood = DEKL(MLPEnsemble(x.size(-1))), GaussianLikelihood()
     fit(VariationalELBO(likelihood, model, num_data=len(train)), rows, progress=False, **options)
@@ -47,39 +46,48 @@ def scores(dataset: str, split: int, setting: str, steps: int | None) -> Iterato
         yield {"method": method, **found, "seconds": seconds}
 
 
-def report(runs: pd.DataFrame, folder: Path) -> None:
-    """Write the scores on all rows beside the references, and the coverage in every setting."""
-    means = runs.groupby(["setting", "method", "dataset"])[["rmse", "coverage", "seconds"]].mean()
-    references = pd.read_csv(REFERENCES).groupby(["method", "dataset"])["rmse"].mean()
-    fitted, refined = means.loc[ALL, "fit"], means.loc[ALL, "refine"]
-    rmse = {"300 epochs": references[PLAIN], "`fit`": fitted["rmse"], "`refine`": refined["rmse"]}
-    rmse = pd.DataFrame(rmse | {"SVGP-DKL": references["SVGP-DKL"]}).dropna()
-    table = rmse.map("{:.3g}".format).rename(index=str.capitalize)
-    table.loc["Over SVGP-DKL"] = np.exp(np.log(rmse.div(rmse["SVGP-DKL"], axis=0)).mean()).map("{:.3f}".format)
-    table["Seconds"] = refined["seconds"].map("{:.0f}".format).rename(index=str.capitalize)
-    save_table(table.fillna("").reset_index(names="Data set"), folder / "defaults_rmse.md")
+def peer_scores(dataset: str, split: int, method: str, steps: int | None) -> dict:
+    return score(method, uci_split(dataset, split), steps or PEER_STEPS.get(method))[0]
 
-    coverage = means["coverage"].map("{:.1%}".format).unstack("method")
-    cells = (coverage["fit"] + " / " + coverage["refine"]).unstack("setting").rename(index=str.capitalize)
-    cells = cells[[setting for setting in SETTINGS if setting in cells]]
-    save_table(cells.reset_index(names="Data set"), folder / "defaults_coverage.md")
+
+def report(runs: pd.DataFrame, of_peers: pd.DataFrame, folder: Path) -> None:
+    """Write the scores on all rows beside the peers', and the coverage in every setting."""
+    runs = runs.assign(method=runs["method"].map("`{}`".format))
+    runs, of_peers = (each.assign(dataset=each["dataset"].str.capitalize()) for each in (runs, of_peers))
+    both, methods = pd.concat([runs[runs["setting"] == ALL], of_peers]), ["`fit`", "`refine`", *BESIDE_REFINE]
+    table = mean_table(both, ["dataset", "method"], FORMATS, methods).rename(columns={"dataset": "Data set"})
+    for metric in ("rmse", "nll"):
+        save_table(side_by_side(table, metric), folder / f"defaults_{metric}.md")
+
+    means = both.groupby(["method", "dataset"])[list(FORMATS)].mean()
+    rmse, coverage = means["rmse"].unstack("method"), means["coverage"].unstack("method")
+    summary = {
+        "RMSE over SVGP-DKL's": geometric_mean(rmse.div(rmse["SVGP-DKL"], axis=0)).map("{:.2f}".format),
+        "Mean NLL": means["nll"].groupby("method").mean().map("{:.2f}".format),
+        "Lowest coverage": coverage.min().map("{:.0%}".format),
+        "Highest coverage": coverage.max().map("{:.0%}".format),
+        "Mean seconds": means["seconds"].groupby("method").mean().map("{:.0f}".format),
+    }
+    save_table(pd.DataFrame(summary).reindex(methods).dropna().reset_index(), folder / "defaults.md")
+
+    table = mean_table(runs, ["setting", "method", "dataset"], {"coverage": "{:.0%}"})
+    table = table.pivot(index=["setting", "method"], columns="dataset", values="coverage")
+    save_table(table.set_axis(list(table.columns), axis=1).reset_index(), folder / "defaults_coverage.md")
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = make_benchmark_parser(__doc__)
     parser.add_argument("--datasets", nargs="+", default=DATASETS, help="UCI sets")
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS), help="settings")
+    parser.add_argument("--peers", nargs="+", choices=BESIDE_REFINE, default=list(BESIDE_REFINE), help="peers")
     parser.add_argument("--splits", type=int, default=5, help="splits of a set")
     args = parser.parse_args(argv)
-    torch.set_num_threads(1)
-    results, steps = ResultsFile(args.output / "defaults.csv"), {"steps": args.steps or 0}
-    for setting in args.settings:
-        for dataset, split in ((dataset, split) for dataset in args.datasets for split in range(args.splits)):
-            key = {"setting": setting, "dataset": dataset, "split": split}
-            if not results.find(steps, **key):
-                results.append([key | steps | row for row in scores(dataset, split, setting, args.steps)])
-    if results.find(setting=ALL):
-        report(pd.DataFrame(results.find()), args.output)
+    splits, steps = {"dataset": args.datasets, "split": range(args.splits)}, args.steps
+    ours, peers = ResultsFile(args.output / "defaults.csv"), ResultsFile(args.output / "defaults_peers.csv")
+    runs = ours.complete(grid(setting=args.settings, **splits), partial(scores, steps=steps), steps=steps)
+    of_peers = peers.complete(grid(**splits, method=args.peers), partial(peer_scores, steps=steps), steps=steps)
+    if ALL in set(runs["setting"]) and "SVGP-DKL" in set(of_peers["method"]):
+        report(runs, of_peers, args.output)
 
 
 if __name__ == "__main__":

@@ -1,16 +1,18 @@
 """Error bars where data is missing: gaps in 1-D curves, the middle third of a column, and training sets of 50 rows."""
 
+from functools import partial
+from pathlib import Path
+
 import pandas as pd
 import torch
 from matplotlib.figure import Figure
 from torch.distributions import Normal
 
-from examples.benchmarks.accuracy import FORMATS
 from examples.benchmarks.peers import STRESSED
-from examples.benchmarks.runs import make_benchmark_parser, record, score
+from examples.benchmarks.runs import make_benchmark_parser, score
 from examples.datasets import Split, load_uci, standard_splits, standardize
-from examples.metrics import regression_scores
-from examples.results_file import ResultsFile, save_figure, save_table, side_by_side
+from examples.metrics import FORMATS, regression_scores
+from examples.results_file import ResultsFile, grid, mean_table, save_figure, save_table
 from gpytorch_dekl.plotting import plot_prediction
 
 NOISE_STDDEV, NUM_ROWS, GRID = 0.1, 200, torch.linspace(-3, 3, 600)
@@ -42,28 +44,23 @@ def curve_scores(name: str, data: Split, mean: torch.Tensor, variance: torch.Ten
     return {"coverage": coverage, "ratio": ratio.item()}
 
 
-def curve_table(results: ResultsFile) -> pd.DataFrame:
-    means = pd.DataFrame(results.find()).groupby(["curve", "method"], sort=False)[["coverage", "ratio"]].mean()
-    cells = means["coverage"].map("{:.0%} / ".format) + means["ratio"].map("{:.2f}".format)
-    return side_by_side(cells).reset_index()
+def run_curve(curve: str, method: str, seed: int, steps: int | None) -> dict[str, float]:
+    data = curve_split(curve, seed)
+    torch.manual_seed(seed)
+    return curve_scores(curve, data, *score(method, data, steps)[1:])
 
 
-def run_curves(results: ResultsFile, methods: list[str], repeats: int, steps: int | None) -> Figure:
+def draw_curves(method: str, steps: int | None) -> Figure:
+    """Draw the runs of the first seed."""
     figure = Figure(figsize=(11, 6), layout="constrained")
     for ax, (name, (function, (low, high))) in zip(figure.subplots(2, 2).flat, CURVES.items(), strict=True):
-        for seed, method in ((seed, method) for seed in range(repeats) for method in methods):
-            key, is_drawn = {"curve": name, "method": method, "seed": seed}, (seed, method) == (0, methods[0])
-            if (done := results.find({"steps": steps or 0}, **key)) and not is_drawn:
-                continue
-            data = curve_split(name, seed)
-            _, mean, variance = score(method, data, seed, steps)
-            if not done:
-                results.append([{**key, "steps": steps or 0, **curve_scores(name, data, mean, variance)}])
-            if is_drawn:
-                ax.plot(GRID, function(GRID), "k--", linewidth=1)
-                ax.axvspan(low, high, color="0.93", zorder=0)
-                prediction = Normal(mean * data.y_scale + data.y_mean, variance.sqrt() * data.y_scale)
-                plot_prediction(GRID, prediction, ax=ax).set(title=name)
+        data = curve_split(name, 0)
+        torch.manual_seed(0)
+        _, mean, variance = score(method, data, steps)
+        ax.plot(GRID, function(GRID), "k--", linewidth=1)
+        ax.axvspan(low, high, color="0.93", zorder=0)
+        prediction = Normal(mean * data.y_scale + data.y_mean, variance.sqrt() * data.y_scale)
+        plot_prediction(GRID, prediction, ax=ax).set(title=name)
     return figure
 
 
@@ -82,28 +79,37 @@ def fifty_rows(dataset: str, repeats: int) -> list[Split]:
     return [standardize(x, y, *torch.cat(split).tensor_split([50])) for split in standard_splits(len(y), repeats)]
 
 
+def report(curves: pd.DataFrame, gaps: pd.DataFrame, folder: Path) -> None:
+    table = mean_table(curves, ["curve", "method"], {"coverage": "{:.0%}", "ratio": "{:.2f}"}, STRESSED)
+    names = {"coverage": "Coverage in the gap", "ratio": "Deviation at the data, over the true noise"}
+    save_table(table.rename(columns=names), folder / "curves.md")
+    if len(gaps):
+        table = mean_table(gaps, ["study", "data", "method"], FORMATS, STRESSED)
+        save_table(table.drop(columns="seconds"), folder / "gaps.md")
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = make_benchmark_parser(__doc__)
     parser.add_argument("--repeats", type=int, default=3, help="seeds of a curve, and training sets of 50 rows")
     parser.add_argument("--datasets", nargs="*", default=["concrete", "energy", "yacht"], help="UCI sets")
     parser.add_argument("--methods", nargs="+", choices=STRESSED, default=list(STRESSED), help="methods")
     args = parser.parse_args(argv)
-    curves, results = ResultsFile(args.output / "curves.csv"), ResultsFile(args.output / "gaps.csv")
-    save_figure(run_curves(curves, args.methods, args.repeats, args.steps), args.output / "curves.png")
-    save_table(curve_table(curves), args.output / "curves.md")
+    jobs, steps = grid(curve=CURVES, method=args.methods, seed=range(args.repeats)), args.steps
+    curves = ResultsFile(args.output / "curves.csv").complete(jobs, partial(run_curve, steps=steps), steps=steps)
+    save_figure(draw_curves(args.methods[0], steps), args.output / "curves.png")
 
-    for dataset in args.datasets:
-        studies = {"Middle third": middle_thirds(dataset), "50 rows": fifty_rows(dataset, args.repeats)}
-        for study, splits in studies.items():
-            for (split, data), method in ((split, method) for split in enumerate(splits) for method in args.methods):
-                record(results, data, args.steps, study=study, data=dataset.capitalize(), method=method, split=split)
-    if args.datasets:
-        groups = pd.DataFrame(results.find()).groupby(["study", "data", "method"])
-        rmse, nll, coverage = (
-            groups[metric].mean().map(FORMATS[metric].format) for metric in ("rmse", "nll", "coverage")
-        )
-        table = (rmse + " / " + nll + " / " + coverage).unstack()[args.methods]
-        save_table(table.reset_index(), args.output / "gaps.md")
+    studies = {"Middle third": middle_thirds, "50 rows": partial(fifty_rows, repeats=args.repeats)}
+    splits = {(study, name.capitalize()): make(name) for name in args.datasets for study, make in studies.items()}
+
+    def run(study: str, data: str, method: str, split: int) -> dict:
+        return score(method, splits[study, data][split], steps)[0]
+
+    jobs = [
+        job
+        for (study, data), own in splits.items()
+        for job in grid(study=[study], data=[data], method=args.methods, split=range(len(own)))
+    ]
+    report(curves, ResultsFile(args.output / "gaps.csv").complete(jobs, run, steps=steps), args.output)
 
 
 if __name__ == "__main__":

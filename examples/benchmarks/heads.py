@@ -1,34 +1,28 @@
-"""refine on sentence embeddings, molecular fingerprints and convolutional networks. Finished runs are skipped."""
+"""refine on sentence embeddings and on convolutional networks. Finished runs are skipped."""
 
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import torch
-from gpytorch.likelihoods import GaussianLikelihood
 from gpytorch.mlls import VariationalELBO
-from sklearn.gaussian_process import GaussianProcessRegressor, kernels
-from sklearn.linear_model import BayesianRidge, LogisticRegression
-from sklearn.metrics import roc_auc_score
+from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, ShuffleSplit
 from torch import Tensor, nn
 
 from examples.benchmarks.runs import make_benchmark_parser
 from examples.datasets import load_mnist
-from examples.metrics import class_columns, in_own_units, regression_scores
-from examples.results_file import ResultsFile, save_table
+from examples.metrics import CLASS_FORMATS, class_scores
+from examples.results_file import ResultsFile, grid, mean_table, save_table
 from examples.sentences import banking_questions, embed
-from examples.tables import load_table
 from gpytorch_dekl import (
     DEKL,
     CategoricalLikelihood,
     DeepEnsemble,
     Ensemble,
     EnsembleLogLikelihood,
-    Scores,
-    evaluate,
     fit,
     refine,
 )
@@ -37,20 +31,13 @@ Predict = Callable[[Tensor], Tensor]
 NUM_SEEN_DIGITS = 7
 
 
-def class_scores(method: str, train: Callable[[], Predict], x: Tensor, labels: Tensor, unseen: Tensor) -> dict:
-    """Time the training, and score its probabilities. Unseen classes are detected by their entropy."""
+def run_method(method: str, train: Callable[[], Predict], x: Tensor, labels: Tensor, unseen: Tensor) -> dict:
+    """Time the training, and score its probabilities."""
     start = time.process_time()
     predict = train()
     seconds = time.process_time() - start
     with torch.no_grad():
-        seen, novel = (torch.distributions.Categorical(probs=predict(rows)) for rows in (x, unseen))
-    is_novel = [False] * len(x) + [True] * len(unseen)
-    return {
-        "method": method,
-        **class_columns(Scores.of(seen, labels)),
-        "AUROC for unseen classes": roc_auc_score(is_novel, torch.cat([seen.entropy(), novel.entropy()])),
-        "seconds": seconds,
-    }
+        return {"method": method, **class_scores(predict(x), labels, predict(unseen)), "seconds": seconds}
 
 
 def probabilities(model: DEKL, likelihood: CategoricalLikelihood) -> Predict:
@@ -97,7 +84,7 @@ def intents(seed: int, steps: int | None) -> Iterator[dict]:
         "vbll": partial(vbll_head, x, labels, steps),
     }
     for method, train in methods.items():
-        yield class_scores(method, train, test, questions.test_labels, unseen)
+        yield run_method(method, train, test, questions.test_labels, unseen)
 
 
 def cnns(count: int) -> Ensemble:
@@ -133,79 +120,29 @@ def digits(seed: int, steps: int | None) -> Iterator[dict]:
         "Deep ensemble": deep_ensemble,
     }
     for method, train in methods.items():
-        yield class_scores(method, train, *test, x[~is_seen])
+        yield run_method(method, train, *test, x[~is_seen])
 
 
-def fingerprints(smiles: pd.Series) -> Tensor:
-    """Return Morgan fingerprints of radius 2, in 1,024 bits."""
-    from rdkit import Chem
-    from rdkit.Chem.rdFingerprintGenerator import GetMorganGenerator
-
-    generator = GetMorganGenerator(radius=2, fpSize=1024)
-    return torch.tensor(
-        np.stack([generator.GetFingerprintAsNumPy(Chem.MolFromSmiles(text)) for text in smiles])
-    ).float()
+# Each study's function, and its number of seeds.
+STUDIES = {"Banking77": (intents, 2), "MNIST": (digits, 3)}
 
 
-class Tanimoto(kernels.Kernel):
-    """The bits that two fingerprints share, over the bits that either has."""
-
-    def __init__(self) -> None:
-        """scikit-learn reads a kernel's parameters from this signature."""
-
-    def __call__(self, X: np.ndarray, Y: np.ndarray | None = None, eval_gradient: bool = False) -> object:
-        Y = X if Y is None else Y
-        shared = X @ Y.T
-        kernel = shared / (X.sum(1)[:, None] + Y.sum(1) - shared)
-        return (kernel, np.empty((*kernel.shape, 0))) if eval_gradient else kernel
-
-    def diag(self, X: np.ndarray) -> np.ndarray:
-        return np.ones(len(X))
-
-    def is_stationary(self) -> bool:
-        return False
-
-
-def molecules(name: str, seed: int, steps: int | None) -> Iterator[dict]:
-    table, target = load_table(name)
-    x, y = fingerprints(table["smiles"]), torch.tensor(target.to_numpy()).float()
-    train, test = torch.randperm(len(y)).tensor_split([round(0.8 * len(y))])
-    head = DEKL(nn.Identity(), num_features=x.size(-1))
-    model, likelihood = refine(head, GaussianLikelihood(), (x[train], y[train]))
-    yield {"method": "Refined head", **in_own_units(evaluate(model, likelihood, (x[test], y[test])))}
-    tanimoto = GaussianProcessRegressor(1.0 * Tanimoto() + kernels.WhiteKernel(0.1), normalize_y=True)
-    for method, peer in {"`BayesianRidge`": BayesianRidge(), "Tanimoto GP": tanimoto}.items():
-        peer.fit(x[train].double().numpy(), y[train].double().numpy())
-        mean, stddev = map(torch.from_numpy, peer.predict(x[test].double().numpy(), return_std=True))
-        yield {"method": method, **regression_scores(mean, stddev.square(), y[test])}
-
-
-# Each study's table, its function, and its number of seeds.
-STUDIES = {
-    "Banking77": ("classes", intents, 2),
-    "MNIST": ("classes", digits, 3),
-    "ESOL": ("molecules", partial(molecules, "esol"), 5),
-    "FreeSolv": ("molecules", partial(molecules, "freesolv"), 5),
-}
+def report(runs: pd.DataFrame, folder: Path) -> None:
+    formats = CLASS_FORMATS | {"AUROC": "{:.3f}", "seconds": "{:.1f}"}
+    save_table(mean_table(runs, ["data", "method"], formats), folder / "heads.md")
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = make_benchmark_parser(__doc__)
     parser.add_argument("--studies", nargs="+", choices=STUDIES, default=list(STUDIES), help="studies")
-    parser.add_argument("--seeds", type=int, default=5, help="use at most this many seeds")
+    parser.add_argument("--seeds", type=int, default=3, help="use at most this many seeds")
     args = parser.parse_args(argv)
-    torch.set_num_threads(1)
-    settings = {"steps": args.steps or 0}
-    for study in args.studies:
-        table, run, num_seeds = STUDIES[study]
-        results = ResultsFile(args.output / f"heads_{table}.csv")
-        for seed in range(min(num_seeds, args.seeds)):
-            if not results.find(settings, data=study, seed=seed):
-                torch.manual_seed(seed)
-                results.append([{"data": study, "seed": seed, **settings, **row} for row in run(seed, args.steps)])
-        runs = pd.DataFrame(results.find()).drop(columns=["seed", *settings])
-        means = runs.groupby(["data", "method"], sort=False).mean().map("{:#.3g}".format)
-        save_table(means.reset_index(), args.output / f"heads_{table}.md")
+
+    def run(data: str, seed: int) -> Iterator[dict]:
+        return STUDIES[data][0](seed, args.steps)
+
+    jobs = [job for job in grid(data=args.studies, seed=range(args.seeds)) if job["seed"] < STUDIES[job["data"]][1]]
+    report(ResultsFile(args.output / "heads.csv").complete(jobs, run, steps=args.steps), args.output)
 
 
 if __name__ == "__main__":

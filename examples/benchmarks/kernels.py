@@ -19,7 +19,8 @@ from torch import Tensor, nn
 
 from examples.benchmarks.runs import make_benchmark_parser
 from examples.datasets import load_bike_series
-from examples.results_file import ResultsFile, save_table
+from examples.metrics import FORMATS
+from examples.results_file import ResultsFile, grid, mean_table, save_table
 from examples.sentences import banking_questions, embed
 from examples.stock_dkl import SparseGP
 from examples.tables import load_table
@@ -28,8 +29,8 @@ from gpytorch_dekl import DEKL, CategoricalLikelihood, MLPEnsemble, evaluate, fi
 Rows = tuple[Tensor, Tensor]
 Fitted = tuple[nn.Module, GaussianLikelihood]
 WEEK, NUM_INDUCING = 168, 512
-# The exact GP is left out above this many rows.
-MAX_EXACT_ROWS = 2000
+# This study has too many rows for the exact GP, and is the only one whose times matter.
+LARGE = "California, all"
 
 
 class Problem(NamedTuple):
@@ -128,17 +129,17 @@ STUDIES = {
     "ESOL": (partial(molecules, "esol"), 2),
     "FreeSolv": (partial(molecules, "freesolv"), 3),
     "California, coordinates": (coordinates, 2),
-    "California, all": (all_houses, 1),
+    LARGE: (all_houses, 1),
 }
 
 
-def refined(problem: Problem, steps: int | None) -> Fitted:
+def refined(problem: Problem, steps: int | None, *, has_kernel: bool = True) -> Fitted:
     (x, y), likelihood = problem.train, GaussianLikelihood()
     model = DEKL(nn.Identity(), num_features=x.size(-1))
     if problem.has_network:
         model = DEKL(MLPEnsemble(x.size(-1)))
         fit(VariationalELBO(likelihood, model, num_data=len(y)), problem.train, callback=lambda run: len(run) == steps)
-    return refine(model, likelihood, problem.train, kernel=problem.kernel())
+    return refine(model, likelihood, problem.train, kernel=problem.kernel() if has_kernel else None)
 
 
 class ExactGP(gpytorch.models.ExactGP):
@@ -173,7 +174,7 @@ def svgp(problem: Problem, steps: int | None) -> Fitted:
     model = SparseGP(nn.Identity(), x[torch.randperm(len(x))[:NUM_INDUCING]], problem.kernel())
     model.variational_strategy.inducing_points.requires_grad_(problem.has_network)
     mll, num_batches = VariationalELBO(likelihood, model, num_data=len(y)), -(-len(y) // 1024)
-    if len(y) <= MAX_EXACT_ROWS:  # So many inducing points among so few rows break the Cholesky factor in float32.
+    if num_batches == 1:  # So many inducing points among so few rows break the Cholesky factor in float32.
         mll, x, y = mll.double(), x.double(), y.double()
     epochs = steps or round(600 / num_batches)
     optimizer = torch.optim.Adam(mll.parameters(), lr=0.03)
@@ -182,11 +183,17 @@ def svgp(problem: Problem, steps: int | None) -> Fitted:
     return model, likelihood
 
 
-METHODS = {"`refine`": refined, "Exact GP": exact_gp, "SVGP": svgp}
+METHODS = {
+    "`refine`": refined,
+    "`refine`, no `kernel=`": partial(refined, has_kernel=False),
+    "Exact GP": exact_gp,
+    "SVGP": svgp,
+}
 
 
-def run(problem: Problem, method: str, steps: int | None) -> dict:
+def run(data: str, method: str, seed: int, steps: int | None) -> dict:
     """Return the scores, and the processor time of all the training."""
+    problem = STUDIES[data][0](seed)
     with gpytorch.settings.fast_computations(False, False, False):  # The exact GP is then exact.
         start = time.process_time()
         torch.set_flush_denormal(method == "SVGP")  # Its float32 kernel underflows, which is slow otherwise.
@@ -215,18 +222,14 @@ def more_labels(seed: int) -> Iterator[dict]:
         yield {"method": method, "nll": scores.nll, "accuracy": scores.accuracy, "seconds": seconds}
 
 
-def save_means(runs: pd.DataFrame, keys: list[str], path: Path) -> None:
-    means = runs.drop(columns=["seed", "steps"]).groupby(keys, sort=False).mean()
-    save_table(means.map("{:#.3g}".format).reset_index(), path)
-
-
-def report(results: ResultsFile) -> None:
-    """Only the largest study is large enough for its times to matter."""
-    runs = pd.DataFrame(results.find())
-    is_large = runs["data"] == "California, all"
-    save_means(runs[~is_large].drop(columns="seconds"), ["data", "method"], results.path.with_suffix(".md"))
-    if is_large.any():
-        save_means(runs[is_large].drop(columns="data"), ["method"], results.path.with_name("kernels_large.md"))
+def report(runs: pd.DataFrame, labels: pd.DataFrame, folder: Path) -> None:
+    if len(runs):
+        formats = FORMATS | {"rmse": "{:.3f}", "seconds": "{:.0f}"}
+        runs = runs.assign(seconds=runs["seconds"].where(runs["data"] == LARGE))
+        save_table(mean_table(runs, ["data", "method"], formats, METHODS), folder / "kernels.md")
+    if len(labels):
+        formats = {"nll": "{:.3f}", "accuracy": "{:.1%}", "seconds": "{:.2f}"}
+        save_table(mean_table(labels, ["method"], formats), folder / "more_labels.md")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -236,27 +239,14 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--seeds", type=int, default=5, help="use at most this many seeds")
     parser.add_argument("--heads", type=int, default=5, help="the seeds of the study of condition")
     args = parser.parse_args(argv)
-    torch.set_num_threads(1)
-    settings, results = {"steps": args.steps or 0}, ResultsFile(args.output / "kernels.csv")
-    for study in args.studies:
-        make_problem, num_seeds = STUDIES[study]
-        for seed in range(min(num_seeds, args.seeds)):
-            for method in args.methods:
-                key = {"data": study, "method": method, "seed": seed}
-                torch.manual_seed(seed)
-                problem = make_problem(seed)
-                is_too_large = method == "Exact GP" and len(problem.train[1]) > MAX_EXACT_ROWS
-                if not is_too_large and not results.find(settings, **key):
-                    results.append([key | settings | run(problem, method, args.steps)])
-    if args.studies:
-        report(results)
 
-    results = ResultsFile(args.output / "more_labels.csv")
-    for seed in range(args.heads):
-        if not results.find(settings, seed=seed):
-            results.append([{"seed": seed, **settings, **row} for row in more_labels(seed)])
-    if args.heads:
-        save_means(pd.DataFrame(results.find()), ["method"], args.output / "more_labels.md")
+    def can_run(data: str, method: str, seed: int) -> bool:
+        return seed < STUDIES[data][1] and (data, method) != (LARGE, "Exact GP")
+
+    jobs = [job for job in grid(data=args.studies, seed=range(args.seeds), method=args.methods) if can_run(**job)]
+    runs = ResultsFile(args.output / "kernels.csv").complete(jobs, partial(run, steps=args.steps), steps=args.steps)
+    labels = ResultsFile(args.output / "more_labels.csv").complete(grid(seed=range(args.heads)), more_labels)
+    report(runs, labels, args.output)
 
 
 if __name__ == "__main__":

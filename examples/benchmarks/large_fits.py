@@ -1,7 +1,9 @@
 """Default fits on many rows, classes and targets, each in a fresh process on one thread. Finished runs are skipped."""
 
+import math
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -9,7 +11,8 @@ from sklearn.datasets import make_friedman1
 
 from examples.benchmarks.measure import isolated
 from examples.benchmarks.runs import make_benchmark_parser
-from examples.results_file import ResultsFile, save_table
+from examples.metrics import rmse
+from examples.results_file import ResultsFile, mean_table, save_table
 from gpytorch_dekl.sklearn import DEKLClassifier, DEKLRegressor
 
 NUM_COLUMNS, NUM_TEST = 20, 10_000
@@ -45,7 +48,7 @@ def prepare(num_rows: int, num_classes: int, num_targets: int, method: str, step
     def run() -> dict:
         start = time.process_time()
         predicted, wanted = model.fit(x[NUM_TEST:], y[NUM_TEST:]).predict(x[:NUM_TEST]), truth[:NUM_TEST]
-        error = np.mean(predicted != wanted) if num_classes else np.sqrt(np.mean((predicted - wanted) ** 2))
+        error = np.mean(predicted != wanted) if num_classes else rmse(predicted, wanted)
         return {"error": error, "seconds": time.process_time() - start}
 
     return run
@@ -57,30 +60,30 @@ def describe(num_classes: int, num_targets: int) -> str:
     return "One target" if num_targets == 1 else f"{num_targets} targets"
 
 
+def report(runs: pd.DataFrame, folder: Path) -> None:
+    runs = runs.sort_values(["targets", "classes", "rows"])
+    tasks = [describe(run.classes, run.targets) for run in runs.itertuples()]
+    runs = runs.assign(task=tasks, rows=runs["rows"].map("{:,}".format), peak=runs["peak"] / 1000)
+    formats = {"error": "{:.3f}", "seconds": "{:.0f}", "peak": "{:.2f}"}
+    table = mean_table(runs, ["task", "rows", "method"], formats, ["DEKL", "CatBoost"])
+    save_table(table.rename(columns={"peak": "Peak GB"}), folder / "large_fits.md")
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = make_benchmark_parser(__doc__)
     parser.add_argument("--methods", nargs="+", default=["DEKL", "CatBoost"], help="methods")
     parser.add_argument("--shrink", type=int, default=1, help="divide every size by this")
     args = parser.parse_args(argv)
-    results, settings = ResultsFile(args.output / "large_fits.csv"), {"steps": args.steps or 0}
-    for *sizes, method in JOBS:
-        rows, classes, targets = (-(-size // args.shrink) for size in sizes)
-        key = {"rows": rows, "classes": classes, "targets": targets, "method": method}
-        if method in args.methods and not results.find(settings, **key):
-            cost = isolated(prepare, *key.values(), args.steps)
-            results.append([key | settings | cost.result | {"peak": cost.peak_megabytes}])
-    table = [
-        {
-            "rows": f"{run['rows']:,}",
-            "task": describe(run["classes"], run["targets"]),
-            "method": run["method"],
-            "error": f"{run['error']:.3f}",
-            "seconds": f"{run['seconds']:.0f}",
-            "Peak GB": f"{run['peak'] / 1000:.2f}",
-        }
-        for run in sorted(results.find(), key=lambda run: (run["targets"], run["classes"], run["rows"]))
-    ]
-    save_table(pd.DataFrame(table), args.output / "large_fits.md")
+
+    def run(rows: int, classes: int, targets: int, method: str) -> dict:
+        cost = isolated(prepare, rows, classes, targets, method, args.steps)
+        return cost.result | {"peak": cost.peak_megabytes}
+
+    jobs = []
+    for *sizes, method in (job for job in JOBS if job[-1] in args.methods):
+        rows, classes, targets = (math.ceil(size / args.shrink) for size in sizes)
+        jobs.append({"rows": rows, "classes": classes, "targets": targets, "method": method})
+    report(ResultsFile(args.output / "large_fits.csv").complete(jobs, run, steps=args.steps), args.output)
 
 
 if __name__ == "__main__":

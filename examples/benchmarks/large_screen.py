@@ -1,7 +1,8 @@
 """Thompson sampling in batches from Protein's 45,730 structures, for the lowest RMSD. Finished runs are skipped."""
 
 import time
-from itertools import product
+from functools import partial
+from pathlib import Path
 
 import pandas as pd
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from examples.benchmarks.optimization import BLIND, EXACT, METHODS, OURS, fit_gp
 from examples.benchmarks.search_problems import Screen
 from examples.datasets import load_uci
-from examples.results_file import ResultsFile, make_parser, save_table
+from examples.results_file import ResultsFile, grid, make_parser, mean_table, save_table
 from gpytorch_dekl.botorch import fit_surrogate
 
 BATCH_SIZE, CHUNK_SIZE = 50, 2048
@@ -31,7 +32,6 @@ def thompson_batch(model: Model, candidates: Tensor) -> Tensor:
 
 def search(screen: Screen, method: str, seed: int, num_seen: int, num_batches: int) -> dict:
     """Return how many of the best 1% the batches found, and the processor time with a fit before each batch."""
-    torch.manual_seed(seed)
     (X, Y), model, start = screen.blind(num_seen, seed), None, time.process_time()
     for _ in range(num_batches):
         if method == OURS:
@@ -45,25 +45,24 @@ def search(screen: Screen, method: str, seed: int, num_seen: int, num_batches: i
     return {"found": found, "seconds": time.process_time() - start}
 
 
+def report(runs: pd.DataFrame, folder: Path) -> None:
+    found = runs.groupby("method")["found"]
+    runs = runs.assign(fewest=found.transform("min"), most=found.transform("max"))
+    formats = {"found": "{:.1f}", "fewest": "{:.0f}", "most": "{:.0f}", "seconds": "{:.0f}"}
+    table = mean_table(runs, ["method"], formats, METHODS)
+    save_table(table.rename(columns={"found": "Found, on average"}), folder / "large_screen.md")
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = make_parser(__doc__, "build/benchmarks", device=False)
     parser.add_argument("--seeds", type=int, default=3, help="repeats of each search")
     parser.add_argument("--seen", type=int, default=3000, help="random observations at the start")
     parser.add_argument("--batches", type=int, default=3, help="batches in a search")
     args = parser.parse_args(argv)
-    torch.set_num_threads(1)
     structures, rmsd = load_uci("protein")
-    screen, results = Screen(structures, -rmsd), ResultsFile(args.output / "large_screen.csv")
-    settings = {"seen": args.seen, "batches": args.batches}
-    for seed, method in product(range(args.seeds), METHODS):
-        if not results.find(settings, method=method, seed=seed):
-            results.append(
-                [{"method": method, "seed": seed} | settings | search(screen, method, seed, *settings.values())]
-            )
-    runs = pd.DataFrame(results.find()).groupby("method", sort=False)
-    table = {"Of the best 1%, by seed": runs["found"].agg(lambda found: ", ".join(map(str, found)))}
-    table["Seconds"] = runs["seconds"].mean().map("{:.1f}".format)
-    save_table(pd.DataFrame(table).reset_index(), args.output / "large_screen.md")
+    run = partial(search, Screen(structures, -rmsd), num_seen=args.seen, num_batches=args.batches)
+    results, jobs = ResultsFile(args.output / "large_screen.csv"), grid(seed=range(args.seeds), method=METHODS)
+    report(results.complete(jobs, run, seen=args.seen, batches=args.batches), args.output)
 
 
 if __name__ == "__main__":

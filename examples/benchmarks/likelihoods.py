@@ -5,7 +5,6 @@ interval of the latent function holds the true one in the gap, and how often tha
 """
 
 from collections.abc import Callable
-from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +16,8 @@ from gpytorch.mlls import VariationalELBO
 from torch import Tensor, distributions
 
 from examples.benchmarks.runs import make_benchmark_parser
-from examples.results_file import ResultsFile, save_table, side_by_side
+from examples.metrics import coverage
+from examples.results_file import ResultsFile, grid, mean_table, save_table, side_by_side
 from gpytorch_dekl import (
     DEKL,
     CategoricalLikelihood,
@@ -157,14 +157,15 @@ def score(name: str, model: DEKL, likelihood: Any) -> dict[str, float]:
             noise = {"noise": stddev_at(x).square()} if name == "Fixed noise" else {}
             values, f = likelihood.forward(draws, **noise).sample(), y
         low, high = values.quantile(torch.tensor([0.025, 0.975]), dim=0)
-        found[place] = ((low <= f) & (f <= high)).float().mean().item()
+        found[place] = coverage(low.numpy(), high.numpy(), f.numpy())
     return found
 
 
 def report(runs: pd.DataFrame, folder: Path) -> None:
-    means = runs.groupby(["likelihood", "method"], sort=False)[["data", "gap"]].mean().map("{:.0%}".format)
-    table = side_by_side(means["data"] + " / " + means["gap"]).rename(columns="`{}`".format)
-    save_table(table.reset_index(), folder / "likelihoods.md")
+    table = mean_table(runs, ["likelihood", "method"], {"data": "{:.0%}", "gap": "{:.0%}"}, METHODS)
+    for place in ("data", "gap"):
+        wide = side_by_side(table, place).rename(columns={method: f"`{method}`" for method in METHODS})
+        save_table(wide, folder / f"likelihoods_{place}.md")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -173,15 +174,13 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--seeds", type=int, default=3, help="data sets for each")
     parser.add_argument("--first-seed", type=int, default=0, help="the method was developed from 10")
     args = parser.parse_args(argv)
-    torch.set_num_threads(1)
-    results, settings = ResultsFile(args.output / "likelihoods.csv"), {"steps": args.steps or 0}
-    for seed, name, method in product(range(args.first_seed, args.first_seed + args.seeds), args.likelihoods, METHODS):
-        key = {"likelihood": name, "method": method, "seed": seed}
-        if not results.find(settings, **key):
-            torch.manual_seed(seed)
-            x, _, y = draw(CASES[name], NUM_ROWS)
-            results.append([key | settings | score(name, *train(name, method, x, y, args.steps))])
-    report(pd.DataFrame(results.find()), args.output)
+
+    def run(likelihood: str, method: str, seed: int) -> dict:
+        x, _, y = draw(CASES[likelihood], NUM_ROWS)
+        return score(likelihood, *train(likelihood, method, x, y, args.steps))
+
+    jobs = grid(seed=range(args.first_seed, args.first_seed + args.seeds), likelihood=args.likelihoods, method=METHODS)
+    report(ResultsFile(args.output / "likelihoods.csv").complete(jobs, run, steps=args.steps), args.output)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import pandas as pd
 import torch
@@ -11,9 +12,9 @@ from gpytorch.variational import MeanFieldVariationalDistribution
 
 from examples.benchmarks.measure import isolated
 from examples.datasets import uci_split
-from examples.metrics import regression_scores
+from examples.metrics import FORMATS, regression_scores
 from examples.paper.methods import predict
-from examples.results_file import ResultsFile, make_parser, save_table
+from examples.results_file import ResultsFile, grid, make_parser, mean_table, save_table
 from gpytorch_dekl import DEKL, LowRankVariationalDistribution, MLPEnsemble, fit
 
 FAMILIES = {"Diagonal": MeanFieldVariationalDistribution, "Rank 4": partial(LowRankVariationalDistribution, rank=4)}
@@ -35,17 +36,23 @@ def prepare(family: str, num_learners: int, epochs: int) -> Callable[[], dict]:
     return partial(run, num_learners, epochs)
 
 
+def report(runs: pd.DataFrame, folder: Path) -> None:
+    table = mean_table(runs, ["posterior", "learners"], FORMATS | {"added MB": "{:.0f}"})
+    save_table(table, folder / "many_learners.md")
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = make_parser(__doc__, "build/benchmarks", device=False)
     parser.add_argument("--learners", nargs="+", type=int, default=[5, 50, 1000], help="numbers of learners")
     parser.add_argument("--epochs", type=int, default=30, help="epochs of every model")
     args = parser.parse_args(argv)
-    results, settings = ResultsFile(args.output / "many_learners.csv"), {"epochs": args.epochs}
-    for family, count in ((family, count) for family in FAMILIES for count in args.learners):
-        if not results.find(settings, **(key := {"posterior": family, "learners": count})):
-            seconds, megabytes, scores, _ = isolated(prepare, family, count, args.epochs)
-            results.append([key | settings | {"seconds": round(seconds, 1), "added MB": round(megabytes, 0)} | scores])
-    save_table(pd.DataFrame(results.find()).drop(columns="epochs").round(3), args.output / "many_learners.md")
+
+    def run(posterior: str, learners: int) -> dict:
+        cost = isolated(prepare, posterior, learners, args.epochs)
+        return {"seconds": cost.seconds, "added MB": cost.megabytes} | cost.result
+
+    results, jobs = ResultsFile(args.output / "many_learners.csv"), grid(posterior=FAMILIES, learners=args.learners)
+    report(results.complete(jobs, run, epochs=args.epochs), args.output)
 
 
 if __name__ == "__main__":

@@ -4,21 +4,20 @@ import time
 import warnings
 from collections.abc import Callable
 from functools import partial
-from itertools import product
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import torch
-from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from examples.benchmarks.measure import isolated
 from examples.benchmarks.runs import make_benchmark_parser
 from examples.benchmarks.trained_networks import PROBLEMS, Classifier, Problem, trained
-from examples.results_file import ResultsFile, save_table
-from gpytorch_dekl import CategoricalLikelihood, Scores, refine
+from examples.metrics import class_scores
+from examples.results_file import ResultsFile, grid, mean_table, save_table
+from gpytorch_dekl import CategoricalLikelihood, refine
 
 Predict = Callable[[Any], Tensor]
 FULL_KRONECKER = "Laplace, all layers"
@@ -95,29 +94,20 @@ def prepare(name: str, method: str, seed: int, epochs: int | None, folder: Path)
         fitted = time.process_time()
         probabilities, labels = on_all(predict, problem.test)
         predicting = (time.process_time() - fitted) * 1000 / len(labels)
-        seen, novel = (
-            torch.distributions.Categorical(each) for each in (probabilities, on_all(predict, problem.unseen)[0])
-        )
-        is_novel = [False] * len(labels) + [True] * len(novel.probs)
-        scores = Scores.of(seen, labels)
-        return {
-            "nll": scores.nll,
-            "calibration error": scores.calibration_error,
-            "AUROC": roc_auc_score(is_novel, torch.cat([seen.entropy(), novel.entropy()])),
-            "seconds": fitted - start,
-            "ms a row": predicting,
-        }
+        scores = class_scores(probabilities, labels, on_all(predict, problem.unseen)[0])
+        return scores | {"seconds": fitted - start, "ms a row": predicting}
 
     return run
 
 
 def report(runs: pd.DataFrame, folder: Path) -> None:
-    formats = {"nll": 3, "calibration error": 3, "AUROC": 3, "seconds": 1, "ms a row": 2}
-    means = runs.groupby(["network", "method"], sort=False)[list(formats)].mean()
-    table = pd.DataFrame({name: means[name].map(f"{{:.{digits}f}}".format) for name, digits in formats.items()})
-    is_best = means["nll"] == means["nll"].groupby("network").transform("min")
-    table["nll"] = table["nll"].where(~is_best, "**" + table["nll"] + "**")
-    save_table(table.reset_index(), folder / "networks.md")
+    formats = dict.fromkeys(["nll", "calibration error", "AUROC"], "{:.3f}") | {
+        "seconds": "{:.1f}",
+        "ms a row": "{:.2f}",
+    }
+    table = mean_table(runs, ["network", "method"], formats, METHODS)
+    names = {"seconds": "Seconds to fit", "ms a row": "Milliseconds to predict a row"}
+    save_table(table.rename(columns=names), folder / "networks.md")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -127,18 +117,18 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1], help="MiniLM takes only the first")
     parser.add_argument("--weights", type=Path, default=Path("build/networks"), help="folder of the trained networks")
     args = parser.parse_args(argv)
-    torch.set_num_threads(1)
-    results, settings = ResultsFile(args.output / "networks.csv"), {"steps": args.steps or 0}
-    for name, seed, method in product(args.networks, args.seeds, args.methods):
+
+    def run(network: str, method: str, seed: int) -> dict:
+        cost = isolated(prepare, network, method, seed, args.steps, args.weights)
+        return cost.result | {"added MB": cost.megabytes}
+
+    def can_run(network: str, method: str, seed: int) -> bool:
         # laplace-torch has no Kronecker factors of an LSTM, an embedding or a layer norm.
-        is_left_out = (method == FULL_KRONECKER and name in ("LSTM", "MiniLM")) or (
-            name == "MiniLM" and seed != args.seeds[0]
-        )
-        key = {"network": name, "method": method, "seed": seed}
-        if not is_left_out and not results.find(settings, **key):
-            cost = isolated(prepare, name, method, seed, args.steps, args.weights)
-            results.append([key | settings | cost.result | {"added MB": cost.megabytes}])
-    report(pd.DataFrame(results.find()), args.output)
+        has_no_factors = method == FULL_KRONECKER and network in ("LSTM", "MiniLM")
+        return not has_no_factors and (network != "MiniLM" or seed == args.seeds[0])
+
+    jobs = [job for job in grid(network=args.networks, seed=args.seeds, method=args.methods) if can_run(**job)]
+    report(ResultsFile(args.output / "networks.csv").complete(jobs, run, steps=args.steps), args.output)
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ def main(argv: list[str] | None = None) -> None:
             model.posterior(X[:1])  # Fills the GP's cache, as an earlier round would have.
         calls = [partial(one_round, model, iter(X[-args.rounds :])) for model in models]
         ours, theirs = interleaved_medians(seconds, calls, args.rounds)
-        cells = {"DEKLSurrogate": f"{ours:.2f} s", "SingleTaskGP": f"{theirs:.2f} s", "Ratio": f"{theirs / ours:.1f}×"}
+        cells = {"DEKLSurrogate, seconds": f"{ours:.2f}", "SingleTaskGP, seconds": f"{theirs:.2f}"}
         rows.append({"observations": f"{count:,}", **cells})
     save_table(pd.DataFrame(rows), args.output / "online.md")
 

@@ -2,7 +2,6 @@
 
 import time
 from functools import partial
-from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -17,10 +16,9 @@ from gpytorch.mlls import ExactMarginalLogLikelihood
 from matplotlib.figure import Figure
 from scipy.stats import norm
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from examples.benchmarks.search_problems import PROBLEMS, Screen
-from examples.results_file import ResultsFile, make_parser, save_figure, save_table
+from examples.results_file import ResultsFile, grid, make_parser, save_figure, save_table
 from gpytorch_dekl.botorch import fit_surrogate
 
 NUM_INITIAL, REFIT_EVERY = 10, 5
@@ -43,10 +41,9 @@ def coverage(model: Model, screen: Screen) -> float:
     return (scores.abs() <= norm.ppf((1 + LEVEL) / 2)).double().mean().item()
 
 
-def search(name: str, method: str, seed: int, budget: int) -> dict:
+def search(problem: str, method: str, seed: int, budget: int) -> dict:
     """Return the processor time, a screen's coverage, and the regret after each evaluation."""
-    torch.manual_seed(seed)
-    problem, start, covered = PROBLEMS[name](method == EXACT), time.process_time(), torch.nan
+    problem, start, covered = PROBLEMS[problem](method == EXACT), time.process_time(), torch.nan
     X, Y = problem.blind(budget if method == BLIND else NUM_INITIAL, seed)
     while len(Y) < budget:
         if (len(Y) - NUM_INITIAL) % REFIT_EVERY == 0:
@@ -64,18 +61,18 @@ def search(name: str, method: str, seed: int, budget: int) -> dict:
 def report(runs: pd.DataFrame, folder: Path) -> None:
     figure, rows = Figure(figsize=(14, 6.5), layout="constrained"), []
     for place, name in enumerate(name for name in PROBLEMS if name in set(runs["problem"])):
-        ax, by_method, cells = figure.add_subplot(2, 4, place + 1), runs[runs["problem"] == name].groupby("method"), {}
+        ax = figure.add_subplot(2, 4, place + 1)
         for method in METHODS:
-            regrets = by_method.get_group(method)["regret"].str.split(expand=True).astype(float)
+            own = runs[(runs["problem"] == name) & (runs["method"] == method)]
+            regrets = own["regret"].str.split(expand=True).astype(float)
             mean, error, steps = regrets.mean(), regrets.sem(), regrets.columns + 1
             ax.plot(steps, mean, label=method)
             ax.fill_between(steps, mean - error, mean + error, alpha=0.2)
-            cells[method] = f"{as_text(mean.iloc[-1], 3)} ± {as_text(error.iloc[-1], 2)}"
+            row = {"problem": name, "method": method, "Final regret": as_text(mean.iloc[-1], 3)}
+            row["Standard error"], row["seconds"] = as_text(error.iloc[-1], 2), f"{own['seconds'].mean():.0f}"
+            row["90% coverage"] = f"{own['coverage'].mean():.0%}" if own["coverage"].notna().any() else ""
+            rows.append(row)
         ax.set(title=name, xlabel="Evaluations", ylabel="Regret", yscale="log" if name == "Branin" else "linear")
-        seconds, covered = (by_method[column].mean()[[OURS, EXACT]] for column in ("seconds", "coverage"))
-        cells["Seconds"] = "{:.0f} and {:.0f}".format(*seconds)
-        cells["Coverage"] = "{:.0%} and {:.0%}".format(*covered) if covered.notna().all() else ""
-        rows.append({"problem": name, **cells})
     figure.axes[0].legend()
     save_figure(figure, folder / "regret.png")
     save_table(pd.DataFrame(rows), folder / "regret.md")
@@ -91,13 +88,12 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--seeds", type=int, default=10, help="repeats of each search")
     parser.add_argument("--budget", type=int, default=40, help="evaluations in a search")
     args = parser.parse_args(argv)
-    torch.set_num_threads(1)
-    results, settings = ResultsFile(args.output / "regret.csv"), {"budget": args.budget}
     fit_surrogate(torch.rand(3, 1), torch.rand(3, 1), num_steps=1)  # Keeps first calls out of the times.
-    for name, seed, method in tqdm(list(product(args.problems, range(args.seeds), METHODS)), unit="run"):
-        if not results.find(settings, **(key := {"problem": name, "method": method, "seed": seed})):
-            results.append([key | settings | search(name, method, seed, args.budget)])
-    report(pd.DataFrame(results.find()), args.output)
+    results, jobs = (
+        ResultsFile(args.output / "regret.csv"),
+        grid(problem=args.problems, seed=range(args.seeds), method=METHODS),
+    )
+    report(results.complete(jobs, partial(search, budget=args.budget), budget=args.budget), args.output)
 
 
 if __name__ == "__main__":

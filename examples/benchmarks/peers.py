@@ -163,6 +163,8 @@ METHODS = {
 }
 # Those that also run where data is missing or unclean.
 STRESSED = {"DEKLRegressor": dekl, "Exact GP": exact_gp, "CatBoost": catboost}
+# The peers of fit and refine.
+BESIDE_REFINE = {"SVGP-DKL": svgp_dkl, "vbll": vbll, "laplace-torch": laplace}
 
 
 def _likelihood() -> GaussianLikelihood:

@@ -4,14 +4,12 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import torch
-from torch.distributions import Categorical
 
 from examples.benchmarks.runs import make_benchmark_parser
-from examples.benchmarks.table_peers import LEVELS, METHODS, Prediction, Task
-from examples.results_file import ResultsFile, save_table
+from examples.benchmarks.table_peers import METHODS, Prediction, Task
+from examples.metrics import LEVELS, coverage, crps, geometric_mean, log_loss, rmse
+from examples.results_file import ResultsFile, grid, save_table
 from examples.tables import CLASSIFICATION_TABLES, REGRESSION_TABLES, load_table
-from gpytorch_dekl import Scores
 
 SAMPLE_SIZE = 6000
 # The largest tables are also run whole, by the quicker methods.
@@ -29,20 +27,9 @@ def split(name: str, *, whole: bool, steps: int | None = None) -> tuple[Task, np
     return Task(x.iloc[train], y[train], x.iloc[test], num_classes, steps), y[test]
 
 
-def crps(quantiles: np.ndarray, y: np.ndarray) -> float:
-    """Return twice the mean pinball loss at ``LEVELS``."""
-    errors = y[:, None] - quantiles
-    return 2 * np.maximum(LEVELS * errors, (LEVELS - 1) * errors).mean()
-
-
-def log_loss(probabilities: np.ndarray, y: np.ndarray) -> float:
-    """Every class gets a probability of at least 1e-6, so that no single row decides the mean."""
-    return Scores.of(Categorical(torch.tensor(probabilities.clip(1e-6))), torch.tensor(y)).nll
-
-
-def coverage(quantiles: np.ndarray, y: np.ndarray, level: float) -> float:
+def central_coverage(quantiles: np.ndarray, y: np.ndarray, level: float) -> float:
     low, high = (quantiles[:, np.isclose(LEVELS, (1 + sign * level) / 2).argmax()] for sign in (-1, 1))
-    return np.mean((low <= y) & (y <= high))
+    return coverage(low, high, y)
 
 
 def scores(prediction: Prediction, y: np.ndarray) -> dict[str, float]:
@@ -51,8 +38,9 @@ def scores(prediction: Prediction, y: np.ndarray) -> dict[str, float]:
     if values.ndim == 2:
         return found | {"log loss": log_loss(values, y)}
     if quantiles is not None:
-        found |= {"crps": crps(quantiles, y), "90%": coverage(quantiles, y, 0.9), "50%": coverage(quantiles, y, 0.5)}
-    return found | {"rmse": np.sqrt(np.mean((values - y) ** 2))}
+        found |= {"crps": crps(quantiles, y)}
+        found |= {f"{level:.0%}": central_coverage(quantiles, y, level) for level in (0.9, 0.5)}
+    return found | {"rmse": rmse(values, y)}
 
 
 def by_method(runs: pd.DataFrame, metric: str) -> pd.DataFrame:
@@ -71,16 +59,16 @@ def report(runs: pd.DataFrame, folder: Path) -> None:
     for metric, name in METRICS.items():
         if len(values := by_method(sampled, metric)):
             if "CatBoost" in values:
-                summary[name] = np.exp(np.log(values.div(values["CatBoost"], axis=0)).mean())
+                summary[name] = geometric_mean(values.div(values["CatBoost"], axis=0))
             if metric == "seconds":
                 continue
             table = as_text(values)
             if metric == "crps":
-                table["DEKL's 90% interval"] = by_method(sampled, "90%")["DEKL"].map("{:.1%}".format)
+                table["Coverage of DEKL's 90% interval"] = by_method(sampled, "90%")["DEKL"].map("{:.1%}".format)
             save_table(table.reset_index(), folder / f"tables_{metric.replace(' ', '_')}.md")
     if summary:
         table = pd.DataFrame(summary).T[list(values)].map("{:.2f}".format).replace("nan", "")
-        save_table(table.reset_index(names="Over CatBoost"), folder / "tables_summary.md")
+        save_table(table.reset_index(names="Score over CatBoost's"), folder / "tables_summary.md")
     if len(whole):
         whole = whole.assign(seconds=whole["seconds"].round())
         parts = {name: as_text(part) for metric, name in METRICS.items() if len(part := by_method(whole, metric))}
@@ -93,18 +81,20 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS), help="methods")
     parser.add_argument("--no-whole", action="store_true", help="leave out the runs on all rows")
     args = parser.parse_args(argv)
-    torch.set_num_threads(1)
-    results, settings = ResultsFile(args.output / "tables.csv"), {"steps": args.steps or 0}
-    jobs = [(name, method, False) for method in args.methods for name in args.tables]
-    if not args.no_whole:
-        jobs += [(name, method, True) for name, method, _ in jobs if name in LARGEST and method in ON_LARGEST]
-    for name, method, whole in jobs:
-        key = {"table": name, "method": method, "whole": whole}
-        if (method != "NGBoost" or name in REGRESSION_TABLES) and not results.find(settings, **key):
-            task, y = split(name, whole=whole, steps=args.steps)
-            results.append([{**key, **settings, **scores(METHODS[method](task), y)}])
-    if results.find(method="DEKL"):
-        report(pd.DataFrame(results.find()), args.output)
+
+    def run(table: str, method: str, whole: bool) -> dict:
+        task, y = split(table, whole=whole, steps=args.steps)
+        return scores(METHODS[method](task), y)
+
+    def can_run(table: str, method: str, whole: bool) -> bool:
+        if whole:
+            return not args.no_whole and table in LARGEST and method in ON_LARGEST
+        return method != "NGBoost" or table in REGRESSION_TABLES
+
+    jobs = [job for job in grid(whole=[False, True], method=args.methods, table=args.tables) if can_run(**job)]
+    runs = ResultsFile(args.output / "tables.csv").complete(jobs, run, steps=args.steps)
+    if "DEKL" in set(runs["method"]):
+        report(runs, args.output)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import product
 from pathlib import Path
 
 import gpytorch
@@ -21,7 +20,7 @@ from torch import Tensor, nn
 from examples.benchmarks.optimization import fit_gp
 from examples.benchmarks.search_problems import Screen
 from examples.metrics import regression_scores
-from examples.results_file import ResultsFile, make_parser, save_table, side_by_side
+from examples.results_file import ResultsFile, grid, make_parser, mean_table, save_table
 from examples.tables import load_table
 from gpytorch_dekl import DEKL, MLPEnsemble, fit_prior
 from gpytorch_dekl.botorch import fit_surrogate
@@ -128,19 +127,17 @@ def score(adapt: Adapt, task: Task, shots: int) -> dict[str, float]:
     return {"rows": shots, **regression_scores(mean, variance, y[shots:])}
 
 
-def few_shots(name: str, number: int, methods: list[str]) -> Iterator[dict]:
-    tasks, indicators = screen_tasks(name)
+ON_SCREENS = {OURS: by_fit_prior, "`SingleTaskGP`": by_single_task_gp, "`MultiTaskGP`": by_multi_task_gp}
+ON_SINUSOIDS = {OURS: by_fit_prior, "RBF deep kernel": by_deep_kernel}
+
+
+def few_shots(data: str, task: int, method: str) -> Iterator[dict]:
+    torch.manual_seed(task)
+    tasks, indicators = screen_tasks(data)
     tasks = [(indicators(x), y) for x, y in tasks]
-    new = some_rows(tasks.pop(number), 1000)
-    taught = [some_rows(task, TAUGHT_ROWS) for task in tasks]
-    for method, learn in {
-        OURS: by_fit_prior,
-        "`SingleTaskGP`": by_single_task_gp,
-        "`MultiTaskGP`": by_multi_task_gp,
-    }.items():
-        if method in methods:
-            adapt = learn(taught)
-            yield from ({"method": method} | score(adapt, new, shots) for shots in SHOTS)
+    new = some_rows(tasks.pop(task), 1000)
+    adapt = ON_SCREENS[method]([some_rows(each, TAUGHT_ROWS) for each in tasks])
+    return (score(adapt, new, shots) for shots in SHOTS)
 
 
 def sinusoid(num_rows: int, *, is_unlike: bool = False) -> Task:
@@ -150,17 +147,13 @@ def sinusoid(num_rows: int, *, is_unlike: bool = False) -> Task:
     return x, curve + 0.1 * torch.randn(num_rows)
 
 
-def sinusoids() -> Iterator[dict]:
-    taught, like, unlike = (
-        [sinusoid(size, is_unlike=kind) for _ in range(count)]
-        for count, size, kind in ((200, 20, False), (50, 105, False), (50, 120, True))
-    )
-    for method, learn in {OURS: by_fit_prior, "RBF deep kernel": by_deep_kernel}.items():
-        adapt = learn(taught)
-        for data, tasks, shots in (("Sinusoids", like, 5), ("Unlike sinusoids", unlike, 20)):
-            yield {"data": data, "method": method} | pd.DataFrame(
-                score(adapt, task, shots) for task in tasks
-            ).mean().to_dict()
+def sinusoids(data: str, task: int, method: str) -> Iterator[dict]:
+    torch.manual_seed(1)
+    taught = [sinusoid(20) for _ in range(200)]
+    like, unlike = [sinusoid(105) for _ in range(50)], [sinusoid(120, is_unlike=True) for _ in range(50)]
+    adapt = ON_SINUSOIDS[method](taught)
+    for name, tasks, shots in ((data, like, 5), ("Unlike sinusoids", unlike, 20)):
+        yield {"data": name} | pd.DataFrame(score(adapt, each, shots) for each in tasks).mean().to_dict()
 
 
 def experiments(task: Task, fit: Callable[[Tensor, Tensor], gpytorch.Module], seed: int) -> int:
@@ -175,10 +168,15 @@ def experiments(task: Task, fit: Callable[[Tensor, Tensor], gpytorch.Module], se
     return int((Y[:, 0] < goal).cumprod(0).sum()) + 1
 
 
-def searches(number: int, seed: int) -> Iterator[dict]:
+SEARCHES = ("With `related`", "With `related` shuffled", "Without", "`SingleTaskGP`")
+
+
+def search(task: int, seed: int, method: str) -> dict:
+    seed += 2 * task
+    torch.manual_seed(seed)
     tasks, indicators = screen_tasks("Buchwald-Hartwig")
-    x, y = tasks.pop(number)
-    related = [(points, values[:, None]) for points, values in (some_rows(task, TAUGHT_ROWS) for task in tasks)]
+    x, y = tasks.pop(task)
+    related = [(points, values[:, None]) for points, values in (some_rows(each, TAUGHT_ROWS) for each in tasks)]
     shuffled = [(points, values[torch.randperm(len(values))]) for points, values in related]
     surrogate = partial(fit_surrogate, bounds=torch.stack(x.aminmax(dim=0)), cat_dims=range(x.size(-1)))
     methods = {
@@ -188,35 +186,36 @@ def searches(number: int, seed: int) -> Iterator[dict]:
         "`SingleTaskGP`": ((indicators(x), y), partial(fit_gp, bounds=torch.stack(indicators(x).aminmax(dim=0)))),
     }
     order = torch.randperm(len(y))
-    for method, ((points, values), fit) in methods.items():
-        torch.manual_seed(seed)
-        mean, variance = moments(fit(points[order[:20]], values[order[:20], None]), points[order[20:]])
-        rmse = regression_scores(mean, variance, values[order[20:]])["rmse"]
-        yield {"method": method, "experiments": experiments((points, values), fit, seed), "rmse": rmse}
+    (points, values), fit = methods[method]
+    torch.manual_seed(seed)
+    mean, variance = moments(fit(points[order[:20]], values[order[:20], None]), points[order[20:]])
+    rmse = regression_scores(mean, variance, values[order[20:]])["rmse"]
+    return {"experiments": experiments((points, values), fit, seed), "rmse": rmse}
 
 
-def timings() -> Iterator[dict]:
-    for count in (250, 1000, 4000):
-        tasks, start = [sinusoid(50) for _ in range(count)], time.process_time()
-        by_fit_prior(tasks)
-        yield {"Tasks of 50 rows": f"{count:,}", "seconds": round(time.process_time() - start)}
+def timing(tasks: int) -> dict:
+    taught, start = [sinusoid(50) for _ in range(tasks)], time.process_time()
+    by_fit_prior(taught)
+    return {"seconds": time.process_time() - start}
 
 
-def report(folder: Path, output: Path) -> None:
-    runs = (
-        pd.read_csv(folder / "few_shots.csv")
-        .groupby(["data", "rows", "method"], sort=False)[["rmse", "coverage"]]
-        .mean()
-    )
-    cells = runs["rmse"].map("{:.3g}".format) + " / " + runs["coverage"].map("{:.0%}".format)
-    save_table(side_by_side(cells).fillna("").reset_index().astype({"rows": int}), output / "few_shots.md")
-    found = pd.read_csv(folder / "related_searches.csv").groupby("method", sort=False)
-    table = {
-        "Experiments to the best 5%": found["experiments"].mean().map("{:.1f} ± ".format)
-        + found["experiments"].sem().map("{:.1f}".format),
-        "RMSE after 20 at random": found["rmse"].mean().map("{:.1f}".format),
-    }
-    save_table(pd.DataFrame(table).reset_index(), output / "related_searches.md")
+def report(shots: pd.DataFrame, searches: pd.DataFrame, timings: pd.DataFrame, folder: Path) -> None:
+    if len(shots):
+        formats, methods = {"rmse": "{:.3g}", "coverage": "{:.0%}"}, ON_SCREENS | ON_SINUSOIDS
+        table = mean_table(shots.astype({"rows": int}), ["data", "rows", "method"], formats, methods)
+        save_table(table, folder / "few_shots.md")
+    if len(searches):
+        searches = searches.assign(error=searches.groupby("method")["experiments"].transform("sem"))
+        names = {
+            "experiments": "Experiments to the best 5%",
+            "error": "Standard error",
+            "rmse": "RMSE after 20 at random",
+        }
+        table = mean_table(searches, ["method"], dict.fromkeys(names, "{:.1f}"), SEARCHES)
+        save_table(table.rename(columns=names), folder / "related_searches.md")
+    if len(timings):
+        table = mean_table(timings, ["tasks"], {"seconds": "{:.0f}"})
+        save_table(table.rename(columns={"tasks": "Tasks of 50 rows"}), folder / "prior_timings.md")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -230,28 +229,20 @@ def main(argv: list[str] | None = None) -> None:
         default=range(1, 15, 2),
         help="those that are left out in turn. The method was developed on the even ones",
     )
-    parser.add_argument(
-        "--methods", nargs="+", default=[OURS, "`SingleTaskGP`", "`MultiTaskGP`"], help="on the screens"
-    )
+    parser.add_argument("--methods", nargs="+", choices=ON_SCREENS, default=list(ON_SCREENS), help="on the screens")
     args = parser.parse_args(argv)
-    torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    shots, found = ResultsFile(args.output / "few_shots.csv"), ResultsFile(args.output / "related_searches.csv")
-    for name, number in product(SCREENS if "screens" in args.studies else (), args.tasks):
-        if number < len(screen_tasks(name)[0]) and not shots.find(data=name, task=number):
-            torch.manual_seed(number)
-            shots.append([{"task": number, "data": name} | row for row in few_shots(name, number, args.methods)])
-    if "sinusoids" in args.studies and not shots.find(data="Sinusoids"):
-        torch.manual_seed(args.tasks[0])
-        shots.append([{"task": 0} | row for row in sinusoids()])
-    for number, seed in product(args.tasks if "searches" in args.studies else (), range(2)):
-        if not found.find(task=number, seed=seed):
-            torch.manual_seed(2 * number + seed)
-            found.append([{"task": number, "seed": seed} | row for row in searches(number, 2 * number + seed)])
-    if "timings" in args.studies:
-        save_table(pd.DataFrame(timings()), args.output / "prior_timings.md")
-    if shots.find() and found.find():
-        report(args.output, args.output)
+
+    def complete(study: str, name: str, jobs: list[dict], run: Callable) -> pd.DataFrame:
+        return ResultsFile(args.output / f"{name}.csv").complete(jobs if study in args.studies else [], run)
+
+    jobs = grid(data=SCREENS if "screens" in args.studies else [], task=args.tasks, method=args.methods)
+    complete(
+        "screens", "few_shots", [job for job in jobs if job["task"] < len(screen_tasks(job["data"])[0])], few_shots
+    )
+    shots = complete("sinusoids", "few_shots", grid(data=["Sinusoids"], task=[0], method=ON_SINUSOIDS), sinusoids)
+    searches = complete("searches", "related_searches", grid(task=args.tasks, seed=range(2), method=SEARCHES), search)
+    report(shots, searches, complete("timings", "prior_timings", grid(tasks=[250, 1000, 4000]), timing), args.output)
 
 
 if __name__ == "__main__":

@@ -5,10 +5,10 @@ import time
 
 import torch
 
-from examples.benchmarks.peers import METHODS, STRESSED
+from examples.benchmarks.peers import BESIDE_REFINE, METHODS, STRESSED
 from examples.datasets import Split
 from examples.metrics import regression_scores
-from examples.results_file import ResultsFile, make_parser
+from examples.results_file import make_parser
 
 
 def make_benchmark_parser(description: str) -> argparse.ArgumentParser:
@@ -18,21 +18,12 @@ def make_benchmark_parser(description: str) -> argparse.ArgumentParser:
     return parser
 
 
-def score(method: str, data: Split, seed: int, steps: int | None) -> tuple[dict, torch.Tensor, torch.Tensor]:
-    """Fit on one thread. Return the test scores with the processor time, and the predicted means and variances."""
-    torch.set_num_threads(1)
-    torch.manual_seed(seed)
+def score(method: str, data: Split, steps: int | None) -> tuple[dict, torch.Tensor, torch.Tensor]:
+    """Return the test scores with the processor time, and the predicted means and variances."""
     start = time.process_time()
-    mean, variance = (METHODS | STRESSED)[method](data.train_x, data.train_y, data.test_x, steps)
+    mean, variance = (METHODS | STRESSED | BESIDE_REFINE)[method](data.train_x, data.train_y, data.test_x, steps)
     seconds = time.process_time() - start
     return {**regression_scores(mean, variance, data.test_y, data.y_scale), "seconds": seconds}, mean, variance
-
-
-def record(results: ResultsFile, data: Split, steps: int | None, /, *, method: str, split: int, **key: object) -> None:
-    """Add a run to the results, unless it is there."""
-    key, settings = {**key, "method": method, "split": split}, {"steps": steps or 0}
-    if not results.find(settings, **key):
-        results.append([{**key, **settings, **score(method, data, split, steps)[0]}])
 
 
 def warm_up(methods: list[str]) -> None:

@@ -2,13 +2,14 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 from scipy.stats import norm
-from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import TimeSeriesSplit
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import StandardScaler
@@ -16,7 +17,8 @@ from sklearn.preprocessing import StandardScaler
 from examples.benchmarks.peers import STRESSED
 from examples.benchmarks.runs import make_benchmark_parser
 from examples.datasets import load_bike, load_uci, standardize
-from examples.results_file import ResultsFile, save_table
+from examples.metrics import auroc, coverage, rmse
+from examples.results_file import ResultsFile, grid, mean_table, save_table
 from examples.sentences import banking_questions, embed
 from examples.tables import load_table
 from gpytorch_dekl.sklearn import DEKLClassifier, DEKLRegressor
@@ -135,17 +137,40 @@ def intents() -> tuple[np.ndarray, ...]:
 NOVELTIES = {"Letters": letters, "Banking77 intents": intents}
 
 
-def novelty(x: np.ndarray, y: np.ndarray, seen: np.ndarray, unseen: np.ndarray, steps: int | None) -> dict:
+def run(situation: str, method: str, steps: int | None) -> dict:
+    rows = SITUATIONS[situation][0]()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        mean, low, high = own_prediction(rows, steps) if method == OURS else peer_prediction(method, rows, steps)
+    y, warns = rows.y[rows.test], method == OURS and any(each.category is UserWarning for each in caught)
+    return {"rmse": rmse(mean, y), "coverage": coverage(low, high, y), "width": np.median(high - low), "warns": warns}
+
+
+def novelty(data: str, steps: int | None) -> dict:
+    x, y, seen, unseen = NOVELTIES[data]()
     model = DEKLClassifier(num_steps=steps, random_state=0, progress=False).fit(x, y)
-    both, is_unseen = np.concatenate([seen, unseen]), np.arange(len(seen) + len(unseen)) >= len(seen)
-    scores, distances = model.novelty_score(both), NearestNeighbors(n_neighbors=1).fit(x).kneighbors(both)[0][:, 0]
+    neighbours = NearestNeighbors(n_neighbors=1).fit(x)
+    of_seen, of_unseen = model.novelty_score(seen), model.novelty_score(unseen)
     return {
-        "AUROC of `novelty_score`": roc_auc_score(is_unseen, scores),
-        "AUROC of the nearest neighbour": roc_auc_score(is_unseen, distances),
-        "Seen classes above 1": np.mean(scores[~is_unseen] > 1),
-        "Unseen above 1": np.mean(scores[is_unseen] > 1),
+        "AUROC of `novelty_score`": auroc(of_seen, of_unseen),
+        "AUROC of the nearest neighbour": auroc(*(neighbours.kneighbors(rows)[0][:, 0] for rows in (seen, unseen))),
+        "Seen classes above 1": np.mean(of_seen > 1),
+        "Unseen above 1": np.mean(of_unseen > 1),
         "Confidence in unseen": model.predict_proba(unseen).max(1).mean(),
     }
+
+
+def report(runs: pd.DataFrame, novelties: pd.DataFrame, folder: Path) -> None:
+    if len(runs):
+        runs = runs.sort_values("situation", key=lambda names: names.map(list(SITUATIONS).index))
+        formats = {"rmse": "{:.3g}", "coverage": "{:.0%}", "width": "{:.0f}", "warns": "{:.0f}"}
+        table = mean_table(runs, ["situation", "method"], formats, STRESSED)
+        table["warns"] = table["warns"].map({"0": "", "1": "Yes"})
+        save_table(
+            table.rename(columns={"coverage": "90% coverage", "width": "Median width"}), folder / "situations.md"
+        )
+    if len(novelties):
+        save_table(novelties.drop(columns="steps").round(2), folder / "novelty.md")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -153,46 +178,12 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--methods", nargs="+", choices=STRESSED, default=list(STRESSED), help="methods")
     parser.add_argument("--only", default="", help="run only what has this text in its name")
     args = parser.parse_args(argv)
-    torch.set_num_threads(1)
-    settings = {"steps": args.steps or 0}
-    results, novelties = ResultsFile(args.output / "situations.csv"), ResultsFile(args.output / "novelty.csv")
-    for name, (make, has_peers) in SITUATIONS.items():
-        for method in args.methods:
-            if (
-                args.only in name
-                and (has_peers or method == OURS)
-                and not results.find(settings, situation=name, method=method)
-            ):
-                situation = make()
-                with warnings.catch_warnings(record=True) as caught:
-                    warnings.simplefilter("always", UserWarning)
-                    is_ours = method == OURS
-                    mean, low, high = (
-                        own_prediction(situation, args.steps)
-                        if is_ours
-                        else peer_prediction(method, situation, args.steps)
-                    )
-                y, key = situation.y[situation.test], {"situation": name, "method": method, **settings}
-                scores = {"rmse": np.sqrt(np.mean((mean - y) ** 2)), "coverage": np.mean((low <= y) & (y <= high))}
-                warns = is_ours and any(each.category is UserWarning for each in caught)
-                results.append([{**key, **scores, "width": np.median(high - low), "warns": warns}])
-    for name, load in NOVELTIES.items():
-        if args.only in name and not novelties.find(settings, data=name):
-            novelties.append([{"data": name, **settings, **novelty(*load(), args.steps)}])
-
-    if len(runs := pd.DataFrame(results.find())):
-        cells = (
-            runs["rmse"].map("{:.3g} / ".format)
-            + runs["coverage"].map("{:.0%} / ".format)
-            + runs["width"].map("{:.0f}".format)
-        )
-        table = runs.assign(cell=cells + np.where(runs["warns"], ", warns", "")).pivot(
-            index="situation", columns="method", values="cell"
-        )
-        table = table.reindex(index=SITUATIONS, columns=STRESSED).dropna(how="all").fillna("")
-        save_table(table.reset_index(), args.output / "situations.md")
-    if len(runs := pd.DataFrame(novelties.find())):
-        save_table(runs.drop(columns="steps").round(2), args.output / "novelty.md")
+    jobs, steps = grid(situation=[name for name in SITUATIONS if args.only in name], method=args.methods), args.steps
+    jobs = [job for job in jobs if job["method"] == OURS or SITUATIONS[job["situation"]][1]]
+    runs = ResultsFile(args.output / "situations.csv").complete(jobs, partial(run, steps=steps), steps=steps)
+    jobs = grid(data=[name for name in NOVELTIES if args.only in name])
+    novelties = ResultsFile(args.output / "novelty.csv").complete(jobs, partial(novelty, steps=steps), steps=steps)
+    report(runs, novelties, args.output)
 
 
 if __name__ == "__main__":

@@ -10,9 +10,8 @@ from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.impute import SimpleImputer
 from sklearn.preprocessing import TargetEncoder
 
+from examples.metrics import LEVELS
 from gpytorch_dekl.sklearn import DEKLClassifier, DEKLRegressor
-
-LEVELS = np.arange(1, 20) / 20
 
 
 class Task(NamedTuple):
