@@ -1,4 +1,4 @@
-"""Move new tables from the results folders into the manual, each below the comment that has its name."""
+"""Move new tables from the results folders into the pages of results, each below the comment that has its name."""
 
 import re
 from pathlib import Path
@@ -20,4 +20,4 @@ def publish(table: Path, docs: Path) -> None:
 
 if __name__ == "__main__":
     for path in sorted(ROOT.glob("examples/*/results/*.md")):
-        publish(path, ROOT / "docs")
+        publish(path, ROOT / "docs" / "results")

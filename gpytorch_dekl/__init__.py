@@ -16,7 +16,7 @@ from .models import DEKL, DEKLLayer, ExactLogEvidence, fit_fourier, log_evidence
 from .training import History, fit
 from .variational import DEKLVariationalStrategy, LowRankVariationalDistribution
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "DEKL",

@@ -26,7 +26,7 @@ def needs_data(*names):
 
 def unpublished(tables):
     """Return the names of the tables that no page of the manual has, as they are, below their comment."""
-    manual = "".join(page.read_text(encoding="utf-8") + "\n" for page in Path(__file__).parents[1].glob("docs/*.md"))
+    manual = "".join(page.read_text(encoding="utf-8") + "\n" for page in Path(__file__).parents[1].glob("docs/results/*.md"))
     return [
         path.name for path in tables if f"<!-- {path.name} -->\n\n{path.read_text(encoding='utf-8')}\n" not in manual
     ]
@@ -131,15 +131,16 @@ def collinear_problem(num_rows=900, num_test=7):
 
 
 class LargestTensor(TorchFunctionMode):
-    """Records the most memory, in elements, behind any tensor that a torch function returns."""
+    """Records the most memory, in elements, behind any tensor that a torch function returns, unless it is mapped."""
 
     numel = 0
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
         if isinstance(result, torch.Tensor):
-            bare = torch.func.debug_unwrap(result)
-            self.numel = max(self.numel, bare.untyped_storage().nbytes() // result.element_size())
+            storage = torch.func.debug_unwrap(result).untyped_storage()
+            if storage.resizable():
+                self.numel = max(self.numel, storage.nbytes() // result.element_size())
         return result
 
 

@@ -17,25 +17,26 @@ HALF_OF_LAST_DIGIT = 0.005  # The paper prints two decimals.
 
 
 def score_table(runs: pd.DataFrame, metric: str) -> pd.DataFrame:
-    """Return our mean scores, and the paper's in brackets. Bold is worse by more than the paper's deviation."""
+    """Return our mean scores, each above the paper's. Bold is worse by more than the paper's deviation."""
     rows = []
     for dataset, own_runs in runs.groupby("dataset"):
-        row = {"Data set": dataset.capitalize()}
+        here, there = ({"Data set": dataset.capitalize(), "Source": source} for source in ("Here", "Paper"))
         for method in METHODS:
             theirs, deviation = PUBLISHED.loc[(dataset, method), [metric, f"{metric}_sd"]]
             ours = own_runs.loc[own_runs["method"] == method, metric].mean()
             decimals = 2 if metric == "nll" or not ours < 0.1 else 3 if ours > 0.01 else 5
             text = "not run" if np.isnan(ours) else f"{ours:.{decimals}f}"
             is_worse = ours > theirs + deviation + HALF_OF_LAST_DIGIT
-            row[method] = (f"**{text}**" if is_worse else text) + f" ({theirs:.2f})"
-        rows.append(row)
+            here[method], there[method] = f"**{text}**" if is_worse else text, f"{theirs:.2f}"
+        rows += [here, there]
     return pd.DataFrame(rows)
 
 
 def wide_start_table(runs: pd.DataFrame) -> pd.DataFrame:
-    """Return the scores of the runs whose Σ started at I."""
+    """Return the scores of the runs whose Σ started at I, with their deviations over the splits."""
     scores = runs.assign(dataset=runs["dataset"].str.capitalize()).groupby(["dataset", "method"])[["rmse", "nll"]]
-    table = scores.agg(lambda values: f"{values.mean():.3f} ± {values.std():.3f}")
+    table = scores.agg(["mean", "std"]).map("{:.3f}".format)
+    table.columns = ["rmse", "The RMSE's deviation", "nll", "The NLL's deviation"]
     return table.reset_index(names=["Data set", "Method"])
 
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 from helpers import needs_data, unpublished
 
+from examples import metrics
 from examples.benchmarks import (
     accuracy,
     census,
@@ -30,7 +31,6 @@ from examples.benchmarks import (
     optimization,
     peers,
     real_tables,
-    refinement,
     related_tasks,
     sharding,
     situations,
@@ -40,6 +40,7 @@ from examples.benchmarks import (
 )
 from examples.benchmarks.search_problems import PROBLEMS, Screen
 from examples.publish_tables import publish
+from examples.results_file import ResultsFile, grid
 
 pytestmark = pytest.mark.usefixtures("few_features")
 
@@ -63,18 +64,42 @@ def test_accuracy_runs_every_method_once(tmp_path):
 
 
 def test_committed_tables_come_from_the_committed_runs(tmp_path):
-    accuracy.report(pd.read_csv(RESULTS / "accuracy.csv"), tmp_path)
-    optimization.report(pd.read_csv(RESULTS / "regret.csv"), tmp_path)
-    refinement.report(pd.read_csv(RESULTS / "refined.csv"), tmp_path)
-    defaults.report(pd.read_csv(RESULTS / "defaults.csv"), tmp_path)
-    real_tables.report(pd.read_csv(RESULTS / "tables.csv"), tmp_path)
-    census.report(pd.read_csv(RESULTS / "census.csv"), tmp_path)
-    likelihoods.report(pd.read_csv(RESULTS / "likelihoods.csv"), tmp_path)
-    networks.report(pd.read_csv(RESULTS / "networks.csv"), tmp_path)
-    related_tasks.report(RESULTS, tmp_path)
+    files = {
+        accuracy: ["accuracy"],
+        census: ["census"],
+        classification: ["classification"],
+        defaults: ["defaults", "defaults_peers"],
+        gaps: ["curves", "gaps"],
+        heads: ["heads"],
+        kernels: ["kernels", "more_labels"],
+        large_fits: ["large_fits"],
+        large_screen: ["large_screen"],
+        likelihoods: ["likelihoods"],
+        many_learners: ["many_learners"],
+        network_costs: ["network_costs"],
+        networks: ["networks"],
+        optimization: ["regret"],
+        real_tables: ["tables"],
+        related_tasks: ["few_shots", "related_searches", "prior_timings"],
+        situations: ["situations", "novelty"],
+        small_screens: ["small_screens"],
+    }
+    assert {name for names in files.values() for name in names} == {path.stem for path in RESULTS.glob("*.csv")}
+    for script, names in files.items():
+        script.report(*(pd.read_csv(RESULTS / f"{name}.csv") for name in names), tmp_path)
     tables = list(tmp_path.glob("*.md"))
-    assert len(tables) == 18
+    assert len(tables) > len(files)
     assert unpublished(tables) == []
+
+
+def test_the_runner_seeds_each_job_and_runs_it_once(tmp_path):
+    results, jobs = ResultsFile(tmp_path / "runs.csv"), grid(method="ab", seed=[0, 1])
+    results.complete(jobs[:1], lambda method, seed: {"draw": torch.rand(()).item(), "call": 1}, steps=None)
+    runs = results.complete(jobs, lambda method, seed: {"call": 2, "draw": torch.rand(()).item()}, steps=None)
+    assert runs["call"].tolist() == [1, 2, 2, 2]
+    assert runs["draw"][0] == runs["draw"][2] != runs["draw"][1]
+    with pytest.raises(SystemExit, match="steps=0, not 5"):
+        results.complete(jobs, dict, steps=5)
 
 
 def test_publishing_replaces_only_its_own_table(tmp_path):
@@ -104,17 +129,9 @@ def test_memory_is_the_peak_of_live_tensors():
 
 
 @needs_data("uci_yacht.txt")
-def test_refinement_scores_three_uses_of_one_model(tmp_path):
-    run(refinement, tmp_path, "--datasets yacht --curves x³/10 --methods Refined --repeats 1 --steps 1")
-    runs = pd.read_csv(tmp_path / "refined.csv").set_index("method")
-    assert runs.loc["Refined", "rmse"] < runs.loc["DEKL, all rows", "rmse"] < runs.loc["DEKL", "rmse"]
-    assert len(pd.read_csv(tmp_path / "refined_curves.csv")) == 2
-
-
-@needs_data("uci_yacht.txt")
 def test_the_defaults_benchmark_runs_each_setting_once(tmp_path):
     for _ in range(2):
-        options = f"--output {tmp_path} --datasets yacht --splits 1 --steps 1 --settings"
+        options = f"--output {tmp_path} --datasets yacht --splits 1 --steps 1 --peers SVGP-DKL --settings"
         defaults.main([*options.split(), defaults.ALL, defaults.OVERFITTED])
     runs = pd.read_csv(tmp_path / "defaults.csv")
     assert runs["method"].tolist() == ["fit", "refine"] * 2
@@ -128,14 +145,26 @@ def test_the_likelihoods_benchmark_scores_each_entry_point(tmp_path):
 
 
 @needs_data("mnist_5k.csv.gz")
-def test_the_networks_benchmark_trains_once_and_scores_a_temperature(tmp_path):
-    plain, scaled = (networks.prepare("MLP", method, 0, 1, tmp_path)() for method in ("As trained", "Temperature"))
-    assert len(list(tmp_path.iterdir())) == 1
-    assert scaled["nll"] < plain["nll"] + 0.01
+def test_the_networks_benchmark_trains_once_and_a_temperature_mends_overconfidence(tmp_path):
+    plain = networks.prepare("MLP", "As trained", 0, 1, tmp_path)()
+    [path] = tmp_path.iterdir()
+    torch.save({name: value * (6 if "last" in name else 1) for name, value in torch.load(path).items()}, path)
+    sharp, scaled = (networks.prepare("MLP", method, 0, 1, tmp_path)() for method in ("As trained", "Temperature"))
+    assert scaled["nll"] < plain["nll"] + 0.01 < 0.7 * sharp["nll"]
 
 
-def test_a_cost_is_told_in_forward_passes():
-    assert float(network_costs.of_prediction("LSTM", 40)().split()[0]) > 0
+def test_a_cost_is_told_in_forward_passes(monkeypatch):
+    clock = [0]
+
+    def running(cost):
+        def call(x):
+            clock[0] += cost
+            return torch.distributions.Normal(0, 1)
+
+        return call
+
+    monkeypatch.setattr(measure.time, "perf_counter", lambda: clock[0])
+    assert network_costs.passes(running(2), running(7), [None] * 3) == 3.5
 
 
 @needs_data("tables/buchwald_hartwig.csv.gz")
@@ -146,11 +175,16 @@ def test_a_search_counts_its_experiments_until_the_best_twentieth():
     assert related_tasks.experiments((x, x[:, 0]), related_tasks.fit_surrogate, seed=0) <= 5
 
 
-def test_the_heads_scores_and_kernel():
+def test_unseen_classes_are_scored_by_their_entropy():
     x = torch.tensor([[0.75, 0.25], [0.1, 0.9]])
-    scores = heads.class_scores("given", lambda: torch.clone, x, torch.tensor([0, 0]), torch.full((3, 2), 0.5))
-    assert (scores["accuracy"], scores["AUROC for unseen classes"]) == (0.5, 1)
-    assert heads.Tanimoto()(torch.tensor([[1, 1, 0], [0, 1, 1]]).numpy())[0].tolist() == [1, 1 / 3]
+    scores = heads.run_method("given", lambda: torch.clone, x, torch.tensor([0, 0]), torch.full((3, 2), 0.5))
+    assert (scores["accuracy"], scores["AUROC"]) == (0.5, 1)
+
+
+def test_the_tanimoto_kernel():
+    assert kernels.Tanimoto()(torch.tensor([[1.0, 1, 0], [0, 1, 1]])).to_dense()[0].tolist() == pytest.approx(
+        [1, 1 / 3]
+    )
 
 
 @needs_data("bike_hour.csv")
@@ -182,11 +216,11 @@ def test_the_census_splits_a_table_in_both_orders(tmp_path):
 
 def test_a_class_that_was_ruled_out_costs_a_bounded_log_loss():
     probabilities, labels = torch.eye(2).numpy(), torch.tensor([0, 0]).numpy()
-    assert real_tables.log_loss(probabilities, labels) == pytest.approx(math.log(1e6) / 2)
+    assert metrics.log_loss(probabilities, labels) == pytest.approx(math.log(1e6) / 2)
 
 
 def test_the_crps_of_a_point_is_its_absolute_error():
-    assert real_tables.crps(torch.ones(2, 19).numpy(), torch.tensor([4, 0]).numpy()) == pytest.approx(2)
+    assert metrics.crps(torch.ones(2, 19).numpy(), torch.tensor([4, 0]).numpy()) == pytest.approx(2)
 
 
 @needs_data("uci_concrete.txt")
@@ -213,7 +247,7 @@ def test_middle_thirds_leave_a_gap_in_their_column():
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_classification(tmp_path):
-    run(classification, tmp_path, "--datasets iris --steps 2")
+    run(classification, tmp_path, "--datasets Iris --steps 2")
     runs = pd.read_csv(tmp_path / "classification.csv")
     assert len(runs) == 3
     assert list(runs) == list(pd.read_csv(RESULTS / "classification.csv"))

@@ -50,8 +50,8 @@ def run_code_blocks(page):
     return names
 
 
-# The guide has a test of its own.
-PAGES = [f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")) if path.stem != "guide"]
+# That page has a test of its own.
+PAGES = [f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")) if path.stem != "networks"]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_blocks(page)])
@@ -75,11 +75,10 @@ def test_the_readmes_examples_are_accurate_and_calibrated():
     assert ((names["low"] < y) & (y < names["high"])).mean() > 0.85
 
 
-def test_the_guides_examples_learn_also_under_lightning():
+def test_the_transformer_of_the_manual_learns_also_under_lightning():
     import lightning
 
-    names = run_code_blocks("docs/guide.md")
-    assert (names["prediction"].mean - names["x_test"][:, 0].sin()).square().mean().sqrt() < 0.15
+    names = run_code_blocks("docs/networks.md")
 
     class Task(lightning.LightningModule):
         def __init__(self, mll):

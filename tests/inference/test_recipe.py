@@ -41,7 +41,7 @@ def with_and_without(monkeypatch):
 def test_the_best_step_is_kept_from_a_run_that_overfits(with_and_without):
     X = np.random.default_rng(0).normal(size=(150 + NUM_TEST, 8))
     default, last_step = with_and_without((_members, "_NUM_CHECKS", 1), X, np.abs(X[:, 0]), 1.0, 300)
-    assert default["error"] < 0.95 * last_step["error"]
+    assert default["error"] < 0.85 * last_step["error"]
 
 
 def as_one_member(mean, *_):

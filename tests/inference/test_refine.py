@@ -229,11 +229,11 @@ class Recurrent(nn.Module):
 
 
 def test_a_recurrent_network_on_batches_of_any_length():
-    tokens = [torch.randint(5, (25, length)) for length in (3, 4, 5, 6)]
+    tokens = [torch.randint(5, (60, length)) for length in (3, 4, 5, 6)]
     batches = DataLoader([({"tokens": part}, part.float().mean(1) - 2) for part in tokens], batch_size=None)
     model, _ = refine(DEKL(Recurrent()), GaussianLikelihood(), batches)
     new = torch.randint(5, (30, 4))
-    assert (model({"tokens": new}).mean - (new.float().mean(1) - 2)).abs().mean() < 0.25
+    assert (model({"tokens": new}).mean - (new.float().mean(1) - 2)).abs().mean() < 0.15
 
 
 def convolutions():
@@ -252,12 +252,12 @@ def test_a_convolutional_classifier_gains():
 
 @pytest.mark.usefixtures("few_features")
 def test_rows_stream_through_a_file_in_bounded_memory():
-    x, y = data(6000)
-    model = DEKL(MLPEnsemble(3, (100,)))
+    x, y = data(16_000)
+    model = DEKL(MLPEnsemble(3, (4,)))
     whole, _ = refine(model, GaussianLikelihood(), (x, y))
     with LargestTensor() as largest:
         streamed, _ = refine(model, GaussianLikelihood(), DataLoader(TensorDataset(x, y), batch_size=500))
-    assert largest.numel < 6000 * 2505 / 4
+    assert largest.numel < len(x) * streamed.num_features / 2
     assert_close(streamed(x[:50]).mean, whole(x[:50]).mean, rtol=0, atol=0.01)
 
 

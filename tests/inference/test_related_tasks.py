@@ -43,13 +43,14 @@ def errors(fitted, num_seen, draw=task):
         prediction = likelihood(prior.condition(x[:num_seen], y[:num_seen], noise=likelihood.noise)(x[num_seen:]))
         found.append(torch.stack([prediction.mean - y[num_seen:], prediction.stddev]))
     error, stddev = torch.cat(found, dim=-1)
-    return error.square().mean().sqrt() / 30, (error.abs() < 1.96 * stddev).float().mean()
+    return error.square().mean().sqrt() / 30, (error.abs() < 1.96 * stddev).float().mean(), stddev.mean() / 30
 
 
 @pytest.mark.parametrize(("num_seen", "most"), [(0, 1.8), (5, 0.45), (20, 0.2)])
 def test_a_new_task_is_learned_from_no_rows_upwards(fitted, num_seen, most):
-    rmse, coverage = errors(fitted, num_seen)
+    rmse, coverage, stddev = errors(fitted, num_seen)
     assert rmse < most
+    assert stddev < 2.5 * rmse  # The prior keeps room for a task that is unlike the others.
     assert coverage > 0.9
 
 
@@ -58,7 +59,7 @@ def test_a_task_unlike_the_others_is_still_covered(fitted):
         x, y = task(num_rows)
         return x, y + 30 * (x[:, 1] / 6).sin()
 
-    assert errors(fitted, 20, unlike)[1] > 0.85
+    assert 0.85 < errors(fitted, 20, unlike)[1] < 0.99
 
 
 def test_adapting_is_exact_inference_under_the_learned_prior(fitted):
@@ -157,7 +158,9 @@ def test_each_outcome_has_its_own_campaigns_which_may_hold_other_levels():
 
 
 def test_one_observation_is_enough_to_start_and_the_next_ones_set_the_scale():
-    test = campaign(300, 500, 0.01)
-    surrogate = fit_surrogate(*campaign(1, 500, 0.01), related=[campaign(150, 0, 10)], **SPACE)
-    assert rmse(surrogate, *test) < 30
-    assert rmse(surrogate.condition_on_observations(*campaign(10, 500, 0.01)), *test) < 0.05
+    (x, y), related = campaign(300, 500, 0.01), [campaign(150, 0, 10)]
+    surrogate = fit_surrogate(x[:1], y[:1], related=related, **SPACE)
+    mean = surrogate.posterior(x[:, None]).mean.flatten()
+    assert torch.corrcoef(torch.stack([mean, y[:, 0]]))[0, 1] > 0.9  # One value has no scale, but the order is known.
+    assert rmse(surrogate.condition_on_observations(x[1:11], y[1:11]), x, y) < 0.05
+    assert rmse(fit_surrogate(x[:11], y[:11], related=related, **SPACE), x, y) < 0.4 * y.std()

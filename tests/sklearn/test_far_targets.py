@@ -100,7 +100,7 @@ def test_one_mistyped_row_hardly_moves_the_model(fitted, slip):
 def test_many_rows_that_agree_move_the_model(fitted, shift):
     X, y = table(300, seed=1)
     moved = copy.deepcopy(fitted).update(X, y + shift).predict(X) - fitted.predict(X)
-    assert 0.3 < moved.mean() / shift < 1
+    assert 0.3 < moved.mean() / shift < 0.8
 
 
 @pytest.mark.parametrize("method", ["update", "calibrate"])
