@@ -26,7 +26,9 @@ def needs_data(*names):
 
 def unpublished(tables):
     """Return the names of the tables that no page of the manual has, as they are, below their comment."""
-    manual = "".join(page.read_text(encoding="utf-8") + "\n" for page in Path(__file__).parents[1].glob("docs/results/*.md"))
+    manual = "".join(
+        page.read_text(encoding="utf-8") + "\n" for page in Path(__file__).parents[1].glob("docs/results/*.md")
+    )
     return [
         path.name for path in tables if f"<!-- {path.name} -->\n\n{path.read_text(encoding='utf-8')}\n" not in manual
     ]

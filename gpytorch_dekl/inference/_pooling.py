@@ -132,10 +132,11 @@ def _held_out(components: Sequence[Component], folds: Folds, y: Tensor, center: 
 def _mixture(components: Sequence[Component], calibration: Calibration) -> BlocksPlusLowRank:
     """Return the weights that have the calibrated moments, in standard units."""
     shares, sharpness = calibration.shares[:, 0], calibration.sharpness.flatten()
+    narrowing = calibration.mean_sharpness**-2
     weights = [each.weights.times(own) for each, own in zip(components, sharpness, strict=True)]
     if len(components) > 1:
-        weights[-1] = weights[-1].widened(calibration.factor / (shares[-1] * sharpness[-1].square()))
-    return mix(weights, shares)
+        weights[-1] = weights[-1].widened(calibration.factor / (narrowing * shares[-1] * sharpness[-1].square()))
+    return mix(weights, shares).widened(narrowing.expand_as(calibration.factor))
 
 
 def _first_noise(y: Tensor, components: Sequence[Component], folds: Folds) -> Tensor:

@@ -3,11 +3,12 @@
 S models give the means mₛ of f less its offset. They share a variance v, and in a mixture each has its own vₛ besides.
 With m = Σ πₛtₛmₛ, the calibrated prediction is
 
-    f ~ N(offset + bias + m,  c·v + Σ πₛ(tₛ²vₛ + (tₛmₛ - m)²)),    y ~ p(y | f, θ).
+    f ~ N(offset + bias + m,  c·v + Σ πₛ(tₛ²vₛ + (tₛmₛ - m)²)/t̄²),    y ~ p(y | f, θ).
 
-The shares π are those of stacking (Wolpert, 1992). Each sharpness tₛ is an inverse temperature, which only labels have.
-The factor c multiplies any noise variance in θ as well. All maximise the rows' log density under weak priors, except
-that c is then averaged over its posterior. That is the margin which few rows need, as in Student's t.
+The shares π are those of stacking (Wolpert, 1992). Each sharpness tₛ is an inverse temperature, which only labels have,
+and t̄ is their geometric mean. The factor c multiplies any noise variance in θ as well. All maximise the rows' log
+density under weak priors, except that c is then averaged over its posterior. That is the margin which few rows need, as
+in Student's t.
 """
 
 import math
@@ -68,13 +69,18 @@ class Calibration(NamedTuple):
     parameters: Tensor
     loss: Tensor | float = torch.inf
 
+    @property
+    def mean_sharpness(self) -> Tensor:
+        """t̄, which sharpens the mean alone. If it scaled the deviations too, it could never make a label surer."""
+        return self.sharpness.log().mean().exp()
+
     def moments(self, held_out: HeldOut) -> tuple[Tensor, Tensor]:
         """Return the mean and the variance of f, ``(N, L)``."""
         means, variance = self.sharpness * held_out.means, self.factor * held_out.variance
         mean = (self.shares * means).sum(0)
         if held_out.own_variances is not None:
             own = self.sharpness.square() * held_out.own_variances + (means - mean).square()
-            variance = variance + (self.shares * own).sum(0)
+            variance = variance + (self.shares * own).sum(0) / self.mean_sharpness.square()
         return held_out.offset + self.bias + mean, variance
 
 

@@ -17,6 +17,7 @@ from gpytorch_dekl.likelihoods import LikelihoodParameters, response_of
 from gpytorch_dekl.models import KernelFeatures, Matern, _design, gp_evidence
 from gpytorch_dekl.models._design import Design
 from gpytorch_dekl.models._posterior import Posterior, Prior
+from gpytorch_dekl.training import HeldOut, calibrate
 
 
 def normal(*shape):
@@ -210,3 +211,16 @@ def test_the_search_ends_where_scipys_does_and_steps_back_from_a_nan():
     assert minimize(lambda x: 1e4 * (50 * x - x.log()).sum(), torch.ones(1).double()).item() == pytest.approx(
         0.02, rel=0.01
     )
+
+
+def test_a_temperature_can_make_labels_as_sure_as_they_are_right_whatever_the_models_variance():
+    logits = 4 * torch.randn(1000, 10).double()
+    y, zeros = torch.distributions.Categorical(logits=logits).sample(), torch.zeros(10).double()
+    response = response_of(CategoricalLikelihood(10).double())
+    own_variances = torch.full_like(logits, 9)[None]
+    rows = HeldOut(
+        logits[None] / 2, 0 * logits, zeros, y[:, None].double(), torch.ones(1000, 1).double(), own_variances
+    )
+    calibration = calibrate(rows, LikelihoodParameters(response, zeros + 1), zeros[:0])
+    loss = -response.log_marginal(rows.y, *calibration.moments(rows)).mean()
+    assert loss < torch.nn.functional.cross_entropy(logits, y) + 0.02
