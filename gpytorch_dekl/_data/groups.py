@@ -41,7 +41,7 @@ def check_groups(groups: Any, num_rows: int | None) -> Tensor:
         raise TypeError("groups= takes each row's subject, but got a process group. Pass that as group=.")
     if num_rows is None:
         raise ValueError(
-            "groups= labels rows by their places, which a stream lacks. Pass (x, y), or a data set of rows."
+            "groups= needs an index for each row, which a stream lacks. Pass (x, y), or an indexed Dataset."
         )
     labels = np.asarray(groups.cpu() if isinstance(groups, Tensor) else groups)
     if labels.shape != (num_rows,):

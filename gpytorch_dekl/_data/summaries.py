@@ -43,7 +43,9 @@ class Summary(NamedTuple):
                     values[start : start + few.num_rows] = part
                 start += few.num_rows
         if start != num_rows:
-            raise ValueError(f"A pass gave {start} rows for {num_rows} places. Pass validation=.")
+            raise ValueError(
+                f"The DataLoader gave {start} rows of {num_rows}, so none can be held out. Pass validation=."
+            )
         return whole
 
     @classmethod

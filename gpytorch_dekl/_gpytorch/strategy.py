@@ -62,7 +62,7 @@ class WeightSpacePredictionStrategy(DefaultPredictionStrategy):
         """Return the posterior mean and covariance at the test points."""
         features = finite_root(test_test_covar)
         if features is None:
-            raise TypeError(f"The kernel had a finite root in training, but gave {type(test_test_covar).__name__} now.")
+            raise TypeError(f"The kernel was of low rank in training, but gave {type(test_test_covar).__name__} now.")
         mean, root = self.weights.predict(features)
         mean = mean + test_mean
         return mean, FeatureCovariance(root.expand(*mean.shape, -1))

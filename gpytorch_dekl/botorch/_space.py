@@ -111,7 +111,7 @@ def _check_cat_dims(cat_dims: Sequence[int] | None, x: Tensor) -> list[int]:
     given = [] if cat_dims is None else cat_dims.tolist() if hasattr(cat_dims, "tolist") else list(cat_dims)
     indices = range(-width, width)
     if not all(isinstance(each, Integral) and not isinstance(each, bool) and each in indices for each in given):
-        raise ValueError(f"cat_dims must list places among the {width} columns, got {given}.")
+        raise ValueError(f"cat_dims must list indices among the {width} columns, got {given}.")
     categories = sorted({int(each) % width for each in given})
     for column in categories:
         if (is_fraction := x[:, column] != x[:, column].round()).any():

@@ -71,8 +71,9 @@ def _check_copy(function: nn.Module, original: NetworkMean, rows: Inputs, output
         is_same = _outputs_agree(outputs, _outputs(original, rows), Placement.of(function).dtype)
     if not is_same or not used.ids.isdisjoint(map(id, original.model.parameters())):
         raise ValueError(
-            "A copy of the network is not the same function on its own. The network may reach its layers, or what a "
-            "hook records, through a global name or another object. Reach them as attributes of self."
+            "A copy of the network gives other outputs, or still uses the original's weights. The network may reach "
+            "its layers, or what a hook records, through a global name or another object. Reach them as attributes of "
+            "self."
         )
 
 

@@ -136,7 +136,7 @@ def _check_members(models: DEKL | Sequence[DEKL]) -> list[DEKL]:
 def _check_likelihood(likelihood: Likelihood) -> Likelihood:
     check_likelihood(likelihood)
     if hasattr(likelihood, "num_features"):
-        raise TypeError("cross_fit has no use for a SoftmaxLikelihood's mixing weights. Pass a CategoricalLikelihood.")
+        raise TypeError("cross_fit does not take a SoftmaxLikelihood. Pass a CategoricalLikelihood.")
     if any(parameter.dim() > 1 for parameter in likelihood.parameters()) and not class_batch(likelihood):
         raise ValueError("The members become one model, so build the likelihood with no batch_shape.")
     return likelihood

@@ -20,7 +20,7 @@ def check_likelihood(likelihood: Likelihood) -> None:
     if not isinstance(likelihood, Likelihood) or isinstance(likelihood, HadamardGaussianLikelihood):
         raise TypeError(
             f"The likelihood must be one of GPyTorch's that needs no task indices; got {type(likelihood).__name__}. "
-            "For tasks that each row observes one of, use MultitaskGaussianLikelihood with NaN for the others."
+            "If each row observes one of several tasks, use MultitaskGaussianLikelihood with NaN for the others."
         )
     if (response := response_of(likelihood)).has_constant_noise:
         constant_noise(likelihood, response.num_outputs or 1)

@@ -65,7 +65,9 @@ class ShardedEnsemble(nn.Module):
             raise ValueError("The learners share their activation's parameters, so they cannot be split. Use Ensemble.")
         held = [parameter for each in getattr(local_ensemble, "learners", ()) for parameter in each.parameters()]
         if len(set(held)) < len(held):
-            raise ValueError("The learners share parameters, which each rank would train apart. Put a trunk in front.")
+            raise ValueError(
+                "The learners share parameters, which each rank would train apart. Put those layers in front of it."
+            )
         if not dist.is_initialized():
             raise RuntimeError("ShardedEnsemble needs torch.distributed.init_process_group(). Launch with torchrun.")
         collectives.check_group(group)

@@ -25,7 +25,9 @@ def require_memory(num_values: int, what: str, remedy: str) -> None:
     try:
         np.empty(num_values)
     except (MemoryError, ValueError):
-        raise ValueError(f"{what} needs about {8 * num_values / 1e9:,.0f} GB, which is not there. {remedy}") from None
+        raise ValueError(
+            f"{what} needs about {8 * num_values / 1e9:,.0f} GB, which is more memory than there is. {remedy}"
+        ) from None
 
 
 def check_names(given: np.ndarray, fitted: np.ndarray) -> None:

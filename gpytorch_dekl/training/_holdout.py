@@ -131,7 +131,7 @@ def hold_out_rows(
     is_held_out = _without_far_rows(fold, summary.x) if saved is None else saved
     if not all(collectives.gather(bool(is_held_out.any()), row_group)):
         raise ValueError(
-            "fit needs 2 or more distinct rows or groups to hold one out, and of labels 2 or more of some class. Pass "
+            "fit needs 2 or more distinct rows or groups to hold one out, and some class must have 2 rows. Pass "
             "epochs= to hold none out."
         )
 

@@ -134,7 +134,7 @@ class DEKLVariationalStrategy(VariationalStrategy):
         if root is None:
             names = ", ".join(dict.fromkeys(_kernel_names(self.model)))
             raise TypeError(
-                f"DEKLVariationalStrategy needs a finite covariance root, but the model's kernels ({names}) gave "
+                f"DEKLVariationalStrategy needs a kernel with finite features, but the model's kernels ({names}) gave "
                 f"{type(output.lazy_covariance_matrix).__name__}. Use DEKLKernel, alone, scaled, or summed with "
                 "LinearKernel or RFFKernel. For any other kernel, train the model without it, and then call "
                 "refine(model, likelihood, data, kernel=that_kernel)."

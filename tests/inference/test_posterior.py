@@ -10,7 +10,6 @@ from torch.testing import assert_close
 
 from gpytorch_dekl import CategoricalLikelihood, CountLikelihood, FourierFeatures
 from gpytorch_dekl._utils.minimize import minimize
-from gpytorch_dekl.inference import HeldOut, calibrate
 from gpytorch_dekl.inference._hyperparameters import Sample, fit_posterior
 from gpytorch_dekl.inference._kernel_block import fit_kernel_block
 from gpytorch_dekl.likelihoods import LikelihoodParameters, response_of

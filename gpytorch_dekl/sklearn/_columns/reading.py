@@ -51,7 +51,7 @@ def _declared(table: list[Cells], names: Sequence[str], option: Any) -> set[int]
     for item in items:
         if isinstance(item, bool) or not isinstance(item, str | Integral) or item not in indices:
             raise ValueError(
-                f"categorical_features lists {item!r}, which is no name or place of X's {len(table)} columns."
+                f"categorical_features lists {item!r}, which is no name or index of X's {len(table)} columns."
             )
     return {indices[item] for item in items}
 
