@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import gpytorch_dekl
-from gpytorch_dekl.inference import _features
+from gpytorch_dekl._utils import minimize
+from gpytorch_dekl.inference import _features, _tasks
 from gpytorch_dekl.models import _kernel_features
 
 # The workers and any other child processes inherit this. With a pool of threads each, they would fight for the cores.
@@ -45,6 +46,13 @@ def few_features(monkeypatch):
     """A fit costs the cube of its features. This is for grids, and for tests that compare two routes."""
     monkeypatch.setattr(_features, "_NUM_FEATURES", 64)
     monkeypatch.setattr(_kernel_features, "_MAX_LANDMARKS", 64)
+
+
+@pytest.fixture
+def rough_fits(monkeypatch):
+    """Every search stops after one step. This is for tests whose claims hold for any fit, such as those of files."""
+    monkeypatch.setattr(minimize, "_TOLERANCE", torch.inf)
+    monkeypatch.setattr(_tasks, "_LEAST_STEPS", 25)
 
 
 def pytest_collection_finish():

@@ -54,7 +54,10 @@ def main(argv: list[str] | None = None) -> None:
         two, one = (on_threads(partial(regressor.fit, x, y), count) for count in (2, 1))
         fitted = [regressor, *(other.fit(x, y) for other in others)]
         row = {"data": f"{name.capitalize()}, {len(x):,} rows", "Fit, s": f"{one:.1f}", "On two threads": f"{two:.1f}"}
-        for label, num_rows, rounds in (("One row, ms", 1, 500), ("1,000 of many rows, ms", args.rows, 7)):
+        for label, num_rows, rounds in (
+            ("One row, ms", 1, args.rows // 40 + 1),
+            ("1,000 of many rows, ms", args.rows, 7),
+        ):
             ours, *other = interleaved_medians(seconds, [prepare(each, x, num_rows) for each in fitted], rounds)
             gain = f" ({other[0] / ours:.1f}×)" if other else ""
             row[label] = f"{1000 * ours / max(1, num_rows / 1000):.2f}{gain}"

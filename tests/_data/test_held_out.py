@@ -58,7 +58,7 @@ def test_masks_are_row_numbers(splitter):
 
 
 @pytest.mark.parametrize("cv", [TimeSeriesSplit(2, gap=3), RepeatedKFold(n_splits=2, n_repeats=2, random_state=1), 3])
-@pytest.mark.usefixtures("few_features")
+@pytest.mark.usefixtures("few_features", "rough_fits")
 def test_a_splitter_survives_save(cv, tmp_path):
     X, y = rows(60, 0)
     model = regressor(num_steps=2, cv=cv).fit(X, y)

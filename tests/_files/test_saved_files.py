@@ -29,8 +29,13 @@ VERSIONS = sorted(Path(__file__).parents[1].joinpath("saved").iterdir())
 
 def unpack(version, folder):
     for path in version.rglob("*.gz"):
-        (folder / path.stem).write_bytes(gzip.decompress(path.read_bytes()))
+        (folder / path.stem).write_bytes(decompressed(path))
     return folder
+
+
+@cache
+def decompressed(path):
+    return gzip.decompress(path.read_bytes())
 
 
 @pytest.fixture(params=VERSIONS, ids=lambda path: path.name)
@@ -57,6 +62,7 @@ def test_estimators(folder, name):
 
 
 @pytest.mark.parametrize("name", BUILDERS)
+@pytest.mark.usefixtures("rough_fits")
 def test_state_dicts(folder, name):
     model = BUILDERS[name]().double()
     model.load_state_dict(torch.load(folder / "state_dicts.pt", weights_only=True)[name])
@@ -83,6 +89,7 @@ def test_large_estimators_predict_and_update_as_they_did(folder, name):
         assert_close(results[3:], saved[3:], rtol=0.03, atol=0)
 
 
+@pytest.mark.usefixtures("rough_fits")
 def test_a_large_surrogate_predicts_and_conditions_as_it_did(folder):
     surrogate = large.surrogate()
     surrogate.load_state_dict(torch.load(folder / "surrogate.pt", weights_only=True))
@@ -129,6 +136,7 @@ def test_a_file_predicts_with_none_of_the_code_that_fits(folder, name):
     assert {name for path, name in entered if name in functions_that_fit(path)} <= for_prediction
 
 
+@pytest.mark.usefixtures("rough_fits")
 def test_a_surrogate_takes_the_sizes_of_the_state_that_it_loads(folder, monkeypatch):
     monkeypatch.setattr(_search_prior, "_NUM_LANDMARKS", 20)
     surrogate = large.surrogate()
@@ -138,6 +146,7 @@ def test_a_surrogate_takes_the_sizes_of_the_state_that_it_loads(folder, monkeypa
     assert_results_as_saved(large.surrogate_results(surrogate), folder, "surrogate")
 
 
+@pytest.mark.usefixtures("rough_fits")
 def test_a_surrogate_of_other_columns_is_refused(folder):
     with pytest.raises(ValueError, match=r"34 columns and 2 output.*2 and 1"):
         BUILDERS["surrogate"]().load_state_dict(torch.load(folder / "surrogate.pt", weights_only=True))
@@ -174,6 +183,7 @@ def test_surrogate_files(parts_folder, name):
 
 
 @pytest.mark.parametrize("name", saved_parts.BUILDERS)
+@pytest.mark.usefixtures("rough_fits")
 def test_state_dicts_of_the_later_models(parts_folder, name):
     module = saved_parts.BUILDERS[name]()
     module.load_state_dict(torch.load(parts_folder / "part_states.pt", weights_only=True)[name])
@@ -193,6 +203,7 @@ def inference(request, tmp_path):
 
 
 @pytest.mark.parametrize("name", [*saved_inference.BUILDERS, "network"])
+@pytest.mark.usefixtures("rough_fits")
 def test_state_dicts_of_the_entry_points(inference, name):
     folder, results = inference
     state = torch.load(folder / "inference_states.pt", weights_only=True)[name]
@@ -205,6 +216,7 @@ def test_state_dicts_of_the_entry_points(inference, name):
 
 
 @pytest.mark.parametrize("name", saved_states.BUILDERS)
+@pytest.mark.usefixtures("rough_fits")
 def test_states_of_each_kind_of_result_load_and_save_again(name):
     fresh = torch.nn.ModuleList(saved_states.BUILDERS[name]())
     entries = [entry for version in VERSIONS[2:] for entry in saved_states.read(version).items()]

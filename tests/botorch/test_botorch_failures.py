@@ -224,6 +224,7 @@ def test_a_search_whose_runs_have_all_failed_goes_elsewhere():
 
 @pytest.mark.filterwarnings("ignore:Y holds")
 @pytest.mark.parametrize(("penalty", "valid_range"), [(-1e6, None), (-7, (0, 100))])
+@pytest.mark.usefixtures("rough_fits")
 def test_failures_of_a_related_campaign_are_left_out(penalty, valid_range):
     X, earlier = points(5), points(40)
     found = []

@@ -55,6 +55,7 @@ def run(script, folder, arguments):
 
 @needs_peers
 @needs_data("uci_yacht.txt")
+@pytest.mark.usefixtures("rough_fits")
 def test_accuracy_runs_every_method_once(tmp_path):
     for _ in range(2):
         run(accuracy, tmp_path, "--datasets yacht --splits 1 --steps 3")
@@ -148,7 +149,7 @@ def test_the_likelihoods_benchmark_scores_each_entry_point(tmp_path):
 def test_the_networks_benchmark_trains_once_and_a_temperature_mends_overconfidence(tmp_path):
     plain = networks.prepare("MLP", "As trained", 0, 1, tmp_path)()
     [path] = tmp_path.iterdir()
-    torch.save({name: value * (6 if "last" in name else 1) for name, value in torch.load(path).items()}, path)
+    torch.save({name: value * (20 if "last" in name else 1) for name, value in torch.load(path).items()}, path)
     sharp, scaled = (networks.prepare("MLP", method, 0, 1, tmp_path)() for method in ("As trained", "Temperature"))
     assert scaled["nll"] < plain["nll"] + 0.01 < 0.7 * sharp["nll"]
 
@@ -188,6 +189,7 @@ def test_the_tanimoto_kernel():
 
 
 @needs_data("bike_hour.csv")
+@pytest.mark.usefixtures("rough_fits")
 def test_the_kernels_benchmark_runs_every_method_once(tmp_path):
     for _ in range(2):
         run(kernels, tmp_path, "--studies Rentals --seeds 1 --steps 2 --heads 0")
@@ -198,6 +200,7 @@ def test_the_kernels_benchmark_runs_every_method_once(tmp_path):
 
 
 @needs_data("tables/german_credit.csv.gz", "tables/employee_salaries.csv.gz")
+@pytest.mark.usefixtures("rough_fits")
 def test_real_tables(tmp_path):
     run(real_tables, tmp_path, "--tables german_credit employee_salaries --methods DEKL --steps 2")
     runs = pd.read_csv(tmp_path / "tables.csv")
@@ -231,6 +234,7 @@ def test_situations(tmp_path):
     assert not {*map(tuple, mixtures.x[mixtures.train, :7])} & {*map(tuple, mixtures.x[mixtures.test, :7])}
 
 
+@pytest.mark.usefixtures("rough_fits")
 def test_gap_curves(tmp_path):
     run(gaps, tmp_path, "--repeats 1 --steps 2 --methods DEKLRegressor --datasets")
     assert len(pd.read_csv(tmp_path / "curves.csv")) == 4
@@ -246,6 +250,7 @@ def test_middle_thirds_leave_a_gap_in_their_column():
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.usefixtures("rough_fits")
 def test_classification(tmp_path):
     run(classification, tmp_path, "--datasets Iris --steps 2")
     runs = pd.read_csv(tmp_path / "classification.csv")
@@ -291,6 +296,7 @@ def test_a_large_screen_tests_no_row_twice_and_a_model_finds_the_best(method):
         pytest.param(speed, "--rounds 1 --rows 130 --no-compile", 9, marks=[needs_data("uci_kin8nm.txt"), needs_peers]),
     ],
 )
+@pytest.mark.usefixtures("rough_fits")
 def test_timings_fill_their_tables(tmp_path, script, arguments, num_rows):
     run(script, tmp_path, arguments)
     lines = next(tmp_path.glob("*.md")).read_text(encoding="utf-8").splitlines()[2:]

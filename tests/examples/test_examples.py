@@ -105,7 +105,7 @@ def test_the_transformer_of_the_manual_learns_also_under_lightning():
         for path in sorted(ROOT.glob("examples/*.ipynb"))
     ],
 )
-@pytest.mark.usefixtures("few_features")
+@pytest.mark.usefixtures("few_features", "rough_fits")
 def test_notebook_runs_and_draws_its_figures(path, monkeypatch):
     """It runs in this process, as a new kernel would spend most of its time on imports."""
     monkeypatch.setenv("DEKL_SMOKE_TEST", "1")

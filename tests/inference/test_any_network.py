@@ -119,6 +119,7 @@ def test_stock_layers_get_calibrated_error_bars_that_save_and_load(kind):
     ("build", "shape"),
     [(Shared, (3,)), (convolutions, (2, 4, 4)), (lambda: MLPEnsemble(3, (4, 3), num_learners=2), (3,))],
 )
+@pytest.mark.usefixtures("rough_fits")
 def test_the_tangent_of_a_small_network_has_the_jacobians_inner_products(build, shape):
     network, x = build().double().eval(), torch.randn(40, *shape).double()
     outputs = network(x)
@@ -206,6 +207,7 @@ def test_a_refined_image_network_conditions_samples_merges_and_exports():
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="older exporters cannot follow the tangent")
+@pytest.mark.usefixtures("rough_fits")
 def test_an_export_keeps_an_attention_mask():
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
     network = BertForSequenceClassification(BertConfig(vocab_size=12, initializer_range=0.5, **sizes))
@@ -222,6 +224,7 @@ class Branching(nn.Linear):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="older exporters hide the error in their own")
+@pytest.mark.usefixtures("rough_fits")
 def test_an_export_that_would_lose_a_branch_is_refused():
     x = torch.randn(40, 3)
     module = refine(Branching(3, 1), GaussianLikelihood(), (x, x[:, 0]))[0].to_module()
@@ -230,6 +233,7 @@ def test_an_export_that_would_lose_a_branch_is_refused():
         torch.export.export(module, (x,))
 
 
+@pytest.mark.usefixtures("rough_fits")
 def test_the_last_layers_fit_a_budget_unless_others_are_named(monkeypatch):
     def chosen(**options):
         model, _ = refine(nn.Sequential(*layers()), GaussianLikelihood(), (x, x[:, 0]), **options)

@@ -42,6 +42,7 @@ def model_of(num_outputs=3, **options):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.usefixtures("few_features")
 def test_fit_and_refine_come_close_to_the_truth(kind):
     (rows, test, best), model, likelihood = problem(kind), model_of(), KINDS[kind][0]()
     fit(VariationalELBO(likelihood, model, num_data=300), rows, callback=lambda history: len(history) == 120)
@@ -52,6 +53,7 @@ def test_fit_and_refine_come_close_to_the_truth(kind):
 
 
 @pytest.mark.parametrize("kind", ["probit", "counts", "heavy tails"])
+@pytest.mark.usefixtures("few_features")
 def test_cross_fit_comes_close_to_the_truth(kind):
     rows, test, best = problem(kind)
     scores = evaluate(*cross_fit(model_of(batch_shape=[3]), KINDS[kind][0](), rows, num_steps=60), test)
@@ -73,6 +75,7 @@ def test_the_objective_sums_the_known_targets_and_counts_the_kl_term_once(kind, 
 
 @pytest.mark.parametrize("num_outputs", [2, 20])
 @pytest.mark.parametrize("make", [LogisticLikelihood, likelihoods.BernoulliLikelihood])
+@pytest.mark.usefixtures("few_features")
 def test_a_network_that_was_trained_on_logits_goes_in_as_it_is(make, num_outputs):
     x = torch.randn(1200, 5)
     y = torch.bernoulli((x @ torch.randn(5, num_outputs) - 1).sigmoid())

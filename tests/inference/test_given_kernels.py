@@ -154,6 +154,7 @@ def test_a_season_is_forecast_behind_a_link(kind):
 
 
 @pytest.mark.parametrize("is_stock", [True, False])
+@pytest.mark.usefixtures("rough_fits")
 def test_the_result_conditions_samples_exports_and_reloads(is_stock):
     x, y = bits(80)
     kernel = ScaleKernel(MaternKernel(0.5, ard_num_dims=2, active_dims=[1, 2])) + LinearKernel() * periodic()
@@ -280,6 +281,7 @@ def structured(name, rows):
 
 
 @pytest.mark.parametrize("name", STRUCTURES)
+@pytest.mark.usefixtures("few_features")
 def test_an_exact_gp_keeps_its_trend_and_its_season(name):
     rows, future = months(trend=0.01, unit=1 / 60, origin=90)
     model = structured(name, rows)

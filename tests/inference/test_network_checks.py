@@ -133,6 +133,7 @@ def assert_rows_stand_alone(model, x, tolerance=1e-6):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("seed", range(len(LINEAR_BLOCKS)))
+@pytest.mark.usefixtures("rough_fits")
 def test_the_tangent_of_generated_networks_is_autograds_jacobian(seed):
     network, x, y = generated(seed, LINEAR_BLOCKS)
     model, _ = refine(network, GaussianLikelihood(), (x, y))
@@ -142,6 +143,7 @@ def test_the_tangent_of_generated_networks_is_autograds_jacobian(seed):
 
 
 @pytest.mark.parametrize("seed", range(len(OTHER_BLOCKS)))
+@pytest.mark.usefixtures("rough_fits")
 def test_no_layer_of_other_generated_networks_is_left_out_in_silence(seed):
     network, x, y = generated(seed, OTHER_BLOCKS | LINEAR_BLOCKS)
     with warnings.catch_warnings(record=True) as caught:
@@ -155,6 +157,7 @@ def test_no_layer_of_other_generated_networks_is_left_out_in_silence(seed):
 
 
 @pytest.mark.parametrize("block", ["own padding", "deconvolution", "by keyword", "attention"])
+@pytest.mark.usefixtures("rough_fits")
 def test_the_general_tangent_lies_in_the_span_of_the_layers_jacobian(block):
     network = nn.Sequential(OTHER_BLOCKS[block](), nn.Tanh(), nn.Flatten(), nn.Linear(3 * WIDTH, 1)).double()
     x = torch.randn(150, 3, WIDTH).double()
@@ -482,6 +485,7 @@ SMALL = {"vocab_size": 12, "hidden_size": 8, "num_hidden_layers": 1, "num_attent
 @pytest.mark.parametrize(
     ("family", "layer"), [("gpt2", "attn.c_attn"), ("llama", "q_proj"), ("roberta", "query"), ("albert", "ffn")]
 )
+@pytest.mark.usefixtures("rough_fits")
 def test_small_language_models(family, layer):
     config = transformers.AutoConfig.for_model(family, pad_token_id=0, **SMALL)
     network = transformers.AutoModelForSequenceClassification.from_config(config)
@@ -519,6 +523,7 @@ TIMM_MODELS = {
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("name", TIMM_MODELS)
+@pytest.mark.usefixtures("rough_fits")
 def test_small_image_models(timm, name):
     network, x = timm.create_model(name, num_classes=2, **TIMM_MODELS[name]), torch.randn(24, 3, 32, 32)
     stem, *_, head = (name for name, layer in network.named_modules() if isinstance(layer, nn.Conv2d | nn.Linear))

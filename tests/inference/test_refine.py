@@ -250,7 +250,7 @@ def test_a_convolutional_classifier_gains():
     assert after < 0.9 * before
 
 
-@pytest.mark.usefixtures("few_features")
+@pytest.mark.usefixtures("few_features", "rough_fits")
 def test_rows_stream_through_a_file_in_bounded_memory():
     x, y = data(16_000)
     model = DEKL(MLPEnsemble(3, (4,)))
@@ -261,6 +261,7 @@ def test_rows_stream_through_a_file_in_bounded_memory():
     assert_close(streamed(x[:50]).mean, whole(x[:50]).mean, rtol=0, atol=0.01)
 
 
+@pytest.mark.usefixtures("rough_fits")
 def test_many_classes_hold_no_covariance_each():
     x = torch.randn(600, 70)
     with LargestTensor() as largest:
@@ -282,7 +283,7 @@ def test_the_result_conditions_samples_merges_and_serves_botorch():
     assert torch.autograd.grad(posterior.variance.sum(), points)[0].abs().min() > 0
 
 
-@pytest.mark.usefixtures("few_features")
+@pytest.mark.usefixtures("few_features", "rough_fits")
 def test_a_state_dict_loads_into_another_refinement_of_the_same_architecture():
     (model, likelihood), x, file = refined_regression(), data(5)[0], io.BytesIO()
     torch.save([model.state_dict(), likelihood.state_dict()], file)
@@ -295,6 +296,7 @@ def test_a_state_dict_loads_into_another_refinement_of_the_same_architecture():
 
 
 @pytest.mark.parametrize("kind", saved_refinements.BUILDERS)
+@pytest.mark.usefixtures("rough_fits")
 def test_released_states_load_whatever_the_sizes_of_the_blocks(kind):
     file = gzip.decompress(Path(__file__).parents[1].joinpath("saved").joinpath("v2", "refinements.pt.gz").read_bytes())
     saved, model = torch.load(io.BytesIO(file), weights_only=True)[kind], saved_refinements.BUILDERS[kind]()
@@ -307,7 +309,7 @@ def test_released_states_load_whatever_the_sizes_of_the_blocks(kind):
 
 
 @pytest.mark.parametrize("kind", [*ONE_OUTPUT, "head"])
-@pytest.mark.usefixtures("few_features")
+@pytest.mark.usefixtures("few_features", "rough_fits")
 def test_a_state_loads_from_the_bare_model(kind):
     build, x = ONE_OUTPUT.get(kind, lambda *_: head(3)), data(5)[0]
     model, _ = refine(build(*(rows := data(40)), likelihood := GaussianLikelihood()), likelihood, rows)
@@ -325,7 +327,7 @@ def test_a_released_state_loads_from_the_bare_model():
         load_refined(bare, bare.state_dict())
 
 
-@pytest.mark.usefixtures("few_features")
+@pytest.mark.usefixtures("few_features", "rough_fits")
 def test_a_state_holds_the_network_once_and_says_which_parameters_were_refined():
     def refined(frozen_layer):
         model = DEKL(nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3)), num_features=3)
@@ -344,7 +346,7 @@ def test_a_state_holds_the_network_once_and_says_which_parameters_were_refined()
 
 
 @pytest.mark.parametrize("kind", ["DEKL", "own call", "exact", "head"])
-@pytest.mark.usefixtures("few_features")
+@pytest.mark.usefixtures("few_features", "rough_fits")
 def test_the_result_exports(kind):
     rows, likelihood = data(), GaussianLikelihood()
     model, _ = refine(head(3) if kind == "head" else ONE_OUTPUT[kind](*rows, likelihood), likelihood, rows)
@@ -354,7 +356,7 @@ def test_the_result_exports(kind):
     assert_close(module(x), (model(x).mean, model(x).variance), rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.usefixtures("few_features")
+@pytest.mark.usefixtures("few_features", "rough_fits")
 def test_threads_and_inference_mode_predict_alike():
     (model, _), x = refined_regression(), data(50)[0]
     with ThreadPoolExecutor(4) as pool:

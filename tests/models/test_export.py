@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from gpytorch_dekl import DEKL, LowRankVariationalDistribution, MLPEnsemble
 
-pytestmark = pytest.mark.usefixtures("few_features")
+pytestmark = pytest.mark.usefixtures("few_features", "rough_fits")
 
 
 def plain(**options):

@@ -11,7 +11,7 @@ import pytest
 from estimators import regressor
 from torch.testing import assert_close
 
-pytestmark = pytest.mark.usefixtures("few_features")
+pytestmark = pytest.mark.usefixtures("few_features", "rough_fits")
 
 LEVEL = np.arange(30) % 3
 DAYS = pd.Series(pd.Timestamp("2024-03-01") + pd.to_timedelta(7 * LEVEL, "D"))
@@ -58,8 +58,9 @@ def test_dates_as_read_csv_gives_them_are_dates(dates):
     text = pd.read_csv(io.StringIO(pd.DataFrame({"a": dates, "b": 1}).to_csv()))["a"]
     local = encoded(fit_on(dates.dt.tz_localize(None)), dates.dt.tz_localize(None))
     for at_fit in (dates, text):
+        model = fit_on(at_fit)
         for later in (dates, text):
-            assert_close(encoded(fit_on(at_fit), later), local, rtol=0, atol=0, equal_nan=True)
+            assert_close(encoded(model, later), local, rtol=0, atol=0, equal_nan=True)
 
 
 def test_dates_in_another_zone_are_read_on_the_clock_of_the_fit():

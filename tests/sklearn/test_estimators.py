@@ -36,7 +36,7 @@ def fitted(request):
         for kind in ("dense", "sparse")
     },
 )
-@pytest.mark.usefixtures("few_features")
+@pytest.mark.usefixtures("few_features", "rough_fits")
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 

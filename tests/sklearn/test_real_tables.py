@@ -69,7 +69,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.usefixtures("few_features")
+@pytest.mark.usefixtures("few_features", "rough_fits")
 def test_the_same_table_in_another_form_is_read_alike(fitted, form):
     frame, f = messy()
     assert_close(fitted.encode(FORMS[form](frame)), fitted.encode(frame), rtol=0, atol=0, equal_nan=True)
@@ -163,7 +163,7 @@ def test_missing_targets_leave_the_known_ones_in_use():
 
 
 @pytest.mark.parametrize("kind", [regressor, classifier])
-@pytest.mark.usefixtures("few_features")
+@pytest.mark.usefixtures("few_features", "rough_fits")
 def test_files_and_modules_keep_everything(kind, tmp_path):
     (frame, f), new = messy(100), messy(9, seed=1)[0].assign(region="west")
     options = {"categorical_features": np.array(["is_new"]), "num_steps": 3}

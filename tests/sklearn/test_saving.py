@@ -16,6 +16,8 @@ from estimators import classifier, regressor, table
 
 from gpytorch_dekl.sklearn import DEKLClassifier, DEKLRegressor
 
+pytestmark = pytest.mark.usefixtures("rough_fits")
+
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
@@ -103,10 +105,11 @@ def test_a_missing_key_at_any_depth_is_damage(saved, tmp_path):
             yield from [(key,)] if isinstance(value, dict) and key not in ("options", "arguments") else []
             yield from ((key, *rest) for rest in key_paths(value[key]) if key not in ("options", "arguments"))
 
-    for *parents, key in key_paths(torch.load(saved)):
-        content = torch.load(saved)
-        del reduce(getitem, parents, content)[key]
+    content = torch.load(saved)
+    for *parents, key in list(key_paths(content)):
+        value = (parent := reduce(getitem, parents, content)).pop(key)
         torch.save(content, tmp_path / "bad.pt")
+        parent[key] = value
         with pytest.raises(ValueError, match="truncated, damaged"):
             DEKLRegressor.load(tmp_path / "bad.pt")
 
