@@ -3,9 +3,12 @@
 import copy
 
 import gpytorch
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 from gpytorch import likelihoods
+from gpytorch.likelihoods import GaussianLikelihood
 from gpytorch.mlls import ExactMarginalLogLikelihood, VariationalELBO
 from gpytorch.variational import DeltaVariationalDistribution
 from helpers import Exact, elbo, gaussian, network, regression_data, state
@@ -14,7 +17,18 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
-from gpytorch_dekl import DEKL, DEKLKernel, DEKLLayer, DEKLVariationalStrategy, Ensemble, MLPEnsemble, fit, log_evidence
+from gpytorch_dekl import (
+    DEKL,
+    DEKLKernel,
+    DEKLLayer,
+    DEKLVariationalStrategy,
+    Ensemble,
+    MLPEnsemble,
+    fit,
+    load_refined,
+    log_evidence,
+    refine,
+)
 
 ENTRY_POINTS = {
     "fit": lambda mll, x, y: fit(mll, (x, y), epochs=2).train_loss,
@@ -222,3 +236,26 @@ def test_nan_policy_does_not_excuse_a_likelihood_that_ignores_it():
 def test_fantasy_model_points_to_condition():
     with pytest.raises(NotImplementedError, match=r"model\.condition"):
         DEKL(network()).get_fantasy_model(*regression_data())
+
+
+def test_the_advice_on_a_beginners_mistakes_works():
+    x, y = torch.randn(40, 3), torch.randn(40)
+    model, table = DEKL(MLPEnsemble(3)).eval(), pd.DataFrame(x.numpy())
+    mistakes = {
+        r"x\.to_numpy\(\)": table,
+        r"as_tensor\(x\)": x.tolist(),
+        r"x\[None\]": x[0],
+        "numbers": np.array([["a"]]),
+    }
+    for advice, given in mistakes.items():
+        with pytest.raises(refused, match=advice):
+            model.condition(given, y[: len(given)], noise=0.1)
+    assert torch.equal(
+        model.condition((table.to_numpy(), y), noise=0.1)(x).mean, model.condition(x, y, noise=0.1)(x).mean
+    )
+
+    refined, _ = refine(model, GaussianLikelihood(), (x, y))
+    with pytest.raises(ValueError, match="load_refined"):
+        model.load_state_dict(refined.state_dict())
+    with pytest.raises(ValueError, match=r"torch\.load"):
+        load_refined(model, "model.pt")

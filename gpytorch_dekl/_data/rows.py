@@ -154,7 +154,8 @@ def check_rows(x: Inputs, y: Tensor, *, num_targets: int | None, allow_nan: bool
         y = y.unsqueeze(-1)
     row_dim = -len(expected)
     if y.shape[row_dim:] != expected:
-        hint = IMAGE_HINT if batch_shape and received[:1] == first.shape[:1] else "Give one target per row and output."
+        hint = "Give one target per row and output. Labels are class numbers, and several targets need num_outputs=."
+        hint = IMAGE_HINT if batch_shape and received[:1] == first.shape[:1] else hint
         raise ValueError(
             f"x of shape {tuple(first.shape)} has {num_rows} rows, so y must have shape "
             f"(..., {', '.join(map(str, expected))}); got {received}. {hint}"
@@ -200,9 +201,9 @@ def as_variances(noise: Tensor | float, *, allow_zero: bool = False) -> Tensor:
 
 def _check_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
-        raise TypeError(
-            f"{name} must be a tensor, got {type(value).__name__}. Convert it with torch.as_tensor({name})."
-        )
+        whole = name.partition("[")[0] if isinstance(value, int | float) else name  # It is part of a list of rows.
+        remedy = f"{name}.to_numpy()" if hasattr(value, "to_numpy") else f"torch.as_tensor({whole})"
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}. Convert it with {remedy}.")
     if value.dim() == 0:
         raise ValueError(f"{name} must have one entry per row, got a scalar.")
 

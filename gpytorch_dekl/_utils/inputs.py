@@ -82,6 +82,11 @@ def from_array(value: Any) -> Any:
     """Turn a NumPy array into a tensor, without a copy where torch can do so. Anything else passes."""
     if not isinstance(value, np.ndarray):
         return value
+    if value.dtype.kind in "OSU":
+        raise TypeError(
+            f"An array must hold numbers, but this one has the dtype {value.dtype}. Number the classes from 0, or use "
+            "the estimators of gpytorch_dekl.sklearn, which read text."
+        )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # Nothing here writes to data.
         return torch.from_numpy(value.copy() if min(value.strides, default=0) < 0 else value)

@@ -42,10 +42,10 @@ def cross_fit(
     lr: float = 0.02,
     progress: bool | None = None,
 ) -> tuple[DEKL, Likelihood]:
-    """Train each member on its own fold, and return one calibrated model of them all.
+    """Train each member on all the rows but its held-out fold, and return one calibrated model of them all.
 
-    A linear regression and a kernel block, whose variance grows away from the data, join the members. Rows that each
-    has not seen set their shares, and the noise or the temperature. The arguments stay as they are.
+    A linear regression and a kernel block, whose variance grows away from the data, join the members. The held-out rows
+    set the weights of that mixture, and the noise or the temperature. Your models and likelihood are not changed.
 
     Args:
         models: Two or more untrained members: one :class:`DEKL` in batch mode, or a sequence. Six are a good number.

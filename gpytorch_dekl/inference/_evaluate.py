@@ -23,6 +23,7 @@ from .._utils.random import seeded
 from ..baselines import DeepEnsemble
 from ..likelihoods import CategoricalLikelihood, GaussianResponse, Response, normal_nodes
 from ._functions import NetworkMean
+from ._link_check import check_link
 from ._rows import check_data, class_batch
 from ._scores import NUM_DRAWS, Scores, Tally
 from ._trained import is_network
@@ -32,9 +33,9 @@ from ._trained import is_network
 def evaluate(model: nn.Module, likelihood: Likelihood, data: Data) -> Scores:
     """Return the scores of a model's predictions. Pass rows that it has not learned from.
 
-    The model runs in eval mode, on 1,024 rows at a time, and stays as it is. Each target is scored by its own
-    predictive distribution. Where that has no closed form, it is an average over 512 latent values. These reach three
-    deviations, so if the noise is far narrower than the latent function, the NLL of a target beyond that is overstated.
+    The model runs in eval mode, on 1,024 rows at a time, and is not changed. Each target is scored by its own
+    predictive distribution. Where that has no closed form, it is an average over 512 latent values, which span ±3
+    standard deviations. For a target beyond those, under noise that is far narrower, the NLL is therefore too high.
 
     Args:
         model: A GPyTorch model of one argument x, with or without a DEKL kernel; a :class:`DeepEnsemble`; or a network
@@ -75,6 +76,8 @@ def evaluate(model: nn.Module, likelihood: Likelihood, data: Data) -> Scores:
         width = 1 if isinstance(likelihood, CategoricalLikelihood) else response.num_outputs or 1
         for rows in source.once(min(CHUNK_ROWS, 1 + CHUNK_NUMEL // (NUM_DRAWS * width))):
             mean, variance = _moments(predictor, rows.x, has_class_batch=bool(classes))
+            if is_network(model) and not classes and tally.is_empty:
+                check_link(response, [rows], [mean[0].mT], keep_mean=False)
             tally.add(_prediction(response, rows, mean, variance), rows.y.double())
     return tally.scores()
 

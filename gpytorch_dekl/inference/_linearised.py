@@ -1,7 +1,8 @@
 """The posterior of a refinement: of a trained network's tangent and a kernel block together.
 
 Three models predict the held-out rows: the kernel block alone, both blocks, and the network as it was trained. The
-calibration pools their means. The covariance is that of both blocks.
+calibration pools their means. The covariance is that of both blocks. Far from the data the three part ways, and no row
+can show which is right, so their disagreement is added to it. Labels fall back on their base rates there instead.
 """
 
 from functools import partial
@@ -14,7 +15,7 @@ from torch.nn.functional import pad
 from .._data.groups import few_of_each
 from .._utils.memory import CHUNK_SIZE
 from .._utils.random import permutation, seeded
-from .._weights import Gaussian
+from .._weights import BlocksPlusLowRank, Gaussian, Ridge
 from ..likelihoods import LikelihoodParameters, Response
 from ..models import Design, KernelFeatures, Posterior, Prior, store
 from ..training import HeldOut, calibrate
@@ -27,6 +28,8 @@ _NUM_DRAWS, _DRAW_WEIGHT = 2000, 0.1
 # The rows that a network has learned from would ask for so wide a prior on its tangent that it fits their noise again.
 # If there are no others, the tangent has this part of its first variance.
 _UNCHECKED_SHARE = 0.01
+# The tangent spans the network's outputs. It is fitted to them to within about this part of a latent function's unit.
+_NETWORK_ERROR = 0.01
 
 
 class Tables(NamedTuple):
@@ -120,15 +123,26 @@ def infer(
     rows = rows._replace(means=torch.tensordot(candidates, means, dims=1))
     if saw_held_out and len(held_out):
         rows = _with_drawn_targets(rows, reference, left_out(reference))
+    may_disagree = len(candidates) > 1 and not response.has_temperature
+    if may_disagree:
+        rows = rows._replace(own_variances=torch.zeros_like(rows.means))
     calibration = calibrate(rows, likelihood, both.prior.parameters, keep_mean=keep_mean)
 
     of_alone, of_both, factor = candidates.mT @ (calibration.sharpness * calibration.shares)[:, 0]  # (L,) each
     by_latent = *both.shape, 1
-    mode = of_alone.view(by_latent) * pad(alone.mode, (num_linear, 0)) + of_both.view(by_latent) * both.mode
+    modes = [pad(alone.mode, (num_linear, 0)), both.mode]
+    mode = of_alone.view(by_latent) * modes[0] + of_both.view(by_latent) * modes[1]
     block.exponent = both.prior.exponent
     rotation, weights = both.as_gaussian(mode, block.spread.out_features, is_scaled=True)
+    weights = weights.widened(calibration.factor)
+    if may_disagree:
+        modes += [_as_weights(trained, both, num_linear, sample.rows)] if has_network else []
+        means = torch.stack(
+            [both.as_gaussian(each, block.spread.out_features, is_scaled=True)[1].mean for each in modes]
+        )
+        weights = BlocksPlusLowRank.of(weights).with_factor(_scatter(means, calibration.shares.mT))
     # The latent functions share the features, which carry the largest unit.
-    weights = weights.widened(calibration.factor).times(unit / unit.max())
+    weights = weights.times(unit / unit.max())
     center = center + response.mean_less_mode(rows.y, *calibration.moments(rows))
     return Refinement(block, unit.max() * rotation, weights, factor, (1 - factor) * center + calibration.bias)
 
@@ -152,6 +166,19 @@ def _with_linear_block(
         return Posterior(design, first, start)
     # Rows near the data cannot ask for what a gap needs, so the kernel block keeps the variance that it has alone.
     return fit_posterior(design, first, sample, least=pad(prior.variances, (1, 0)), start=start)
+
+
+def _as_weights(trained: Tensor, both: Posterior, num_linear: int, numbers: Tensor) -> Tensor:
+    """Return the weights, shaped like a mode, under which the linear block gives the network's outputs at some rows."""
+    rows = both.design.take(numbers)
+    targets = (trained[numbers] - rows.offset) / both.unit
+    weights, _ = Ridge(rows.features[:, :num_linear] / _NETWORK_ERROR).solve(targets / _NETWORK_ERROR)
+    return pad(weights.mT, (0, both.mode.size(-1) - num_linear)).view_as(both.mode)
+
+
+def _scatter(means: Tensor, shares: Tensor) -> Tensor:
+    """Return a root ``(L, F, S)`` of the covariance of S means ``(S, L, F)``, which have shares ``(S, L, 1)``."""
+    return (shares.sqrt() * (means - (shares * means).sum(0))).movedim(0, -1)
 
 
 def _left_out(posterior: Posterior, numbers: Tensor, groups: Tensor | None) -> HeldOut:

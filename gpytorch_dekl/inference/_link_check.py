@@ -46,9 +46,9 @@ def check_link(response: Response, sample: Sequence[Rows], of_pieces: Sequence[T
     to_beat = max(as_given + _DECISIVE, _log_likelihood(likelihood, y, center.expand_as(outputs)))
     if any(_log_likelihood(likelihood, y, latent) > to_beat for latent in readings):
         raise ValueError(
-            f"{name} takes the network's outputs for its latent values, but they fit the training rows far better as "
-            "probabilities, rates, variances or standard deviations. Return the values before the last sigmoid, "
-            "softmax, exp or softplus: logits, or a mean and a log variance. For log rates, pass CountLikelihood."
+            f"The network's outputs look like probabilities, rates or variances, but {name} expects the values before "
+            "the last sigmoid, softmax, exp or softplus. Return those: logits, or a mean and a log variance. For log "
+            "rates, pass CountLikelihood."
         )
     if keep_mean and len(y) >= _FEWEST_ROWS:
         gain = (_under_the_best_line(likelihood, y, outputs, center) - as_given - _DECISIVE) / len(y)

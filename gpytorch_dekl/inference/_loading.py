@@ -38,9 +38,11 @@ def load_refined(model: nn.Module, state: Mapping[str, Tensor], *, kernel: Kerne
         True
     """
     check_model(model)
-    saved = dict(state)
+    saved = dict(state) if isinstance(state, Mapping) else {}
     if f"{FEATURES}description" not in saved and not _old_states.is_version2(saved, FEATURES):
-        raise ValueError("This is not the state dict of a refined model. Pass refined.state_dict().")
+        raise ValueError(
+            "This is not the state dict of a refined model. Pass refined.state_dict(), or torch.load of it."
+        )
     mean = saved["variational_strategy._variational_distribution.variational_mean"]
     implied = {"layout": "columns", "chunk_rows": CHUNK_ROWS, "row": None, "has_known": False}
     implied["num_outputs"] = len(mean) if mean.dim() > 1 else None

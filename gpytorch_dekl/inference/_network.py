@@ -166,7 +166,10 @@ class RefinedFeatures(nn.Module):
         if differing := [name for name in own if name in saved and saved[name].shape != own[name]] or [
             name for name, *_ in description["layers"] if name not in dict(self.trained.named_modules())
         ]:
-            raise ValueError(f"The state is the refinement of another architecture, which differs in {differing[0]}.")
+            raise ValueError(
+                f"The state is the refinement of another architecture, which differs in {differing[0]}. Build the "
+                "model with the same layers and num_outputs as the one that was refined."
+            )
         like = self.rotation
         self.input_layout, self.chunk_rows = description["layout"], description["chunk_rows"]
 

@@ -32,8 +32,8 @@ def fit_prior(
     """Learn what related tasks have in common, and return a model whose q is the prior of a new one.
 
     Each task is one draw of the weights. Their mean and covariance, and the features, maximise the tasks' evidence.
-    A Fourier block stands for what is a task's own. Held-out tasks stop the training, and set the variances and the
-    noise. :meth:`DEKL.condition` then adapts the result to a new task. The arguments stay as they are.
+    Random Fourier features model the rest of a task. Held-out tasks stop the training, and set the variances and the
+    noise. :meth:`DEKL.condition` then adapts the result to a new task. Your model is not changed.
 
     Args:
         model: An untrained :class:`DEKL` of one output. Only its network is used, in five copies. If that starts with

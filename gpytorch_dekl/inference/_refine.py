@@ -67,7 +67,7 @@ def refine(
 
     Its features are the gradient of the trained mean in those weights, and those of a fitted Matérn kernel. Their
     weights get a Laplace approximation, which is exact for Gaussian noise. Held-out rows then weigh the new mean
-    against the network's, and set the width of the error bars. The arguments stay as they are.
+    against the network's, and set the width of the error bars. Your model and likelihood are not changed.
 
     The network is first checked on a few rows. An error names what fails, and a warning any layer that is left out.
     The result's :attr:`~DEKL.bayesian_layers` lists the others.
@@ -78,7 +78,7 @@ def refine(
         model: A trained ``nn.Module`` whose outputs ``(N,)`` or ``(N, T)`` are the means, logits or log rates, or that
             ends in a :class:`DEKL`. Or a :class:`DEKL`, an ``ApproximateGP`` with a :class:`DEKLVariationalStrategy`,
             or an ``ExactGP`` with a :class:`DEKLKernel`. Terms that its kernel adds to the network's, such as a trend
-            or a season, are kept. One that has no finite features takes rows of x as landmarks, as ``kernel`` does.
+            or a season, are kept. A periodic or an RBF term takes rows of x as landmarks, as ``kernel`` does.
             Batch mode is refused.
         likelihood: Any that needs no task indices. Its free parameters are fitted again, in a copy. A one-dimensional
             one applies to each of T outputs. For logits of yes/no labels, pass :class:`LogisticLikelihood`: GPyTorch's
@@ -88,12 +88,12 @@ def refine(
             file.
         validation: Rows that it did not train on. They set the width of the error bars, and then join the posterior.
             Rows of ``data`` that :func:`fit` held out do the same. With neither, the error bars are as wide as those
-            of a model that has no network.
+            of a GP on the raw inputs.
         kernel: Any GPyTorch kernel, in place of the Matérn. It reads x ``(N, D)`` as you give it. Its free parameters
             are fitted, in a copy, and so is one factor on all of it. **Up to 1,024 rows of x become its landmarks, and
             are then in the model's state.**
         groups: The subject of each row of ``data``, ``(N,)``, as for :func:`fit`. The error bars are then those for new
-            subjects. The default is those that it was given, or else runs of overlapping windows.
+            subjects. The default is the groups that ``fit`` had, or else runs of overlapping windows.
         keep_mean: Leave the latent mean exactly as the model gives it, and only add the error bars.
         layers: The names of the modules whose linear, convolutional and attention layers become Bayesian. By default
             they are taken from the last, until they hold half a million weights.
@@ -104,8 +104,8 @@ def refine(
 
     Returns:
         A :class:`DEKL` with frozen features, which is called as the model was, and its likelihood. Both are in eval
-        mode. A ``SoftmaxLikelihood`` becomes a :class:`CategoricalLikelihood`. A model that has learned from other
-        rows, and is given fewer than 30, is copied.
+        mode. A ``SoftmaxLikelihood`` becomes a :class:`CategoricalLikelihood`. If ``data`` has fewer than 30 rows,
+        and the model is one that trained on other rows and was then conditioned, the result is just a copy of it.
 
     Example:
         >>> x = torch.randn(200, 3)

@@ -73,6 +73,11 @@ class Tally:
     def __init__(self) -> None:
         self._sums: dict[str, Any] = defaultdict(int)
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether nothing has been added."""
+        return not self._sums
+
     def add(self, prediction: Any, y: Tensor) -> None:
         """Take what :meth:`Scores.of` does."""
         if isinstance(prediction, MultivariateNormal | torch.distributions.MultivariateNormal):  # Each target alone.

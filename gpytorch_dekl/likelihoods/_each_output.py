@@ -29,10 +29,14 @@ def response_to(response: Response, latents: Tensor, num_outputs: int | None) ->
         is_batched = any(parameter.dim() > 1 for parameter in likelihood.parameters())
         if conditional.batch_shape == latents[..., :1, :].shape and not is_batched:
             return EachOutput(response, latents.size(-1)), num_outputs
+    remedy = (
+        "Several outputs with Gaussian noise need MultitaskGaussianLikelihood, and other likelihoods no batch_shape."
+        if wanted is None
+        else f"Build the model with num_outputs={wanted}."
+    )
     raise ValueError(
         f"This {type(likelihood).__name__} takes num_outputs={wanted}, but the model has num_outputs={num_outputs}. "
-        "Several outputs with Gaussian noise need MultitaskGaussianLikelihood. Any other one-dimensional likelihood "
-        "serves them if it has no batch_shape."
+        f"{remedy}"
     )
 
 

@@ -54,9 +54,11 @@ from ._prediction import (
 
 
 class DEKL(ApproximateGP):
-    r"""A feature network and a Gaussian over the weights of its features (section 2).
+    r"""A feature network, and a Gaussian posterior q over the weights of its features.
 
     .. math:: f(x) = m(x) + \Phi(x)^\top a, \qquad a \sim \mathcal{N}(\mu, \Sigma)
+
+    Numbers of equations and sections, here and elsewhere, are those of the paper *Deep Ensemble Kernel Learning*.
 
     Train it with any of GPyTorch's variational objectives. As usual there, the model does not own its likelihood.
 
@@ -186,20 +188,21 @@ class DEKL(ApproximateGP):
         """Return a new model whose weights have seen these rows. Nothing is trained.
 
         Under Gaussian noise the result is exact (section 2.1). Under any other likelihood it is a Laplace
-        approximation, with the present q as its prior.
+        approximation, with the present posterior q as its prior. Pass exactly one of ``noise`` and ``likelihood``.
 
         The result keeps no data. It is in eval mode, with its own copy of the network and the mean. Its q is full-rank
         and in float64, which keeps long chains of updates exact.
 
         Args:
-            x: Inputs, ``(..., N, D)``. The network sees them in eval mode. Or a DataLoader of pairs, without ``y``.
+            x: Inputs, ``(..., N, D)``. The network sees them in eval mode. Without ``y``, it is a pair ``(x, y)``
+                or a DataLoader of pairs.
             y: Targets, ``(..., N)`` or ``(..., N, T)``. Both may be arrays, also memory-mapped ones.
             noise: The noise variance, which broadcasts to the targets. It is ``likelihood.noise`` for a
                 ``GaussianLikelihood``, and ``(likelihood.noise + likelihood.task_noises).unsqueeze(-2)`` for a
                 ``MultitaskGaussianLikelihood``.
-            likelihood: In place of ``noise``, for labels, counts or heavy tails. Its parameters stay as they are. If it
+            likelihood: That of the targets, which may be labels or counts too. Its parameters are not changed. If it
                 is not Gaussian, NaN is a missing target, batch mode is refused, and the rows' features pass through a
-                temporary file. Classes get one covariance between them, which starts as the average of their own.
+                temporary file. All classes of the result share one covariance of their weights.
             from_prior: Start from the prior, which gives the exact posterior for these rows. By default the present q
                 is updated, which is right for rows that it has not seen.
             chunk_size: The most rows that the network sees at once. The default is 4,096.
@@ -213,7 +216,7 @@ class DEKL(ApproximateGP):
         """
         noise = self._noise_for_conditioning(noise, likelihood)
         weights = prior_weights(self) if from_prior else posterior_weights(self)
-        data: Any = x if y is None and isinstance(x, DataLoader) else (x, y)
+        data: Any = x if y is None else (x, y)
         model = independent_copy(self, shared=self.variational_parameters()).eval()
         if group is None and isinstance(x, Tensor | np.ndarray) and 0 in x.shape[:1] and 0 in getattr(y, "shape", ()):
             weights = weights.full_rank().map(Tensor.double)
@@ -263,6 +266,8 @@ class DEKL(ApproximateGP):
         network: Any = getattr(self.covar_module, "feature_network", None)
         if hasattr(network, "prepare_to_load"):  # It takes the shape of the saved one.
             network.prepare_to_load(self, state, prefix)
+        elif f"{prefix}covar_module.feature_network.description" in state:
+            raise ValueError("This is the state of a refined model. Load it with load_refined(model, state).")
         elif self._takes_any_family or _differs_in_sharing(self, state, prefix):
             adopt_saved_family(self, state, prefix)
         elif isinstance(network, Concatenated) and _has_as_many_weights(self, state, prefix):

@@ -66,8 +66,9 @@ def fit(
     """Maximise an objective over its model and likelihood, and leave both in eval mode.
 
     With no ``epochs`` it chooses for itself. It holds out a fifth of the rows unless it has ``validation``, stops when
-    they stop improving, and calibrates the likelihood and the width of q on them. An untrained :class:`DEKL` then takes
-    x and y in their own units, and predicts in them. :func:`refine` and a later fit recognise the held-out rows.
+    their loss stops improving, and calibrates the noise and the posterior's width on them. For a new :class:`DEKL` it
+    also standardises x and y, so that you pass them and get predictions as they are. :func:`refine` and a later fit
+    recognise the held-out rows.
 
     With ``epochs`` it runs that schedule on all the rows as they are, so standardise them, and pass ``validation``.
     A frozen part that is in eval mode stays there.
@@ -100,7 +101,7 @@ def fit(
             the result that it would have had without a break. It holds the optimisers, the schedulers and the random
             states, but not the state of a callback.
         checkpoint_every: The number of epochs between writes. The last epoch is always written.
-        group: The ranks that each pass their own part of ``data`` and ``validation``, such as
+        group: The processes that each pass their own part of ``data`` and ``validation``, such as
             ``torch.distributed.group.WORLD``. The objective's ``num_data`` counts all their rows. A model with a
             :class:`~gpytorch_dekl.distributed.ShardedEnsemble` needs no group, and the same rows on every rank.
         scheduler: One scheduler or several, of the given ``optimizer``. Each steps after every minibatch, except that
@@ -108,6 +109,9 @@ def fit(
         max_grad_norm: Clip the gradient's norm to this. Each independent model in a batch has a norm of its own.
         compile: Compile the step, which takes some seconds and needs a C++ compiler. It pays most in long fits of
             small networks of stock layers. Where it cannot apply, one warning says why and the fit is eager.
+
+    Returns:
+        The losses of each epoch.
 
     Raises:
         FloatingPointError: If the loss or a parameter turns NaN or infinite.

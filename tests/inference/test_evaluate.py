@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 import gpytorch_dekl as dekl
-from gpytorch_dekl import DEKL, Scores, evaluate
+from gpytorch_dekl import DEKL, CategoricalLikelihood, Scores, evaluate
 
 
 def assert_gaussian(scores, mean, variance, y):
@@ -180,3 +180,9 @@ def test_memory_does_not_grow_with_the_rows():
 def test_bad_input(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         evaluate(*arguments(*regression_data()))
+
+
+def test_a_network_that_gives_probabilities_is_refused():
+    x = 3 * torch.randn(200, 3)
+    with pytest.raises(ValueError, match="look like probabilities"):
+        evaluate(torch.nn.Softmax(-1), CategoricalLikelihood(3), (x, x.argmax(-1)))

@@ -14,7 +14,17 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, RandomSampler, TensorDataset, WeightedRandomSampler
 
-from gpytorch_dekl import DEKL, CategoricalLikelihood, CountLikelihood, DEKLKernel, MLPEnsemble, cross_fit, fit, refine
+from gpytorch_dekl import (
+    DEKL,
+    CategoricalLikelihood,
+    CountLikelihood,
+    DEKLKernel,
+    MLPEnsemble,
+    cross_fit,
+    evaluate,
+    fit,
+    refine,
+)
 from gpytorch_dekl.inference import _features
 from gpytorch_dekl.training import FitRecord
 
@@ -200,3 +210,15 @@ def test_trials_of_a_rare_event_that_came_out_alike_are_no_copies():
     x, labels = torch.randn(60, 20).repeat(15, 1), (torch.rand(900) < 0.03).float()
     risk, _ = moments(refine(head(20), BernoulliLikelihood(), (x, labels)), x)
     assert risk.mean().item() == pytest.approx(labels.mean().item(), rel=0.3)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_beyond_the_data_the_intervals_allow_for_a_network_that_runs_straight_on(seed):
+    torch.manual_seed(seed)
+    x = torch.cat([4 * torch.rand(300, 1) - 2, 2 + 2 * torch.rand(300, 1)])
+    y = (2 * x[:, 0]).sin() + 0.1 * torch.randn(600)
+    model, likelihood = DEKL(MLPEnsemble(1)), GaussianLikelihood()
+    fit(VariationalELBO(likelihood, model, 300), (x[:300], y[:300]), callback=lambda history: len(history) == 100)
+    scores = evaluate(*refine(model, likelihood, (x[:300], y[:300])), (x[300:], y[300:]))
+    assert scores.coverage > 0.85
+    assert scores.nll < 2.6
