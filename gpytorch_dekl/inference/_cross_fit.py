@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from gpytorch.likelihoods import Likelihood
 from torch import Generator, Tensor, nn
+from torch.nn.functional import pad
 from torch.utils._pytree import tree_map
 
 from .._data.folds import Folds, strata_of
@@ -18,15 +19,18 @@ from .._files import StoredNetwork
 from .._utils.inputs import Inputs, Placement, leaves, rows_shape, select_rows
 from .._utils.layouts import RowsFirst
 from .._utils.modes import without_autocast
+from .._weights import KNOWN
 from ..learners import Concatenated, Remoteness, Scale
 from ..likelihoods import (
+    HeteroscedasticGaussianLikelihood,
     Response,
+    WithLogNoise,
     adopt_base_rates,
 )
 from ..models import DEKL, KernelFeatures, constant_mean, from_weights, merge
 from ._members import Problem, Schedule
 from ._own_networks import check_own_model, columns_of, network_of
-from ._pooling import LatentFit, fit_latent
+from ._pooling import LatentFit, RealFit, fit_latent, fit_real
 from ._rows import check_data, check_likelihood, check_precision, class_batch, response_to_fit
 
 
@@ -88,12 +92,32 @@ def cross_fit(
     num_outputs = None if class_batch(likelihood) else response.num_outputs or models[0].num_outputs
     adopt_base_rates(response.likelihood, y[:, 0])
     with without_autocast(placement.device):
-        found = fit_latent(problem, response, y, num_outputs or math.prod(class_batch(likelihood)))
+        if response.bare_class is HeteroscedasticGaussianLikelihood:
+            found = _with_log_noise(fit_real(problem, y), problem.dtype)
+        else:
+            found = fit_latent(problem, response, y, num_outputs or math.prod(class_batch(likelihood)))
     if response.has_temperature and problem.columns is not None:
         found = _with_remoteness(found, problem, response.remote_weight(y))
     model = _model(found, problem, num_outputs, is_single=num_outputs is None and not class_batch(likelihood))
     likelihood.zero_grad()
     return model.eval(), likelihood.to(problem.dtype).eval()
+
+
+def _with_log_noise(found: RealFit, dtype: torch.dtype) -> LatentFit:
+    """Make the calibrated log noise one more feature, which a second output takes with a known weight of 1.
+
+    Members that maximise the plain likelihood would explain a poor mean away as noise, as those of this fit do not.
+    """
+    log_noise = WithLogNoise(found.log_noise.size(-1)).to(found.scale.device)
+    log_noise.load_state_dict({"weight": found.log_noise, **found.noise.times(found.scale.square())._asdict()})
+    # The first output has the mean's weights, and the second only the new feature's.
+    twice = found.weights.map(lambda part: part.expand(2, *part.shape[1:]))
+    of_feature = found.scale.new_tensor([[0], [1]])
+    weights = twice.times(found.scale.new_tensor([1, KNOWN])).followed_by(
+        of_feature, torch.full_like(of_feature, KNOWN)
+    )
+    network = nn.Sequential(found.network, log_noise.to(dtype))
+    return LatentFit(network, weights, pad(found.center, (0, 1)), pad(found.scale, (0, 1), value=1), None)
 
 
 def _with_remoteness(found: LatentFit, problem: Problem, mean: Tensor) -> LatentFit:

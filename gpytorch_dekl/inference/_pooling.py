@@ -61,14 +61,14 @@ class LatentFit(NamedTuple):
         weights: a, ``(L, F)``.
         offset: With ``unit``, ``(L,)``.
         unit: See ``offset``.
-        held_out: The calibrated predictions of the held-out rows, as those of one model with no offset.
+        held_out: The calibrated predictions of the held-out rows, as those of one model with no offset, if any.
     """
 
     network: nn.Module
     weights: BlocksPlusLowRank
     offset: Tensor
     unit: Tensor
-    held_out: HeldOut
+    held_out: HeldOut | None
 
 
 def fit_real(problem: Problem, y: Tensor) -> RealFit:

@@ -73,10 +73,7 @@ class PowerNoise(nn.Module):
 
 
 class WithLogNoise(PowerNoise):
-    """Maps F features to the same, followed by the logarithm of one target's noise variance.
-
-    Only the states that ``cross_fit`` saved in format 3 have it.
-    """
+    """Maps F features to the same, followed by the logarithm of one target's noise variance."""
 
     def __init__(self, in_features: int) -> None:
         super().__init__(1, in_features)

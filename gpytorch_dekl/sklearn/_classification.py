@@ -7,6 +7,7 @@ towards the log base rates.
 """
 
 import copy
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -46,7 +47,7 @@ def fit_classifier(
     link = BaseRateSoftmax(num_classes).to(labels.device)
     link.log_weight, link.log_base = class_weight.log(), log_base
     model = TableNetwork.model_of(network, encoding.calendar.in_features, weights, found.offset)
-    report = FitReport.of(extrapolation.importances, [_held_out_scores(link, found.held_out)])
+    report = FitReport.of(extrapolation.importances, [_held_out_scores(link, cast(HeldOut, found.held_out))])
     return FittedFunction(model, link, fit_novelty(table, encoding, generator)), report
 
 

@@ -142,7 +142,9 @@ def by_head(likelihood, data, **options):
 
 def by_cross_fit(likelihood, data, num_outputs=None, batch_shape=None):
     members = DEKL(MLPEnsemble(data[0].size(-1), (8,), batch_shape=[3]), num_outputs=num_outputs)
-    return cross_fit(members.to(data[0].dtype), likelihood, data, num_steps=80)
+    # A noise that varies comes from the members alone, so they need time to learn it.
+    num_steps = 250 if isinstance(likelihood, HeteroscedasticGaussianLikelihood) else 80
+    return cross_fit(members.to(data[0].dtype), likelihood, data, num_steps=num_steps)
 
 
 ENTRY_POINTS = pytest.mark.parametrize("method", [by_fit_and_refine, by_head, by_cross_fit])
