@@ -6,9 +6,12 @@ import torch
 from estimators import regressor, table
 from matplotlib.figure import Figure
 from scipy import stats
+from sklearn.datasets import make_friedman1
 from sklearn.pipeline import make_pipeline
+from torch.testing import assert_close
 
 from gpytorch_dekl.plotting import plot_calibration
+from gpytorch_dekl.sklearn import DEKLRegressor
 
 LEVELS = np.arange(1, 20) / 20
 TRUTHS = {
@@ -164,3 +167,11 @@ def test_a_target_with_a_mass_may_have_missing_values():
     y = np.column_stack([np.where(np.arange(400) % 3, amount, np.nan), X[:, 0]])
     chance_of_zero = regressor().fit(X, y).predict_distribution([[-1.0], [0.0], [1.0]]).cdf(0)[:, 0]
     assert chance_of_zero == pytest.approx(stats.norm.cdf([2, 0, -2]), abs=0.1)
+
+
+@pytest.mark.usefixtures("few_features", "rough_fits")
+def test_many_rows_of_a_sum_with_gaussian_noise_get_no_warp():
+    X, y = make_friedman1(10_000, 20, noise=1, random_state=0)
+    distribution = DEKLRegressor(num_steps=1, random_state=0).fit(X, y)._function.noise
+    values = torch.linspace(-2, 2, 9).double()[None]
+    assert_close(distribution.outcome.warp(values), values)

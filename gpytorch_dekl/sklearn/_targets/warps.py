@@ -27,8 +27,9 @@ MIN_ROWS_FOR_SHAPE = 2 * MIN_CELL
 _MASS_SHARE, _MASS_RATIO = 0.01, 3
 # Larger whole numbers are amounts, for which the rounding does not matter.
 _MAX_COUNT = 10_000
-# A less plain warp must lower the pilot's pinball loss by this many standard errors.
-_MIN_ERRORS = 2.5
+# A less plain warp must lower the pilot's pinball loss by this part, and by this many standard errors. On many
+# rows a tiny gain is significant, but the pilot is rough, and a needless warp spoils a sum of effects for the networks.
+_MIN_GAIN, _MIN_ERRORS = 0.01, 2.5
 # Of stochastic EM, which draws the latent values behind a count or a mass.
 EM_ROUNDS = 8
 # The quantiles that judge a warp. Further ones would rest on a few rows.
@@ -64,7 +65,7 @@ def latent_target(y: Tensor, table: Table, pilot: PilotRidge, generator: torch.G
     for warp in _warps(known, y[table.one_of_each_group(is_known)], outcome, generator):
         trial = _score_warp(warp, outcome, sample, has_mass, pilot, generator)
         gain = best.losses - trial.losses
-        if gain.mean() > _MIN_ERRORS * gain.std() / len(gain) ** 0.5:
+        if gain.mean() > max(_MIN_GAIN * best.losses.mean(), _MIN_ERRORS * gain.std() / len(gain) ** 0.5):
             best = trial
     outcome.warp = best.warp
     values = y if best.warp is identity else best.warp.invert(y[None])[0][0]
