@@ -6,10 +6,10 @@ import torch
 from estimators import regressor, table
 from matplotlib.figure import Figure
 from scipy import stats
-from sklearn.datasets import make_friedman1
 from sklearn.pipeline import make_pipeline
 from torch.testing import assert_close
 
+from examples.benchmarks.large_fits import make_data
 from gpytorch_dekl.plotting import plot_calibration
 from gpytorch_dekl.sklearn import DEKLRegressor
 
@@ -171,7 +171,8 @@ def test_a_target_with_a_mass_may_have_missing_values():
 
 @pytest.mark.usefixtures("few_features", "rough_fits")
 def test_many_rows_of_a_sum_with_gaussian_noise_get_no_warp():
-    X, y = make_friedman1(10_000, 20, noise=1, random_state=0)
-    distribution = DEKLRegressor(num_steps=1, random_state=0).fit(X, y)._function.noise
+    X, y = make_data(20_000, 0, 1)
+    y += np.random.RandomState(1).standard_normal(20_000)
+    distribution = DEKLRegressor(num_steps=1, random_state=0).fit(X[10_000:], y[10_000:])._function.noise
     values = torch.linspace(-2, 2, 9).double()[None]
     assert_close(distribution.outcome.warp(values), values)
