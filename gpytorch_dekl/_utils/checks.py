@@ -63,7 +63,8 @@ def check_width(x: Tensor, expected: int) -> None:
     if x.dim() < 2 or x.size(-1) != expected:
         hint = f" {IMAGE_HINT}" if x.dim() > 3 or (x.dim() == 3 and x.shape[1:].numel() == expected) else ""
         hint = " For a single row, pass x[None]." if x.shape[-2:] == (expected, 1) else hint
-        raise ValueError(f"Expected x of shape (..., N, {expected}), but the network got {tuple(x.shape)}.{hint}")
+        hint = hint or f" The network takes {expected} columns."
+        raise ValueError(f"Expected x of shape (..., N, {expected}), got {tuple(x.shape)}.{hint}")
 
 
 def check_mean(mean: Tensor, num_rows: int, *, allow_column: bool = True) -> Tensor:

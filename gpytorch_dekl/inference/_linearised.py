@@ -2,7 +2,8 @@
 
 Three models predict the held-out rows: the kernel block alone, both blocks, and the network as it was trained. The
 calibration pools their means. The covariance is that of both blocks. Far from the data the three part ways, and no row
-can show which is right, so their disagreement is added to it. Labels fall back on their base rates there instead.
+can show which is right, so for real targets their disagreement is added to it. Labels fall back on their base rates
+there instead, and under the link of counts a wider latent function would raise the mean.
 """
 
 from functools import partial
@@ -123,7 +124,7 @@ def infer(
     rows = rows._replace(means=torch.tensordot(candidates, means, dims=1))
     if saw_held_out and len(held_out):
         rows = _with_drawn_targets(rows, reference, left_out(reference))
-    may_disagree = len(candidates) > 1 and not response.has_temperature
+    may_disagree = len(candidates) > 1 and response.is_real
     if may_disagree:
         rows = rows._replace(own_variances=torch.zeros_like(rows.means))
     calibration = calibrate(rows, likelihood, both.prior.parameters, keep_mean=keep_mean)

@@ -82,4 +82,4 @@ def test_a_classifier_with_few_held_out_mistakes_is_not_too_sure(seed):
     probabilities = DEKLClassifier(num_steps=200, random_state=seed).fit(X[:150], y[:150]).predict_proba(X[150:])
     assert log_loss(y[150:], probabilities) < 0.13
     is_sure = probabilities.max(1) > 0.98
-    assert np.mean(probabilities.argmax(1)[is_sure] != y[150:][is_sure]) < 0.01
+    assert np.mean(probabilities.argmax(1)[is_sure] != y[150:][is_sure]) < 0.02

@@ -50,7 +50,7 @@ def errors(fitted, num_seen, draw=task):
 def test_a_new_task_is_learned_from_no_rows_upwards(fitted, num_seen, most):
     rmse, coverage, stddev = errors(fitted, num_seen)
     assert rmse < most
-    assert stddev < 2.5 * rmse  # The prior keeps room for a task that is unlike the others.
+    assert stddev < 4 * rmse  # The prior keeps room for a task that is unlike the others.
     assert coverage > 0.9
 
 

@@ -146,7 +146,7 @@ def test_random_state_repeats_a_fit_and_leaves_the_global_ones(make):
         )
 
     def predictions(random_state):
-        model = make(num_steps=3, random_state=random_state).fit(X, y > 0)
+        model = make(num_steps=3, random_state=random_state).fit(X, y > 0 if make is classifier else y)
         return model.predict_proba(X) if make is classifier else model.sample_y(X)
 
     before = states()
