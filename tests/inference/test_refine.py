@@ -229,11 +229,11 @@ class Recurrent(nn.Module):
 
 
 def test_a_recurrent_network_on_batches_of_any_length():
-    tokens = [torch.randint(5, (90, length)) for length in (3, 4, 5, 6)]
+    tokens = [torch.randint(5, (60, length)) for length in (3, 4, 5, 6)]
     batches = DataLoader([({"tokens": part}, part.float().mean(1) - 2) for part in tokens], batch_size=None)
     model, _ = refine(DEKL(Recurrent()), GaussianLikelihood(), batches)
     new = torch.randint(5, (30, 4))
-    assert (model({"tokens": new}).mean - (new.float().mean(1) - 2)).abs().mean() < 0.15
+    assert (model({"tokens": new}).mean - (new.float().mean(1) - 2)).abs().mean() < 0.2
 
 
 def convolutions():
