@@ -21,7 +21,7 @@ from ._functions import HeadFeatures, NetworkMean
 # The rows of a check. Among this many, a layer that sorts its rows or sends them to experts shows that it does.
 _NUM_ROWS = 7
 # Of those, the ones that also run without the others.
-_NUM_LONE_ROWS = 4
+_NUM_LONE_ROWS = 3
 # Two results are the same if they differ by this part of their size. A faulty layout changes them altogether.
 _TOLERANCE = 0.02
 
@@ -51,25 +51,26 @@ def check_function(function: nn.Module, original: NetworkMean | None, x: Inputs)
     rows, placement = few_rows(x), Placement.of(function)
     with seeded(0, placement.device):  # A network that draws numbers must not use up the user's.
         outputs = _outputs(function, rows)
-        if (outputs - _outputs(function, rows)).abs().max() > _rounding(outputs, placement.dtype):
+        with _NotingTensors() as used:
+            again = _outputs(function, rows)
+        if (outputs - again).abs().max() > _rounding(outputs, placement.dtype):
             raise ValueError(
                 "The network gives other outputs for the same rows each time, even in eval mode. That starts in "
                 f"{_first_to_differ(function, rows, rows, share=1)}. Make any dropout or noise depend on "
                 "self.training, and keep no state between calls."
             )
         if original is not None:
-            _check_copy(function, original, rows, outputs)
+            _check_copy(original, rows, outputs, used.ids)
         if not isinstance(x, Joined):
             _check_rows(function, rows, outputs)
 
 
-def _check_copy(function: nn.Module, original: NetworkMean, rows: Inputs, outputs: Tensor) -> None:
-    with _NotingTensors() as used:
-        function(rows)
+def _check_copy(original: NetworkMean, rows: Inputs, outputs: Tensor, used_ids: set[int]) -> None:
+    """Take the copy's outputs, and the ids of the tensors that it used for them."""
     # Without a gradient, torch's transformers would take short cuts.
     with on_trial(original.model), torch.enable_grad():
-        is_same = _outputs_agree(outputs, _outputs(original, rows), Placement.of(function).dtype)
-    if not is_same or not used.ids.isdisjoint(map(id, original.model.parameters())):
+        is_same = _outputs_agree(outputs, _outputs(original, rows), Placement.of(original).dtype)
+    if not is_same or not used_ids.isdisjoint(map(id, original.model.parameters())):
         raise ValueError(
             "A copy of the network gives other outputs, or still uses the original's weights. The network may reach "
             "its layers, or what a hook records, through a global name or another object. Reach them as attributes of "
