@@ -48,7 +48,11 @@ def independent_copy(module: Module, shared: Iterable[torch.Tensor] = ()) -> Mod
     as a hook that writes to its network, which would then go on writing to the original.
     """
     with torch.inference_mode(False), torch.no_grad(), _CopyingWithoutGraphs():
-        return deep_copy(module, {id(value): value for value in shared})
+        result = deep_copy(module, {id(value): value for value in shared})
+        for layer in result.modules():
+            if isinstance(layer, nn.RNNBase):
+                layer.flatten_parameters()  # A copy's weights lie apart, so cuDNN would warn and gather them each call.
+    return result
 
 
 class _CopyingWithoutGraphs(TorchFunctionMode):

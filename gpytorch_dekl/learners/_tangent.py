@@ -19,8 +19,8 @@ from .._utils.inputs import Inputs, leaves, map_inputs, split_rows
 from ._hooks import Layer, grad_outputs_at, recording, set_recording_hook
 from ._traced import RowTraced, as_one_row
 
-# That choice holds for the whole process. Two threads that made it at once would each put the other's back.
-_CHOICE_OF_ATTENTION = threading.RLock()
+# The choice of backends holds for the whole process. Two threads that made it at once would put back each other's.
+_CHOICE_OF_BACKENDS = threading.RLock()
 
 
 class LayerBases(nn.Module):
@@ -101,8 +101,8 @@ class Tangent(RowTraced):
             # An activation checkpoint must save the same tensors when it runs again, so nothing here may save one.
             return inputs.clone() if needs_graph else layer.project(inputs.detach(), bases[layer].of_inputs)
 
-        attention = _differentiable_attention() if needs_graph else nullcontext()
-        with attention, recording({layer: partial(keep, layer) for layer in bases}) as calls:
+        backends = _twice_differentiable() if needs_graph else nullcontext()
+        with backends, recording({layer: partial(keep, layer) for layer in bases}) as calls:
             outputs = self.function(map_inputs(outside_inference_mode, x))
             calls = list(calls)
             grad_outputs: list[Any] = [0] * len(calls)
@@ -126,10 +126,14 @@ class Tangent(RowTraced):
 
 
 @contextmanager
-def _differentiable_attention() -> Iterator[None]:
-    """Only torch's plain attention has a second derivative."""
-    with _CHOICE_OF_ATTENTION, sdpa_kernel(SDPBackend.MATH):
-        yield
+def _twice_differentiable() -> Iterator[None]:
+    """Use torch's plain layers. Fused attention and cuDNN's recurrent layers have no second derivative."""
+    with _CHOICE_OF_BACKENDS, sdpa_kernel(SDPBackend.MATH):
+        was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+        try:
+            yield
+        finally:
+            torch.backends.cudnn.enabled = was_enabled
 
 
 def outside_inference_mode(part: Any) -> Any:

@@ -90,12 +90,13 @@ NETWORKS = {
 
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm", "ignore:None of the inputs", "ignore:.*use_reentrant")
+@pytest.mark.filterwarnings("error:RNN module weights")
 @pytest.mark.parametrize("kind", NETWORKS)
-def test_stock_layers_get_calibrated_error_bars_that_save_and_load(kind):
+def test_stock_layers_get_calibrated_error_bars_that_save_and_load(kind, accelerator):
     build, shape = NETWORKS[kind]
-    network = build()
-    x = torch.randn(1000, *shape).to(next(network.parameters()).dtype)
-    y = x.float().flatten(1).mean(1) * x[0].numel() ** 0.5 + 0.3 * torch.randn(1000)
+    network = build().to(accelerator)
+    x = torch.randn(1000, *shape).to(next(network.parameters()))
+    y = x.float().flatten(1).mean(1) * x[0].numel() ** 0.5 + 0.3 * torch.randn(1000).to(accelerator)
     before = copy.deepcopy(trained(network, x[:200], y[:200]).state_dict())
     loader = DataLoader(TensorDataset(x[:200], y[:200]), batch_size=64, shuffle=True)
     model, likelihood = refine(network, GaussianLikelihood(), loader, validation=(x[200:400], y[200:400]))
@@ -110,7 +111,7 @@ def test_stock_layers_get_calibrated_error_bars_that_save_and_load(kind):
     assert rows.grad.float().mean().item() == pytest.approx(x[0].numel() ** -0.5, rel=0.3)
 
     torch.save(model.state_dict(), file := io.BytesIO())
-    loaded = load_refined(build(), torch.load(io.BytesIO(file.getvalue())))
+    loaded = load_refined(build().to(accelerator), torch.load(io.BytesIO(file.getvalue())))
     assert_close(loaded(x[:9]).covariance_matrix, model(x[:9]).covariance_matrix)
     assert_close(loaded(x[:9]).mean, model(x[:9]).mean)
 
