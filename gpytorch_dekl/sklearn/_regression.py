@@ -31,6 +31,7 @@ from ._features.scaling import Excess
 from ._saving.estimators import FittedFunction
 from ._saving.networks import TableNetwork
 from ._summary import FitReport
+from ._targets.cut_points import fit_cut_points
 from ._targets.linearised import Linearised
 from ._targets.masses import far_targets, fit_masses, joined_masses
 from ._targets.observation import ObservationModel
@@ -100,7 +101,7 @@ def _latent_targets(
 
 
 def _fit_residuals(targets: list[LatentTarget], found: RealFit, y: Tensor, generator: torch.Generator) -> Tensor:
-    """Settle each outcome's rounding and residual, and return the held-out rows' normal scores ``(M, T)``."""
+    """Settle each outcome's rounding, residual and cut points. Return the held-out rows' normal scores ``(M, T)``."""
     scores = []
     for target, values, mean, stddev in zip(targets, y.mT, found.mean.mT, found.stddev.mT, strict=True):
         outcome, known = target.outcome, (~values.isnan()).nonzero()[:, 0]
@@ -111,6 +112,8 @@ def _fit_residuals(targets: list[LatentTarget], found: RealFit, y: Tensor, gener
         if not target.has_mass:  # The values behind a mass were drawn for this rounding.
             outcome.rounding *= error > min(_MIN_ERROR_OF_COUNTS, 0.5 * values[rows].std().item())
         fit_residual(outcome, mean[rows], stddev[rows], values[rows], generator)
+        if target.has_mass:
+            fit_cut_points(outcome, mean[rows], stddev[rows], values[rows])
         residuals = outcome.residuals(mean[None], stddev[None], values[None].nan_to_num(), generator)[0]
         scores.append(normal_scores(residuals.masked_fill(values.isnan(), torch.nan)))
     return torch.stack(scores, dim=-1)

@@ -165,8 +165,9 @@ def test_the_result_conditions_samples_exports_and_reloads(is_stock):
     assert_close(model.condition(x[50:55], y[50:55], noise=1e-8)(x[50:55]).mean, y[50:55], rtol=0, atol=1e-3)
     assert_close(model.sample_functions(4000)(x[50:]).var(0), latent.variance, rtol=0.15, atol=0)
     assert_close(model(x[50:].view(3, 10, 40)).variance.flatten(), latent.variance)
-    exported = torch.export.export(model.to_module(), (x[:4],), dynamic_shapes=[{0: torch.export.Dim.AUTO}])
-    assert_close(exported.module()(x[50:]), (latent.mean, latent.variance), rtol=1e-4, atol=1e-5)
+    if torch.__version__ >= "2.13":  # Older exporters cannot follow the tangent.
+        exported = torch.export.export(model.to_module(), (x[:4],), dynamic_shapes=[{0: torch.export.Dim.AUTO}])
+        assert_close(exported.module()(x[50:]), (latent.mean, latent.variance), rtol=1e-4, atol=1e-5)
 
     other, _ = refine(network, GaussianLikelihood(), (x[:20], y[:20]), kernel=kernel)
     other.load_state_dict(model.state_dict())
@@ -299,7 +300,7 @@ def test_an_exact_gp_keeps_its_trend_and_its_season(name):
     )
     assert num_stored <= (9 if name in ("finite", "with a network") else 128)
     assert_close(refined.mean_module.function(future[0])[0], model(future[0]).mean, rtol=0, atol=0.05)
-    if name == "periodic":
+    if name == "periodic" and torch.__version__ >= "2.13":
         exported = torch.export.export(refined.to_module(), (future[0],))
         assert_close(exported.module()(future[0]), (latent.mean, latent.variance), rtol=1e-3, atol=1e-3)
 

@@ -160,6 +160,17 @@ def test_a_target_of_two_values_stays_between_them():
     assert model.predict(3 * X).max() <= 1 + 1e-12
 
 
+@pytest.mark.parametrize(("sign", "amount"), [(1, stats.lognorm(1, scale=20)), (-1, stats.norm(30, 6))])
+@pytest.mark.usefixtures("few_features")
+def test_a_mass_has_its_true_probability_however_near_the_other_values_come(sign, amount):
+    X = np.random.default_rng(0).normal(size=(2000, 1))
+    chance_of_zero = stats.norm.cdf(-0.5 - 0.5 * X[:, 0])
+    y = sign * amount.rvs(2000, random_state=1) * stats.bernoulli.rvs(1 - chance_of_zero, random_state=2)
+    predicted = np.exp(regressor().fit(X, y).predict_distribution(X).logpdf(0))
+    assert predicted.mean() == pytest.approx(np.mean(y == 0), abs=0.012)
+    assert np.abs(predicted - chance_of_zero).mean() < 0.07  # The overall rate is off by 0.13.
+
+
 def test_a_target_with_a_mass_may_have_missing_values():
     random = np.random.default_rng(0)
     X = random.normal(size=(400, 1))

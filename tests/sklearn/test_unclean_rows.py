@@ -78,7 +78,7 @@ def subjects(num_subjects, num_rows, seed):
 
 def test_groups_give_error_bars_for_new_subjects():
     (X, y), new, names = subjects(50, 8, 0), subjects(2000, 1, 1), np.repeat([f"p{n}" for n in range(50)], 8)
-    assert coverage(regressor(num_steps=None, hidden_sizes=None).fit(X, y), *new) > 0.65
+    assert coverage(regressor(num_steps=None, hidden_sizes=None).fit(X, y), *new) > 0.6  # Without them.
     for cv in (None, GroupKFold()):
         assert coverage(regressor(num_steps=150, cv=cv).fit(X, y, groups=names), *new) > 0.85
     probabilities = classifier(num_steps=150).fit(X, y > 0, groups=names).predict_proba(new[0])

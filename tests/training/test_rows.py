@@ -350,7 +350,7 @@ def test_images_give_what_their_flat_rows_do():
         others = model.condition(x, y, noise=0.1), merge([model, model])
         refined, _ = refine(model, likelihood, (x[:30], y[:30]), validation=(x[30:], y[30:]), keep_mean=True)
         assert cross_fit(members, GaussianLikelihood(), (x, y), num_steps=2)[0](x).mean.shape == (40,)
-        exported = torch.export.export(model.to_module(), (x,)).module()
+        exported = torch.export.export(model.to_module(), (x,), strict=False).module()
         draws = model.sample_functions(2, generator=torch.Generator())(x)
         return (
             [each(x).variance for each in (model, *others)],

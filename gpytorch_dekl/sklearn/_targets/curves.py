@@ -50,6 +50,10 @@ class MonotoneCurve(nn.Module):
         x = self.start + self.step * (segment + (flat - base) / rise)
         return x.view(y.shape), (rise / self.step).view(y.shape)
 
+    def knots(self) -> Tensor:
+        """Return ``(T, NUM_KNOTS)``."""
+        return self.start + self.step * torch.arange(self.NUM_KNOTS, device=self.step.device)
+
     def least_slope(self) -> Tensor:
         """Return ``(T, 1)``."""
         return (self.values[:, 1:] - self.values[:, :-1]).amin(-1, keepdim=True) / self.step

@@ -60,6 +60,9 @@ def latent_target(y: Tensor, table: Table, pilot: PilotRidge, generator: torch.G
         return LatentTarget(y, Outcome(1).to(y.device), is_latent=False, has_mass=False)
 
     outcome, has_mass = _support(y.masked_fill(~is_known, torch.nan), table)
+    if has_mass:  # The identity will be bent beside the mass, so its knots must span the data.
+        knots = _knots(known.mean() - 4 * known.std(), known.mean() + 4 * known.std())
+        outcome.warp = MonotoneCurve.through(knots, knots)
     identity, sample = outcome.warp, y[pilot.rows]
     best = _score_warp(identity, outcome, sample, has_mass, pilot, generator)
     for warp in _warps(known, y[table.one_of_each_group(is_known)], outcome, generator):
