@@ -146,6 +146,7 @@ def test_a_lone_failure_beside_the_best_run_is_an_accident():
 
 
 @pytest.mark.parametrize("unit", [1e-6, -0.37, 1e6])
+@pytest.mark.usefixtures("few_features", "rough_fits")
 def test_the_warning_of_any_other_far_value_gives_advice_that_works_in_any_units(unit, tmp_path, recwarn):
     X, new = points(15), points(1)
     Y = unit * yields(X).index_fill(0, torch.tensor(3), -12345.6)

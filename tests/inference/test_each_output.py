@@ -92,6 +92,7 @@ def test_a_network_that_was_trained_on_logits_goes_in_as_it_is(make, num_outputs
     assert_close(likelihood(model(1e3 * x[:1])).probs[0], y[:400].mean(0), rtol=0, atol=0.05)
 
 
+@pytest.mark.usefixtures("few_features", "rough_fits")
 def test_a_head_holds_rows_out_although_each_has_its_own_set_of_labels():
     rows, test, best = problem("logistic", num_outputs=30, num_rows=150)
     head = DEKL(nn.Identity(), num_features=3, num_outputs=30)

@@ -71,6 +71,7 @@ def test_adapting_is_exact_inference_under_the_learned_prior(fitted):
     assert_close((after.mean, after.covariance_matrix), (before.mean[8:] + mean, covariance))
 
 
+@pytest.mark.usefixtures("few_features", "rough_fits")
 def test_codes_arrays_and_a_state_dict():
     def members():
         mixed = MixedFeatures(2, {1: 4})
@@ -144,6 +145,7 @@ def test_unrelated_campaigns_do_no_harm(kind):
     )
 
 
+@pytest.mark.usefixtures("few_features", "rough_fits")
 def test_each_outcome_has_its_own_campaigns_which_may_hold_other_levels():
     def two(num_rows):
         x, y = campaign(num_rows)

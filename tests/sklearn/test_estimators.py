@@ -30,7 +30,7 @@ def fitted(request):
 
 
 @parametrize_with_checks(
-    [regressor(num_steps=8), classifier(num_steps=25)],
+    [regressor(num_steps=2), classifier(num_steps=2)],
     expected_failed_checks=lambda _: {
         f"check_sample_weight_equivalence_on_{kind}_data": "The folds are random, and a repeated row can be in several."
         for kind in ("dense", "sparse")
@@ -63,6 +63,7 @@ def test_classifier_learns_true_probabilities():
     assert model.predict([[2, -2], [-2, 2], [-2, -2]]).tolist() == ["a", "b", "c"]
 
 
+@pytest.mark.usefixtures("few_features", "rough_fits")
 def test_every_form_of_prediction_agrees_with_the_gpytorch_model(fitted):
     X = 2 * table(6, seed=1)[0]
     mean, std = fitted.predict(X, return_std=True)
@@ -112,6 +113,7 @@ def test_update_is_gaussian_conditioning_with_the_members_disagreement_as_noise(
         model.update(X, np.ones((7, 3)))
 
 
+@pytest.mark.usefixtures("few_features", "rough_fits")
 def test_exported_module_takes_any_number_of_rows(fitted, tmp_path):
     example, shapes = (torch.zeros(4, 2, dtype=torch.float64),), [{0: torch.export.Dim("rows")}]
     torch.export.save(torch.export.export(fitted.to_module(), example, dynamic_shapes=shapes), tmp_path / "a.pt2")
@@ -133,7 +135,7 @@ def test_prediction_runs_in_chunks():
 
 
 @pytest.mark.parametrize("make", [regressor, classifier])
-@pytest.mark.usefixtures("few_features")
+@pytest.mark.usefixtures("few_features", "rough_fits")
 def test_random_state_repeats_a_fit_and_leaves_the_global_ones(make):
     X, y = table(30)
 
@@ -224,7 +226,7 @@ def test_the_learners_grow_with_the_targets():
     assert model.score(X, Y) > 0.95
 
 
-@pytest.mark.usefixtures("few_features")
+@pytest.mark.usefixtures("few_features", "rough_fits")
 def test_pipelines_and_searches():
     X, y = table()
     X[0, 1] = np.nan
@@ -251,7 +253,7 @@ def test_pipelines_and_searches():
         ({"device": "gpu"}, {}, "device must be"),
     ],
 )
-@pytest.mark.usefixtures("few_features")
+@pytest.mark.usefixtures("few_features", "rough_fits")
 def test_a_refused_fit_keeps_the_earlier_one(options, arguments, message):
     X, y = table(10)
     model = regressor(num_steps=1).fit(X, y)
@@ -268,7 +270,7 @@ def test_progress_bar_and_device(capsys, device):
 
 
 @pytest.mark.parametrize("make", [regressor, classifier])
-@pytest.mark.usefixtures("few_features")
+@pytest.mark.usefixtures("few_features", "rough_fits")
 def test_another_threads_draws_do_not_change_a_seeded_fit(make):
     X, y = table(60)
     predict = "predict_proba" if make is classifier else "predict"

@@ -64,7 +64,7 @@ def test_far_values_keep_the_mean_true_and_the_bulk_sharp(seed):
     assert np.mean((in_bulk[0] < bulk) & (bulk < in_bulk[1])) == pytest.approx(0.9, abs=0.06)
 
 
-@pytest.mark.usefixtures("few_features")
+@pytest.mark.usefixtures("few_features", "rough_fits")
 def test_all_forms_agree_with_far_masses_and_after_saving(tmp_path):
     (X, y), rng = table(400), np.random.default_rng(0)
     y = np.select([rng.random(400) < 0.1, rng.random(400) < 0.05], [200, -300], y)

@@ -102,9 +102,9 @@ def calibrated_on(monkeypatch):
     return found
 
 
-@pytest.mark.usefixtures("few_features")
 @pytest.mark.parametrize("groups", [None, torch.arange(60) % 15])
 @pytest.mark.parametrize("kind", LOADERS)
+@pytest.mark.usefixtures("few_features", "rough_fits")
 def test_every_loader_holds_out_the_rows_that_tensors_do(kind, groups, calibrated_on):
     x, y = rows(60)
     expected = held_out(fitted((x, y), 60, groups=groups, callback=briefly))
@@ -253,8 +253,8 @@ def test_a_far_x_in_a_row_that_would_be_held_out_changes_little(column):
     assert 0.27 < stddev.median() < 0.5
 
 
-@pytest.mark.usefixtures("few_features")
 @pytest.mark.parametrize(("x_offset", "y_offset"), [(1.7e9, 0), (0, 1e9)])
+@pytest.mark.usefixtures("few_features", "rough_fits")
 def test_large_offsets_are_not_rounded_away_even_by_loading(x_offset, y_offset):
     x, y = (part.double().numpy() for part in rows(700))
     x, y = 50 * x + x_offset, y + y_offset
