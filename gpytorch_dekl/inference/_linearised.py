@@ -104,6 +104,7 @@ def infer(
         design = Design(columns, ones, known + center, y, ones)
         return fit_kernel_block(design, likelihood, sample, fitted, generator, given=given)
 
+    # The two posteriors.
     block, alone = on_kernel_block(tables.columns, kernel)
     reference = on_kernel_block(tables.raw)[1] if tables.raw.size(-1) else alone  # It owes nothing to the network.
     linear_share = _UNCHECKED_SHARE if saw_held_out and has_network else 1
@@ -111,17 +112,12 @@ def infer(
         tables.linear, alone, linear_share, reference.prior.parameters, None if saw_held_out else sample
     )
 
+    # The calibration, on each held-out row as it is predicted without itself.
     rows = left_out(both)
-    means = torch.cat([left_out(alone).means, rows.means, trained[None, held_out[:CHUNK_SIZE]] - rows.offset])
-    # Each candidate is a combination of those three means.
-    is_alone, is_both, is_network = torch.eye(3).to(y)
-    candidates = torch.stack([is_alone, is_both, is_network] if has_network else [is_alone, is_both])
-    if keep_mean:
-        candidates = is_network[None]
-    elif saw_held_out:  # Such rows can only show that the network is bad. It gets half of the share that they ask for.
-        asked = calibrate(rows._replace(means=means[1 : len(candidates)]), likelihood, both.prior.parameters)
-        candidates = (is_both + asked.shares.mean(-1).mT @ candidates[1:]) / 2
-    rows = rows._replace(means=torch.tensordot(candidates, means, dims=1))
+    of_network = trained[None, held_out[:CHUNK_SIZE]] - rows.offset
+    rows = rows._replace(means=torch.cat([left_out(alone).means, rows.means, of_network]))
+    candidates = _candidates(rows, both.prior, has_network=has_network, saw_held_out=saw_held_out, keep_mean=keep_mean)
+    rows = rows._replace(means=torch.tensordot(candidates, rows.means, dims=1))
     if saw_held_out and len(held_out):
         rows = _with_drawn_targets(rows, reference, left_out(reference))
     may_disagree = len(candidates) > 1 and response.is_real
@@ -129,6 +125,7 @@ def infer(
         rows = rows._replace(own_variances=torch.zeros_like(rows.means))
     calibration = calibrate(rows, likelihood, both.prior.parameters, keep_mean=keep_mean)
 
+    # The weights that have the calibrated moments.
     of_alone, of_both, factor = candidates.mT @ (calibration.sharpness * calibration.shares)[:, 0]  # (L,) each
     by_latent = *both.shape, 1
     modes = [pad(alone.mode, (num_linear, 0)), both.mode]
@@ -146,6 +143,19 @@ def infer(
     weights = weights.times(unit / unit.max())
     center = center + response.mean_less_mode(rows.y, *calibration.moments(rows))
     return Refinement(block, unit.max() * rotation, weights, factor, (1 - factor) * center + calibration.bias)
+
+
+def _candidates(rows: HeldOut, prior: Prior, *, has_network: bool, saw_held_out: bool, keep_mean: bool) -> Tensor:
+    """Return the S means that the calibration may pool, as combinations ``(S, 3)`` of the three models' in ``rows``."""
+    alone, both, network = torch.eye(3).to(rows.y)
+    if keep_mean:
+        return network[None]
+    candidates = torch.stack([alone, both, network] if has_network else [alone, both])
+    if not saw_held_out:
+        return candidates
+    # Rows that the network has seen can only show that it is bad. It gets half of the share that they ask for.
+    asked = calibrate(rows._replace(means=rows.means[1 : len(candidates)]), prior.likelihood, prior.parameters)
+    return (both + asked.shares.mean(-1).mT @ candidates[1:]) / 2
 
 
 def _with_linear_block(
