@@ -20,10 +20,10 @@ from ._functions import HeadFeatures, NetworkMean
 
 # The rows of a check. Among this many, a layer that sorts its rows or sends them to experts shows that it does.
 _NUM_ROWS = 7
-# Of those, the ones that also run without the others.
-_NUM_LONE_ROWS = 3
 # Two results are the same if they differ by this part of their size. A faulty layout changes them altogether.
 _TOLERANCE = 0.02
+# For a batch of another size, a GPU may choose an algorithm that rounds to TF32, and a deep network amplifies that.
+_TOLERANCE_ACROSS_SIZES = 0.25
 
 
 def few_rows(x: Inputs) -> Inputs:
@@ -79,9 +79,9 @@ def _check_copy(original: NetworkMean, rows: Inputs, outputs: Tensor, used_ids: 
 
 
 def _check_rows(function: nn.Module, rows: Inputs, outputs: Tensor) -> None:
-    for row in range(_NUM_LONE_ROWS):
-        twice = [row, row]  # A BatchNorm may refuse a single row.
-        if not _outputs_agree(outputs, _outputs(function, _take(rows, twice)), Placement.of(function).dtype, twice):
+    """Run each of three rows with only its own copies. The last batch has two, as a BatchNorm may refuse one row."""
+    for copies in ([0] * _NUM_ROWS, [1] * _NUM_ROWS, [2, 2]):
+        if not _outputs_agree(outputs, _outputs(function, _take(rows, copies)), Placement.of(function).dtype, copies):
             # The shared row of these two batches is in the middle, so a recurrence in either direction reaches it.
             place = _first_to_differ(function, _take(rows, [0, 1, 2]), _take(rows, [3, 1, 4]), share=1 / 3)
             raise ValueError(
@@ -108,12 +108,12 @@ def check_tangent(tangent: Tangent, x: Inputs, features: Tensor) -> None:
         return
     rows = [len(features) - 1, len(features) // 2, 0]
     alone = tangent(_take(x, rows))[:, -features.size(-1) :]
-    widths, dtype = [layer.width for layer in tangent.layers], Placement.of(tangent.function).dtype
+    widths = [layer.width for layer in tangent.layers]
     for layer, ours, theirs in zip(
         tangent.layers, alone.split(widths, -1), features[rows].split(widths, -1), strict=True
     ):
-        # Rounding can flip a ReLU in one row.
-        if not any(map(partial(gradients_agree, dtype=dtype), ours, theirs)):
+        differs = (ours - theirs).norm(dim=-1) > _TOLERANCE_ACROSS_SIZES * theirs.norm(dim=-1)
+        if differs.all():  # Rounding can flip a ReLU in one row.
             raise ValueError(
                 f"The gradient of a row in the layer {user_name(layer.name)!r} depends on the other rows of its "
                 "batch. Pass layers= without that one."
@@ -130,7 +130,8 @@ def _outputs_agree(
     outputs: Tensor, others: Tensor, dtype: torch.dtype, rows: Sequence[int] | slice = slice(None)
 ) -> bool:
     """Compare outputs, or some rows of them, beside their spread over the rows and the rounding of a network."""
-    tolerance = _TOLERANCE * outputs.std(-1, correction=0).max() + _rounding(outputs, dtype)
+    part = _TOLERANCE if others.shape == outputs.shape else _TOLERANCE_ACROSS_SIZES
+    tolerance = part * outputs.std(-1, correction=0).max() + _rounding(outputs, dtype)
     return outputs[:, rows].shape == others.shape and bool((outputs[:, rows] - others).abs().max() <= tolerance)
 
 

@@ -227,6 +227,7 @@ FAULTS = {
     "dropout in eval mode": (lambda: with_middle(Apply(functional.dropout)), "each time.*'1'.*self.training"),
     "batch statistics": (lambda: with_middle(nn.BatchNorm1d(WIDTH, track_running_stats=False)), "other rows.*'1'"),
     "centred in forward": (lambda: with_middle(Apply(lambda x: x - x.mean(0))), "other rows.*'1'"),
+    "scaled by its batch's size": (lambda: with_middle(Apply(lambda x: x / len(x) ** 0.5)), "other rows"),
     "rows read as time": (lambda: with_middle(over_steps(nn.GRU(WIDTH, WIDTH))), "'1.layer'.*batch_first=True"),
     "a global hook": (ReadsAGlobal, "A copy of the network.*attributes of self"),
 }
@@ -245,6 +246,22 @@ def test_a_network_that_is_no_function_of_a_row_is_refused_by_name(fault):
 def test_the_remedies_work(middle):
     x = torch.randn(60, 3)
     assert_rows_stand_alone(refine(with_middle(middle), GaussianLikelihood(), (x, x[:, 0]))[0], x, 1e-3)
+
+
+def test_a_network_may_round_by_the_size_of_its_batch_as_on_a_gpu():
+    network, x = with_middle(Apply(lambda x: x * (1.05 if len(x) < 4 else 1))), torch.randn(60, 3)
+    assert refine(network, GaussianLikelihood(), (x, x[:, 0]))[0].bayesian_layers == ["0", "2"]
+
+
+def test_a_layout_that_is_right_only_for_the_rows_of_a_check_is_refused():
+    def rows_first_if_seven(layer, x):
+        return (
+            layer(x) if len(x) == 7 else layer(x.transpose(0, 1).reshape(x.shape)).view(2, len(x), -1).transpose(0, 1)
+        )
+
+    network, x = with_middle(Apply(rows_first_if_seven, linear())), torch.randn(60, 2, 3)
+    with pytest.raises(ValueError, match=r"gradient of a row in the layer '1\.layer'"):
+        refine(network.append(Apply(lambda x: x.sum(1))), GaussianLikelihood(), (x, x[:, 0, 0]))
 
 
 @pytest.mark.parametrize("is_frozen", [False, True])
