@@ -55,7 +55,8 @@ class TracedStep:
         with torch.no_grad(), warnings.catch_warnings(), RandomState.capture(self._objective.device).replay():
             warnings.simplefilter("ignore", FutureWarning)  # The compiler warns of its own code.
             # torch.compile would trace the graph again, and its guards would cost as much as the step itself.
-            return import_module("torch._inductor").compile(graph, inputs, self._options)
+            with import_module("torch._dynamo.utils").get_metrics_context():  # A cache hit needs it in torch 2.7.
+                return import_module("torch._inductor").compile(graph, inputs, self._options)
 
     def _trace(self, batch: Minibatch, inputs: list[Tensor]) -> torch.fx.GraphModule:
         def step(rates: Tensor, *tensors: Tensor) -> list[Tensor]:
