@@ -166,15 +166,22 @@ WORK = {
 }
 
 
+@pytest.fixture
+def other_device(accelerator):
+    if accelerator.type == "cpu":
+        pytest.skip("needs a GPU, or --mock-device")
+    return accelerator
+
+
 @pytest.mark.parametrize("name", WORK)
-def test_models(name, accelerator, few_features, monkeypatch):
+def test_models(name, other_device, few_features, monkeypatch):
     monkeypatch.setattr(_tasks, "_LEAST_STEPS", 1)
     monkeypatch.setattr(_tasks, "_STEPS_PER_CHECK", 1)
     data, results = regression_data(), []
-    for device in (accelerator, torch.device("cpu")):
+    for device in (other_device, torch.device("cpu")):
         torch.manual_seed(1)
         results.append(WORK[name](device, *(part.to(device) for part in data)))
-    assert results[0].device.type == accelerator.type
+    assert results[0].device.type == other_device.type
     assert_close(results[0].cpu(), results[1], rtol=1e-4, atol=1e-6)
 
 
@@ -188,8 +195,6 @@ def test_estimators(make, method, accelerator, tmp_path):
         np.testing.assert_allclose(getattr(loaded, method)(X), getattr(model, method)(X), atol=1e-8)
 
 
-def test_the_device_refuses_to_mix_with_the_cpu(accelerator):
-    if accelerator.type == "cpu":
-        pytest.skip("needs a GPU, or --mock-device")
+def test_the_device_refuses_to_mix_with_the_cpu(other_device):
     with pytest.raises(RuntimeError, match="device"):
-        torch.ones(2).to(accelerator) + torch.ones(2)
+        torch.ones(2).to(other_device) + torch.ones(2)

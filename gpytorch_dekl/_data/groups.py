@@ -58,7 +58,8 @@ def are_windows(chunks: Iterable[Rows]) -> bool:
     Mere likeness of neighbours would not do. Tables that are listed by class, town or recipe have that too.
     """
     first = list(islice(chain.from_iterable(map(_as_vectors, chunks)), _EXAMINED_ROWS))
-    x = torch.stack([row[: min(map(len, first))] for row in first])
+    width = min(map(len, first))
+    x = torch.stack([row[:width] for row in first])
     # Indicators of levels that come in turn repeat each other too, so only columns of many values count.
     x = x[:, 4 * (x.sort(0).values.diff(dim=0) > 0).sum(0) > len(x)]
     if x.size(-1) < 2 or len(x) < _MIN_EXAMINED:

@@ -291,7 +291,6 @@ def test_a_large_screen_tests_no_row_twice_and_a_model_finds_the_best(method):
         pytest.param(estimator_speed, "--datasets yacht --rows 20 --steps 2", 1, marks=needs_data("uci_yacht.txt")),
         pytest.param(small_screens, "--runs 12 --seeds 0 --steps 2", 2, marks=needs_screens),
         (streaming, "--rows 5000", 4),
-        (sharding, "--widths 8 --rounds 1 --epochs 2", 1),
         pytest.param(many_learners, "--learners 2 --epochs 1", 2, marks=needs_data("uci_kin8nm.txt")),
         pytest.param(speed, "--rounds 1 --rows 130 --no-compile", 9, marks=[needs_data("uci_kin8nm.txt"), needs_peers]),
     ],
@@ -301,3 +300,11 @@ def test_timings_fill_their_tables(tmp_path, script, arguments, num_rows):
     run(script, tmp_path, arguments)
     lines = next(tmp_path.glob("*.md")).read_text(encoding="utf-8").splitlines()[2:]
     assert [bool(re.search(r"\| \d+\.\d", line)) for line in lines] == [True] * num_rows
+
+
+def test_the_sharding_benchmark_times_two_real_processes(tmp_path, monkeypatch):
+    launch = sharding.milliseconds  # Each process spends seconds on its imports, so the run on one is left out.
+    monkeypatch.setattr(sharding, "milliseconds", lambda size, **options: launch(size, **options) if size > 1 else 1e3)
+    run(sharding, tmp_path, "--widths 8 --rounds 1 --epochs 2")
+    one, two, ratio = map(float, re.findall(r"\d+\.\d+", (tmp_path / "sharding.md").read_text(encoding="utf-8")))
+    assert ratio == pytest.approx(one / two, abs=0.01)

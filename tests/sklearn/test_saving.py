@@ -116,14 +116,13 @@ def test_a_missing_key_at_any_depth_is_damage(saved, tmp_path):
 
 def test_a_wrong_byte_in_the_headers_is_damage_or_harmless(saved, tmp_path):
     data, X, refused = saved.read_bytes(), table(5)[0], 0
+    expected = DEKLRegressor.load(saved).predict(X)
     for place in [*range(0, 60, 3), *range(-200, 0, 5)]:
         spoilt = bytearray(data)
         spoilt[place] ^= 0xFF
         (tmp_path / "bad.pt").write_bytes(spoilt)
         try:
-            np.testing.assert_array_equal(
-                *(DEKLRegressor.load(path).predict(X) for path in (saved, tmp_path / "bad.pt"))
-            )
+            np.testing.assert_array_equal(DEKLRegressor.load(tmp_path / "bad.pt").predict(X), expected)
         except ValueError as error:
             refused += 1
             assert "truncated, damaged" in str(error)  # noqa: PT017
