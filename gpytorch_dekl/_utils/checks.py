@@ -60,11 +60,15 @@ def broadcast_batch_shapes(**shapes: Sequence[int]) -> torch.Size:
 
 def check_width(x: Tensor, expected: int) -> None:
     """Require ``x`` to be ``(..., N, expected)``."""
-    if x.dim() < 2 or x.size(-1) != expected:
-        hint = f" {IMAGE_HINT}" if x.dim() > 3 or (x.dim() == 3 and x.shape[1:].numel() == expected) else ""
-        hint = " For a single row, pass x[None]." if x.shape[-2:] == (expected, 1) else hint
-        hint = hint or f" The network takes {expected} columns."
-        raise ValueError(f"Expected x of shape (..., N, {expected}), got {tuple(x.shape)}.{hint}")
+    if x.dim() >= 2 and x.size(-1) == expected:
+        return
+    if x.shape[-2:] == (expected, 1):
+        hint = "For a single row, pass x[None]."
+    elif x.dim() > 3 or (x.dim() == 3 and x.shape[1:].numel() == expected):
+        hint = IMAGE_HINT
+    else:
+        hint = f"The network takes {expected} columns."
+    raise ValueError(f"Expected x of shape (..., N, {expected}), got {tuple(x.shape)}. {hint}")
 
 
 def check_mean(mean: Tensor, num_rows: int, *, allow_column: bool = True) -> Tensor:

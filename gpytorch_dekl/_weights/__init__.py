@@ -2,6 +2,6 @@
 
 from .conditioning import WhitenedRows, unwhiten
 from .gaussians import KNOWN, FullRank, Gaussian, LowRankPlusDiagonal, PointMass, draw
-from .mixtures import BlocksPlusLowRank, mix, with_shared_covariance
+from .mixtures import BlocksPlusLowRank, mix, scatter, with_shared_covariance
 from .ridge import Ridge, lower_root
 from .updates import Update

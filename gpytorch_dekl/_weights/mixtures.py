@@ -104,10 +104,15 @@ def mix(members: Sequence[Gaussian], shares: Tensor) -> BlocksPlusLowRank:
     members = [member.map(Tensor.double) for member in members]
     mean = torch.cat([share[..., None] * member.mean for share, member in zip(shares, members, strict=True)], dim=-1)
     own_means = _block_diagonal([member.mean.unsqueeze(-1) for member in members])
-    scatter = (own_means - mean.unsqueeze(-1)) * shares.sqrt().movedim(0, -1).unsqueeze(-2)
     scaled = [BlocksPlusLowRank.of(member.times(share.sqrt())) for share, member in zip(shares, members, strict=True)]
-    factor = torch.cat([_block_diagonal([member.factor for member in scaled]), scatter], dim=-1)
+    factor = torch.cat([_block_diagonal([member.factor for member in scaled]), scatter(own_means, shares)], dim=-1)
     return BlocksPlusLowRank(mean, factor, *_stacked(root for member in scaled for root in member.roots))
+
+
+def scatter(means: Tensor, shares: Tensor) -> Tensor:
+    """Return a root ``(..., F, K)`` of the covariance of K means ``(..., F, K)``, which have shares ``(K, ...)``."""
+    shares = shares.movedim(0, -1).unsqueeze(-2)
+    return (means - (shares * means).sum(-1, keepdim=True)) * shares.sqrt()
 
 
 def with_shared_covariance(weights: Gaussian) -> FullRank:

@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 from .._data.groups import few_of_each
 from .._utils.memory import CHUNK_SIZE
 from .._utils.random import permutation, seeded
-from .._weights import BlocksPlusLowRank, Gaussian, Ridge
+from .._weights import BlocksPlusLowRank, Gaussian, Ridge, scatter
 from ..likelihoods import LikelihoodParameters, Response
 from ..models import Design, KernelFeatures, Posterior, Prior, store
 from ..training import HeldOut, calibrate
@@ -135,10 +135,9 @@ def infer(
     weights = weights.widened(calibration.factor)
     if may_disagree:
         modes += [_as_weights(trained, both, num_linear, sample.rows)] if has_network else []
-        means = torch.stack(
-            [both.as_gaussian(each, block.spread.out_features, is_scaled=True)[1].mean for each in modes]
-        )
-        weights = BlocksPlusLowRank.of(weights).with_factor(_scatter(means, calibration.shares.mT))
+        means = [both.as_gaussian(each, block.spread.out_features, is_scaled=True)[1].mean for each in modes]
+        disagreement = scatter(torch.stack(means, dim=-1), calibration.shares[:, 0])
+        weights = BlocksPlusLowRank.of(weights).with_factor(disagreement)
     # The latent functions share the features, which carry the largest unit.
     weights = weights.times(unit / unit.max())
     center = center + response.mean_less_mode(rows.y, *calibration.moments(rows))
@@ -185,11 +184,6 @@ def _as_weights(trained: Tensor, both: Posterior, num_linear: int, numbers: Tens
     targets = (trained[numbers] - rows.offset) / both.unit
     weights, _ = Ridge(rows.features[:, :num_linear] / _NETWORK_ERROR).solve(targets / _NETWORK_ERROR)
     return pad(weights.mT, (0, both.mode.size(-1) - num_linear)).view_as(both.mode)
-
-
-def _scatter(means: Tensor, shares: Tensor) -> Tensor:
-    """Return a root ``(L, F, S)`` of the covariance of S means ``(S, L, F)``, which have shares ``(S, L, 1)``."""
-    return (shares.sqrt() * (means - (shares * means).sum(0))).movedim(0, -1)
 
 
 def _left_out(posterior: Posterior, numbers: Tensor, groups: Tensor | None) -> HeldOut:

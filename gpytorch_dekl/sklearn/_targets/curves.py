@@ -61,3 +61,8 @@ class MonotoneCurve(nn.Module):
     def _segments(self, segment: Tensor) -> tuple[Tensor, Tensor]:
         rises = self.values[:, 1:] - self.values[:, :-1]
         return self.values.gather(-1, segment), rises.gather(-1, segment)
+
+
+def even_knots(first: Tensor, last: Tensor, count: int = MonotoneCurve.NUM_KNOTS) -> Tensor:
+    """Return evenly spaced knots, with both ends."""
+    return first + (last - first) * torch.linspace(0, 1, count, dtype=first.dtype, device=first.device)

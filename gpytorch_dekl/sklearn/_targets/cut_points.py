@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.special import log_ndtr
 
-from .curves import MonotoneCurve
+from .curves import MonotoneCurve, even_knots
 from .outcomes import Outcome
 
 # The prior deviation of a cut point from the warp's own, in deviations of the latent value. At that distance, a mass of
@@ -39,7 +39,7 @@ def _bent(warp: MonotoneCurve, old: Tensor, new: Tensor, sign: int) -> MonotoneC
     # A target of only two values has nothing between its masses to bend.
     if sign * (far_end - new) <= 0 or sign * (far_end - old) <= 0:
         return warp
-    knots = new.lerp(far_end, torch.linspace(0, 1, warp.NUM_KNOTS).to(new))
+    knots = even_knots(new, far_end)
     # A cut point that moves outwards leaves a stretch to fill. The warp has half its slope until it has caught up.
     sources = sign * torch.maximum(sign * knots, sign * (old + (knots - new) / 2))
     sources[0] = old

@@ -17,7 +17,7 @@ from ..._utils.privacy import MIN_CELL, cell_means, roughly
 from ..._utils.random import fill_uniform
 from ..._utils.scales import are_close
 from .._columns.table import Table
-from .curves import MonotoneCurve
+from .curves import MonotoneCurve, even_knots
 from .outcomes import Outcome
 from .pilot import PilotRidge
 
@@ -61,7 +61,7 @@ def latent_target(y: Tensor, table: Table, pilot: PilotRidge, generator: torch.G
 
     outcome, has_mass = _support(y.masked_fill(~is_known, torch.nan), table)
     if has_mass:  # The identity will be bent beside the mass, so its knots must span the data.
-        knots = _knots(known.mean() - 4 * known.std(), known.mean() + 4 * known.std())
+        knots = even_knots(known.mean() - 4 * known.std(), known.mean() + 4 * known.std())
         outcome.warp = MonotoneCurve.through(knots, knots)
     identity, sample = outcome.warp, y[pilot.rows]
     best = _score_warp(identity, outcome, sample, has_mass, pilot, generator)
@@ -146,10 +146,10 @@ def _warps(y: Tensor, of_groups: Tensor, outcome: Outcome, generator: torch.Gene
     if y.min() >= 0:
         least, most = roughly(cell_means(y.sort().values)[[0, -1]])
         # The curves reach well past the data, so that a trend can leave it.
-        roots = _knots(least.sqrt() / 2, 1.5 * most.sqrt())
+        roots = even_knots(least.sqrt() / 2, 1.5 * most.sqrt())
         yield MonotoneCurve.through(roots, roots.square())
         shift = roughly(cell_means(y[y > 0].sort().values, max_cells=10)[0]) if y.min() == 0 else 0
-        logs = _knots((least + shift).log() - 1, (most + shift).log() + 1)
+        logs = even_knots((least + shift).log() - 1, (most + shift).log() + 1)
         yield MonotoneCurve.through(logs, logs.exp() - shift)
 
     is_inside = (of_groups > outcome.lower) & (of_groups < outcome.upper)
@@ -163,15 +163,11 @@ def _warps(y: Tensor, of_groups: Tensor, outcome: Outcome, generator: torch.Gene
 def curve_of_ranks(scores: Tensor, values: Tensor) -> MonotoneCurve:
     """Return the curve through sorted values at their normal scores. Beyond them it is as steep as in the middle."""
     scores, values = cell_means(scores), cell_means(values)
-    inner = _knots(scores[0], scores[-1], MonotoneCurve.NUM_KNOTS - 2)
+    inner = even_knots(scores[0], scores[-1], MonotoneCurve.NUM_KNOTS - 2)
     right = torch.searchsorted(scores, inner).clamp(1, len(scores) - 1)
     part = (inner - scores[right - 1]) / (scores[right] - scores[right - 1])
     heights = values[right - 1].lerp(values[right], part)
     rises, step = heights.diff(), inner[1] - inner[0]
     first, last = (max(ends.mean(), rises.median()) for ends in (rises[:3], rises[-3:]))
     heights = torch.cat([heights[:1] - first, heights, heights[-1:] + last])
-    return MonotoneCurve.through(_knots(inner[0] - step, inner[-1] + step), heights)
-
-
-def _knots(first: Tensor, last: Tensor, count: int = MonotoneCurve.NUM_KNOTS) -> Tensor:
-    return first + (last - first) * torch.linspace(0, 1, count, dtype=first.dtype, device=first.device)
+    return MonotoneCurve.through(even_knots(inner[0] - step, inner[-1] + step), heights)
